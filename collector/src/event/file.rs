@@ -1,0 +1,98 @@
+//! What a source knows of the file behind a mapping.
+
+use std::fs::{File, Metadata};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::{fmt, io};
+
+#[derive(Debug, Default)]
+pub struct MappedFile {
+    /// As the process sees it, without ` (deleted)`; or a name such as `[vdso]` or `//anon`.
+    pub path: PathBuf,
+    pub inode: Option<Inode>,
+    /// Known when the source says so. A file with another build id must not be used.
+    pub build_id: Option<BuildId>,
+    /// A live source opens each file as soon as it is mapped, on another thread, and puts the outcome here.
+    /// For the vDSO it supplies a copy in memory. Other sources leave it unset for good.
+    pub opened: OnceLock<Result<Arc<OpenFile>, OpenFailure>>,
+    /// `opened` is set or soon will be.
+    pub opening: bool,
+}
+
+impl MappedFile {
+    /// Whether this is memory that no file backs, such as a JIT's code.
+    pub fn is_anonymous(&self) -> bool {
+        let path = self.path.as_os_str().as_encoded_bytes();
+        let named_memory = path.starts_with(b"[") && path != b"[vdso]";
+        let prefixes: [&[u8]; 4] = [b"//anon", b"/dev/zero", b"/anon_hugepage", b"/SYSV"];
+        path.is_empty() || named_memory || prefixes.iter().any(|prefix| path.starts_with(prefix))
+    }
+}
+
+/// A file's identity as the kernel reports it with a mapping. On overlayfs and btrfs, `stat` may disagree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Inode {
+    pub major: u32,
+    pub minor: u32,
+    pub number: u64,
+    /// Zero when unknown.
+    pub generation: u64,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct BuildId(pub Box<[u8]>);
+
+impl fmt::Display for BuildId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl fmt::Debug for BuildId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A regular file, held open so that it outlives its path and its process. One serves all who map it.
+#[derive(Debug)]
+pub struct OpenFile {
+    pub file: File,
+    pub stamp: FileStamp,
+    /// The root directory of a process that mapped it, when that is not our own.
+    pub root: Option<Arc<OwnedFd>>,
+}
+
+/// Tells files apart, and one file's contents before and after it is rewritten in place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileStamp {
+    pub device: u64,
+    pub inode: u64,
+    pub size: u64,
+    pub modified: (i64, i64),
+}
+
+impl From<&Metadata> for FileStamp {
+    fn from(metadata: &Metadata) -> Self {
+        Self {
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            size: metadata.size(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum OpenFailure {
+    #[error("the process ended and the file is no longer at its path")]
+    Gone,
+    #[error("it is not a regular file")]
+    NotRegular,
+    #[error("its file system did not answer")]
+    Stalled,
+    #[error("{0}")]
+    Io(io::ErrorKind),
+}

@@ -1,0 +1,125 @@
+//! Plain records of what happened, as every source yields them, and the sink that takes them.
+
+mod file;
+mod stack;
+
+use std::sync::Arc;
+
+pub use file::{BuildId, FileStamp, Inode, MappedFile, OpenFailure, OpenFile};
+pub use stack::{Arch, Registers, SliceEnd, StackSlice, UserStack};
+
+use crate::address::{FileOffset, RunAddress};
+
+/// A process id or a thread id, as the profiler's own pid namespace sees it.
+pub type Pid = u32;
+
+#[derive(Clone, Debug)]
+pub struct Event<'a> {
+    /// Nanoseconds on the source's clock: `CLOCK_MONOTONIC` when live.
+    pub time: u64,
+    pub cpu: u32,
+    pub pid: Pid,
+    pub tid: Pid,
+    pub kind: EventKind<'a>,
+}
+
+#[derive(Clone, Debug)]
+pub enum EventKind<'a> {
+    Sample(Sample<'a>),
+    Map(Mapping),
+    /// A new process, or a new thread when `parent_pid` is the event's own pid.
+    Fork {
+        parent_pid: Pid,
+        parent_tid: Pid,
+    },
+    /// The process begins a new program, with an empty address space.
+    Exec {
+        name: Arc<str>,
+    },
+    /// The thread was renamed.
+    Name {
+        name: Arc<str>,
+    },
+    /// The thread ended.
+    Exit,
+    /// The whole state of a process, which replaces what was known of it.
+    Snapshot(Arc<Snapshot>),
+    /// The process is known to be gone, whether or not its exit was seen.
+    Gone,
+    /// The kernel paused sampling because it came too often, or resumed it.
+    Throttle {
+        paused: bool,
+    },
+    /// The kernel dropped records.
+    Lost {
+        count: u64,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Sample<'a> {
+    /// Which of the source's sampled events fired.
+    pub event: usize,
+    /// How much of that event the sample stands for.
+    pub period: u64,
+    /// The kernel's call chain, innermost first: an instruction pointer, then return addresses.
+    pub kernel: &'a [u64],
+    pub user: UserContext<'a>,
+}
+
+/// What a sample holds of the thread's life outside the kernel.
+#[derive(Clone, Debug)]
+pub enum UserContext<'a> {
+    /// A kernel thread or an io_uring worker, which has none.
+    KernelOnly,
+    /// `execve` has dropped the old address space and not yet entered the new one.
+    InExec,
+    /// The thread has given up its address space to exit.
+    InExit,
+    Stack(UserStack<'a>),
+}
+
+/// A range of an address space, and what backs it.
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    pub start: RunAddress,
+    pub end: RunAddress,
+    /// The offset of `start` in the file, in bytes.
+    pub pgoff: FileOffset,
+    pub file: Arc<MappedFile>,
+}
+
+impl Mapping {
+    pub fn contains(&self, address: RunAddress) -> bool {
+        (self.start..self.end).contains(&address)
+    }
+
+    /// The file offset of an address inside this mapping.
+    pub fn offset_of(&self, address: RunAddress) -> FileOffset {
+        FileOffset(self.pgoff.0.wrapping_add(address.0.wrapping_sub(self.start.0)))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub name: Arc<str>,
+    pub threads: Vec<(Pid, Arc<str>)>,
+    /// The executable mappings, the main program's first.
+    pub mappings: Vec<Mapping>,
+}
+
+/// Whether the calling thread may wait for a file. The one that drains a ring may not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Waiting {
+    Allowed,
+    Forbidden,
+}
+
+/// The work needs a file while [`Waiting::Forbidden`]. Nothing has changed: ask again from a thread that may wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WouldWait;
+
+/// Takes a source's events, in time order.
+pub trait Sink {
+    fn accept(&mut self, event: &Event<'_>, waiting: Waiting) -> Result<(), WouldWait>;
+}
