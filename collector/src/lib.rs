@@ -7,4 +7,5 @@ mod export;
 mod process;
 mod profile;
 mod symbol;
+mod text;
 mod unwind;

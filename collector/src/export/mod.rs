@@ -1,24 +1,53 @@
 //! Writes a profile, one file for each format.
 
-use std::io::{self, Write};
+mod folded;
+mod frame_names;
+pub mod pprof;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::io::{self, BufWriter, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::profile::Profile;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
+    /// Gzipped protobuf, for `go tool pprof` and profile servers
     Pprof,
+    /// One line for each stack, for flame graph tools
     Folded,
+    /// Self and total time of each function
     Table,
 }
 
+const ENDINGS: &[(&str, Format)] = &[
+    (".pb.gz", Format::Pprof),
+    (".pprof", Format::Pprof),
+    (".prof", Format::Pprof),
+    (".folded", Format::Folded),
+    (".txt", Format::Table),
+];
+
 impl Format {
     /// The format that a file's name asks for.
-    pub fn of_path(_path: &Path) -> Option<Self> {
-        None
+    pub fn of_path(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.as_bytes().to_ascii_lowercase();
+        let (_, format) = ENDINGS.iter().find(|(ending, _)| name.ends_with(ending.as_bytes()))?;
+        Some(*format)
     }
 
-    pub fn write(self, _profile: &Profile, _out: &mut dyn Write) -> io::Result<()> {
-        Ok(())
+    /// Writes and flushes the profile. `out` needs no buffer of its own.
+    pub fn write(self, profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+        profile.validate().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+        let mut out = BufWriter::with_capacity(64 << 10, out);
+        match self {
+            Self::Pprof => pprof::write(profile, &mut out),
+            Self::Folded => folded::write(profile, &mut out),
+            Self::Table => table::write(profile, &mut out),
+        }?;
+        out.flush()
     }
 }

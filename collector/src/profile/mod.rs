@@ -1,6 +1,7 @@
 //! The one model that every export and view reads. Ids are indices into its tables.
 
 mod stack_tree;
+mod validate;
 
 use std::sync::Arc;
 use std::time::Duration;

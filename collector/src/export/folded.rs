@@ -1,0 +1,117 @@
+//! Folded stacks: `process;outer;inner COUNT`, merged and sorted without holding the lines.
+
+use std::io::{self, Write};
+
+use foldhash::HashMap;
+
+use super::frame_names::{FrameNames, NameId};
+use crate::profile::{FrameKind, Label, LabelValue, Profile, StackId, StackTree};
+use crate::text::printable;
+
+pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
+    let mut names = FrameNames::new(profile, |name, location| match location.kind {
+        FrameKind::Kernel => spell(name) + "_[k]",
+        _ => spell(name),
+    });
+    let (tree, counts) = fold(profile, &mut names);
+
+    // A frame either ends a line or leads on to its callees. The two are sorted apart, since a
+    // sibling's line can fall between them: `f 1`, `f2 1`, `f;g 1`.
+    let mut pieces = Vec::new();
+    for (stack, caller, name) in tree.nodes() {
+        pieces.push(Piece { caller, name, ending: ";".into(), callees: Some(stack) });
+        if let Some(count) = counts.get(&stack) {
+            pieces.push(Piece { caller, name, ending: format!(" {count}\n"), callees: None });
+        }
+    }
+    let bytes = |piece: &Piece| [names.text(piece.name), &piece.ending].concat();
+    pieces.sort_unstable_by_key(|piece| piece.caller);
+    for siblings in pieces.chunk_by_mut(|a, b| a.caller == b.caller) {
+        siblings.sort_by_cached_key(bytes);
+    }
+    let under = |caller: StackId| {
+        let first = pieces.partition_point(|piece| piece.caller < caller);
+        pieces[first..].iter().take_while(move |piece| piece.caller == caller)
+    };
+
+    let mut line = String::new();
+    let mut open = vec![(under(StackId::EMPTY), 0)];
+    while let Some((siblings, prefix)) = open.last_mut() {
+        let Some(piece) = siblings.next() else {
+            open.pop();
+            continue;
+        };
+        line.truncate(*prefix);
+        line.extend([names.text(piece.name), &piece.ending]);
+        match piece.callees {
+            Some(stack) => open.push((under(stack), line.len())),
+            None => out.write_all(line.as_bytes())?,
+        }
+    }
+    Ok(())
+}
+
+struct Piece {
+    caller: StackId,
+    name: NameId,
+    ending: String,
+    callees: Option<StackId>,
+}
+
+/// The samples as a tree of names, and the count of each stack in it that has one.
+fn fold(profile: &Profile, names: &mut FrameNames) -> (StackTree, HashMap<StackId, u128>) {
+    let processes: Vec<_> =
+        (profile.label_sets.iter()).map(|labels| process(labels).map(|name| names.add(spell(name)))).collect();
+    let no_frames = names.add("[no frames]".into());
+    let column = counted_column(profile);
+
+    let mut tree = StackTree::default();
+    let mut counts = HashMap::default();
+    // What each stack became, and under which root, so that shared callers are folded once.
+    let mut folded = vec![None; profile.stacks.len() + 1];
+    let mut pending = Vec::new();
+    for sample in profile.samples.iter().filter(|sample| sample.values[column] > 0) {
+        let root = match processes[sample.labels as usize] {
+            Some(process) => tree.push(StackId::EMPTY, process),
+            None if sample.stack == StackId::EMPTY => tree.push(StackId::EMPTY, no_frames),
+            None => StackId::EMPTY,
+        };
+        let (mut stack, mut named) = (sample.stack, root);
+        while let Some((caller, location)) = profile.stacks.pop(stack) {
+            if let Some((_, known)) = folded[stack.index()].filter(|&(under, _)| under == root) {
+                named = known;
+                break;
+            }
+            pending.push((stack, location));
+            stack = caller;
+        }
+        while let Some((stack, location)) = pending.pop() {
+            named = names.at(location).iter().fold(named, |caller, &name| tree.push(caller, name));
+            folded[stack.index()] = Some((root, named));
+        }
+        *counts.entry(named).or_default() += u128::from(sample.values[column]);
+    }
+    (tree, counts)
+}
+
+/// The number of samples while all weigh the same. Otherwise only their weights keep the shares true.
+fn counted_column(profile: &Profile) -> usize {
+    let weighed = profile.default_sample_type;
+    let pairs = profile.samples.iter().map(|sample| (sample.values[0], sample.values[weighed]));
+    let mut pairs = pairs.map(|(count, weight)| (u128::from(count), u128::from(weight)));
+    let even = pairs
+        .find(|&pair| pair != (0, 0))
+        .is_none_or(|(count, weight)| count > 0 && pairs.all(|other| other.0 * weight == other.1 * count));
+    if even && profile.sample_types[0].name == "samples" { 0 } else { weighed }
+}
+
+fn process(labels: &[Label]) -> Option<&str> {
+    labels.iter().find_map(|label| match &label.value {
+        LabelValue::Text(name) if &*label.key == "process" && !name.is_empty() => Some(&**name),
+        _ => None,
+    })
+}
+
+fn spell(name: &str) -> String {
+    printable(name).replace(';', ":")
+}

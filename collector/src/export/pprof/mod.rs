@@ -1,0 +1,184 @@
+//! pprof's gzipped protobuf. Fields may come in any order, so each entry is streamed on its own.
+
+pub mod messages;
+mod stack_bytes;
+
+use std::io::{self, BufWriter, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use foldhash::HashMap;
+use prost::Message;
+use prost::encoding::{WireType, bytes, encode_key, encode_varint, int64, message};
+
+use crate::profile::{Label, LabelValue, Profile, ValueType};
+use stack_bytes::{StackBytes, walk_order};
+
+// Field numbers of `messages::Profile`.
+const SAMPLE: u32 = 2;
+const MAPPING: u32 = 3;
+const LOCATION: u32 = 4;
+const FUNCTION: u32 = 5;
+const STRING: u32 = 6;
+// Field numbers of `messages::Sample`.
+const SAMPLE_LOCATIONS: u32 = 1;
+const SAMPLE_VALUES: u32 = 2;
+
+pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
+    let gzip = BufWriter::with_capacity(64 << 10, GzEncoder::new(out, Compression::fast()));
+    let mut writer = Writer { out: gzip, entry: Vec::new(), strings: Strings::default() };
+    writer.strings.index("");
+    writer.header(profile)?;
+    writer.samples(profile)?;
+    writer.tables(profile)?;
+    writer.string_table()?;
+    writer.out.into_inner()?.finish().map(drop)
+}
+
+struct Writer<'a, W> {
+    out: W,
+    entry: Vec<u8>,
+    strings: Strings<'a>,
+}
+
+impl<'a, W: Write> Writer<'a, W> {
+    fn header(&mut self, profile: &'a Profile) -> io::Result<()> {
+        let strings = &mut self.strings;
+        let header = messages::Profile {
+            sample_type: profile.sample_types.iter().map(|kind| strings.value_type(kind)).collect(),
+            time_nanos: signed(profile.start.as_nanos()),
+            duration_nanos: signed(profile.duration.as_nanos()),
+            period_type: Some(strings.value_type(&profile.period_type)),
+            period: signed(profile.period),
+            default_sample_type: strings.index(&profile.sample_types[profile.default_sample_type].name),
+            ..Default::default()
+        };
+        self.out.write_all(&header.encode_to_vec())
+    }
+
+    fn samples(&mut self, profile: &'a Profile) -> io::Result<()> {
+        // Messages that follow each other merge, so a label set is encoded once for all its samples.
+        let label_sets: Vec<_> = (profile.label_sets.iter())
+            .map(|labels| {
+                let label = labels.iter().map(|label| self.strings.label(label)).collect();
+                messages::Sample { label, ..Default::default() }.encode_to_vec()
+            })
+            .collect();
+        let order = walk_order(&profile.stacks);
+        let mut samples: Vec<_> = profile.samples.iter().collect();
+        samples.sort_by_cached_key(|sample| order[sample.stack.index()]);
+
+        let mut stacks = StackBytes::default();
+        let (mut fields, mut values) = (Vec::new(), Vec::new());
+        for sample in samples {
+            fields.clear();
+            let locations = stacks.encode(&profile.stacks, sample.stack);
+            delimit(SAMPLE_LOCATIONS, locations, &mut fields);
+            fields.extend_from_slice(&label_sets[sample.labels as usize]);
+            values.clear();
+            values.extend(sample.values.iter().copied().map(signed));
+            int64::encode_packed(SAMPLE_VALUES, &values, &mut fields);
+            self.put(|entry| bytes::encode(SAMPLE, &fields, entry))?;
+        }
+        Ok(())
+    }
+
+    fn tables(&mut self, profile: &'a Profile) -> io::Result<()> {
+        for (index, mapping) in (0..).zip(&profile.mappings) {
+            let mapping = messages::Mapping {
+                id: id(index),
+                memory_start: mapping.start,
+                memory_limit: mapping.limit,
+                file_offset: mapping.file_offset,
+                filename: self.strings.index(&mapping.path),
+                build_id: self.strings.index(&mapping.build_id),
+                has_functions: mapping.has_functions,
+                has_filenames: mapping.has_lines,
+                has_line_numbers: mapping.has_lines,
+                has_inline_frames: mapping.has_lines,
+            };
+            self.put(|entry| message::encode(MAPPING, &mapping, entry))?;
+        }
+        for (index, location) in (0..).zip(&profile.locations) {
+            let lines = location
+                .lines
+                .iter()
+                .map(|line| messages::Line { function_id: id(line.function), line: line.line.into() });
+            let location = messages::Location {
+                id: id(index),
+                mapping_id: location.mapping.map_or(0, id),
+                address: location.address,
+                line: lines.collect(),
+            };
+            self.put(|entry| message::encode(LOCATION, &location, entry))?;
+        }
+        for (index, function) in (0..).zip(&profile.functions) {
+            let function = messages::Function {
+                id: id(index),
+                name: self.strings.index(&function.name),
+                system_name: self.strings.index(&function.system_name),
+                filename: self.strings.index(&function.file),
+            };
+            self.put(|entry| message::encode(FUNCTION, &function, entry))?;
+        }
+        Ok(())
+    }
+
+    fn string_table(&mut self) -> io::Result<()> {
+        for string in std::mem::take(&mut self.strings.table) {
+            self.put(|entry| delimit(STRING, string.as_bytes(), entry))?;
+        }
+        Ok(())
+    }
+
+    fn put(&mut self, encode: impl FnOnce(&mut Vec<u8>)) -> io::Result<()> {
+        self.entry.clear();
+        encode(&mut self.entry);
+        self.out.write_all(&self.entry)
+    }
+}
+
+#[derive(Default)]
+struct Strings<'a> {
+    table: Vec<&'a str>,
+    indices: HashMap<&'a str, i64>,
+}
+
+impl<'a> Strings<'a> {
+    fn index(&mut self, string: &'a str) -> i64 {
+        *self.indices.entry(string).or_insert_with(|| {
+            self.table.push(string);
+            self.table.len() as i64 - 1
+        })
+    }
+
+    fn value_type(&mut self, kind: &'a ValueType) -> messages::ValueType {
+        messages::ValueType { name: self.index(&kind.name), unit: self.index(&kind.unit) }
+    }
+
+    fn label(&mut self, label: &'a Label) -> messages::Label {
+        let key = self.index(&label.key);
+        let blank = messages::Label { key, ..Default::default() };
+        match &label.value {
+            LabelValue::Text(text) => messages::Label { str: self.index(text), ..blank },
+            // pprof drops a zero that has no unit. The key is the unit that it assumes for the rest.
+            LabelValue::Number(0) => messages::Label { num_unit: key, ..blank },
+            &LabelValue::Number(num) => messages::Label { num, ..blank },
+        }
+    }
+}
+
+fn delimit(field: u32, content: &[u8], out: &mut Vec<u8>) {
+    encode_key(field, WireType::LengthDelimited, out);
+    encode_varint(content.len() as u64, out);
+    out.extend_from_slice(content);
+}
+
+/// Parca needs each id to be its index plus one.
+fn id(index: u32) -> u64 {
+    u64::from(index) + 1
+}
+
+fn signed(value: impl TryInto<i64>) -> i64 {
+    value.try_into().unwrap_or(i64::MAX)
+}

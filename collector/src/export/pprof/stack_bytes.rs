@@ -1,0 +1,58 @@
+//! Encodes stacks as packed location ids, paying only for the frames in which each differs from
+//! the one before.
+
+use crate::profile::{StackId, StackTree};
+
+/// Each stack's place in a walk of the tree. In that order, neighbours share the most callers.
+pub fn walk_order(tree: &StackTree) -> Vec<u32> {
+    let mut sizes = vec![1; tree.len() + 1];
+    let callers: Vec<_> = tree.nodes().map(|(_, caller, _)| caller).collect();
+    for (index, caller) in callers.iter().enumerate().rev() {
+        sizes[caller.index()] += sizes[index + 1];
+    }
+    // A stack's entry turns from its size into the end of the places that its callees have left.
+    let mut ends = sizes;
+    for (index, caller) in callers.iter().enumerate() {
+        let (size, end) = (ends[index + 1], ends[caller.index()]);
+        ends[index + 1] = end;
+        ends[caller.index()] = end - size;
+    }
+    ends
+}
+
+#[derive(Default)]
+pub struct StackBytes {
+    /// The last stack's bytes are at the end, so that it grows towards the front.
+    buffer: Vec<u8>,
+    /// The last stack and its callers, root first, with the length of each in bytes.
+    path: Vec<(StackId, usize)>,
+    fresh: Vec<(StackId, u32)>,
+    id: Vec<u8>,
+}
+
+impl StackBytes {
+    /// The innermost location comes first.
+    pub fn encode(&mut self, tree: &StackTree, mut stack: StackId) -> &[u8] {
+        loop {
+            // A caller's id is below its callees'.
+            while self.path.pop_if(|(known, _)| *known > stack).is_some() {}
+            let is_known = self.path.last().is_some_and(|&(known, _)| known == stack);
+            let Some((caller, location)) = tree.pop(stack).filter(|_| !is_known) else { break };
+            self.fresh.push((stack, location));
+            stack = caller;
+        }
+        let mut len = self.path.last().map_or(0, |&(_, len)| len);
+        while let Some((stack, location)) = self.fresh.pop() {
+            self.id.clear();
+            prost::encoding::encode_varint(super::id(location), &mut self.id);
+            len += self.id.len();
+            if len > self.buffer.len() {
+                self.buffer.splice(..0, std::iter::repeat_n(0, len));
+            }
+            let start = self.buffer.len() - len;
+            self.buffer[start..][..self.id.len()].copy_from_slice(&self.id);
+            self.path.push((stack, len));
+        }
+        &self.buffer[self.buffer.len() - len..]
+    }
+}
