@@ -1,0 +1,138 @@
+//! Builds the BPF objects that are checked in, so that every checkout gets the same bytes.
+
+use std::ffi::OsString;
+use std::os::unix::fs::symlink;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::places;
+
+const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
+const TARGET: &str = "bpfel-unknown-none";
+const LINKER_VERSION: &str = "0.13.0";
+const LLVM_MAJOR: &str = "22";
+/// Set while cargo runs this program in place of rustc.
+const WRAPPING: &str = "XTASK_WRAPS_RUSTC";
+
+/// Writes `collector/bpf/BINARY-ARCHITECTURE.o` for each binary of `collector-ebpf`, or only compares when `check`.
+pub fn build(sh: &Shell, check: bool) -> Result<()> {
+    let mut stale = Vec::new();
+    for architecture in ARCHITECTURES {
+        for (binary, bytes) in objects(sh, architecture)? {
+            let name = format!("collector/bpf/{binary}-{architecture}.o");
+            if sh.read_binary_file(&name).is_ok_and(|old| old == bytes) {
+                continue;
+            }
+            if check {
+                stale.push(name);
+            } else {
+                sh.write_file(&name, &bytes)?;
+                eprintln!("wrote {name} ({} bytes)", bytes.len());
+            }
+        }
+    }
+    ensure!(stale.is_empty(), "out of date: {}; run `cargo xtask build-ebpf` and commit the result", stale.join(", "));
+    Ok(())
+}
+
+/// The name and the stripped object of each binary.
+fn objects(sh: &Shell, architecture: &str) -> Result<Vec<(String, Vec<u8>)>> {
+    let build = cargo(sh, "build", architecture)?.arg("--message-format=json-render-diagnostics");
+    let libraries = PathBuf::from(cmd!(sh, "rustc --print target-libdir").read()?);
+    let objcopy = libraries.with_file_name("bin").join("rust-objcopy");
+    let mut objects = Vec::new();
+    for line in build.read()?.lines() {
+        let message: serde_json::Value = serde_json::from_str(line)?;
+        if let (Some(name), Some(file)) = (message["target"]["name"].as_str(), message["executable"].as_str()) {
+            // The loader reads BTF, which stays; DWARF is most of the size.
+            objects.push((name.to_owned(), cmd!(sh, "{objcopy} --strip-debug {file} -").output()?.stdout));
+        }
+    }
+    ensure!(!objects.is_empty(), "collector-ebpf has no binary");
+    Ok(objects)
+}
+
+fn cargo<'a>(sh: &'a Shell, subcommand: &str, architecture: &str) -> Result<Cmd<'a>> {
+    let linker = ensure_toolchain(sh)?;
+    let flags = [
+        format!("--cfg=bpf_target_arch=\"{architecture}\""),
+        format!("-Clinker={}", linker.display()),
+        "-Cdebuginfo=2".to_owned(),
+        "-Clink-arg=--btf".to_owned(),
+    ];
+    // Cargo keeps builds with different flags apart, so both architectures share the macro crates of one folder.
+    let folder = places::target().join("bpf");
+    Ok(cmd!(sh, "cargo {subcommand} --manifest-path collector-ebpf/Cargo.toml --release --target {TARGET}")
+        .args(["-Zbuild-std=core", "--target-dir"])
+        .arg(folder)
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+        .env("CARGO_INCREMENTAL", "0")
+        .env("RUSTC_WRAPPER", env::current_exe()?)
+        .env(WRAPPING, "1"))
+}
+
+/// Installs the source of `core` and bpf-linker if they are missing, and returns the linker's path.
+fn ensure_toolchain(sh: &Shell) -> Result<PathBuf> {
+    let sysroot = PathBuf::from(cmd!(sh, "rustc --print sysroot").read()?);
+    if !sysroot.join("lib/rustlib/src/rust/library").exists() {
+        cmd!(sh, "rustup component add rust-src").run()?;
+    }
+    let tools = places::cache().join("tools");
+    let linker = tools.join("bin/bpf-linker");
+    let installed = cmd!(sh, "{linker} --version").ignore_stderr().read();
+    if !installed.is_ok_and(|version| version.contains(LINKER_VERSION)) {
+        let llvm = places::cache().join("llvm");
+        link_rustc_llvm(sh, &sysroot, &llvm)?;
+        cmd!(sh, "cargo install bpf-linker --version {LINKER_VERSION} --locked --force --debug --root {tools}")
+            .args(["--no-default-features", "--features", &format!("llvm-{LLVM_MAJOR}")])
+            .env("LLVM_PREFIX", llvm)
+            .env("CARGO_PROFILE_DEV_DEBUG", "false")
+            .run()?;
+    }
+    Ok(linker)
+}
+
+/// Lays rustc's own LLVM out as an installation, so that the linker reads the bitcode that rustc writes.
+fn link_rustc_llvm(sh: &Shell, sysroot: &Path, prefix: &Path) -> Result<()> {
+    let wanted = format!("libLLVM.so.{LLVM_MAJOR}");
+    let name = fs::read_dir(sysroot.join("lib"))?
+        .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+        .find(|name| name.starts_with(&wanted))
+        .with_context(|| format!("no {wanted} in {}; use the toolchain from rustup", sysroot.display()))?;
+    sh.remove_path(prefix)?;
+    let folder = sh.create_dir(prefix.join("lib"))?;
+    for link in [name.as_str(), "libLLVM.so"] {
+        symlink(sysroot.join("lib").join(&name), folder.join(link))?;
+    }
+    Ok(())
+}
+
+pub fn called_as_rustc_wrapper() -> bool {
+    env::var_os(WRAPPING).is_some()
+}
+
+/// Runs rustc without the two things that tie its output to a machine: the folder of each package, and cargo's
+/// `-C metadata`, a hash that takes in the host and where `core` lies and that ends up in every symbol name.
+pub fn wrap_rustc() -> Result<()> {
+    let mut arguments: Vec<OsString> = env::args_os().skip(1).collect();
+    let package = (env::var("CARGO_PKG_NAME"), env::var("CARGO_PKG_VERSION"), env::var("CARGO_MANIFEST_DIR"));
+    if let (Ok(name), Ok(version), Ok(folder)) = package
+        && arguments.iter().any(|argument| argument == TARGET)
+    {
+        for argument in arguments.iter_mut().filter(|argument| argument.as_encoded_bytes().starts_with(b"metadata=")) {
+            *argument = format!("metadata={name}-{version}").into();
+        }
+        arguments.push(format!("--remap-path-prefix={folder}={name}").into());
+        if let Ok(generated) = env::var("OUT_DIR") {
+            arguments.push(format!("--remap-path-prefix={generated}={name}/generated").into());
+        }
+    }
+    let (rustc, arguments) = arguments.split_first().context("cargo named no compiler")?;
+    Err(Command::new(rustc).args(arguments).exec()).context("running rustc")
+}
