@@ -1,0 +1,222 @@
+//! A file's call frame information: finds the entry of `.eh_frame` or `.debug_frame` that covers an address.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use gimli::{
+    BaseAddresses, CieOrFde, CommonInformationEntry, DebugFrame, EhFrame, EndianSlice, Expression,
+    FrameDescriptionEntry, LittleEndian, UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow, Vendor,
+};
+
+use crate::address::LinkAddress;
+
+pub type CfiReader<'a> = EndianSlice<'a, LittleEndian>;
+
+/// Real ones take under 64 bytes. Each is parsed again for every entry that refers to it.
+const MAX_COMMON_ENTRY_BYTES: u32 = 1 << 10;
+/// An entry is run from its start for each new address in its function.
+const MAX_ENTRY_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug)]
+pub struct CfiSection {
+    pub address: LinkAddress,
+    pub bytes: Bytes,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CfiSections {
+    /// May run on past the section's end, as when only the header says where it starts.
+    pub eh_frame: Option<CfiSection>,
+    pub eh_frame_hdr: Option<CfiSection>,
+    /// Decompressed. It is not loaded, so it has no address.
+    pub debug_frame: Option<Bytes>,
+}
+
+#[derive(Default)]
+pub struct Cfi {
+    /// `.eh_frame` first.
+    tables: Vec<Table>,
+}
+
+impl Cfi {
+    pub fn new(sections: CfiSections) -> Self {
+        let mut tables = Vec::new();
+        if let Some(CfiSection { address, bytes }) = sections.eh_frame {
+            let bases = BaseAddresses::default().set_eh_frame(address.0);
+            let index = sections.eh_frame_hdr.and_then(|header| Index::from_header(&header, address));
+            let index = index.unwrap_or_else(|| Index::build(&eh_frame(&bytes), &bytes, &bases));
+            tables.push(Table { kind: Kind::EhFrame, bytes, bases, index });
+        }
+        if let Some(bytes) = sections.debug_frame {
+            let bases = BaseAddresses::default();
+            let index = Index::build(&debug_frame(&bytes), &bytes, &bases);
+            tables.push(Table { kind: Kind::DebugFrame, bytes, bases, index });
+        }
+        Self { tables }
+    }
+
+    /// The extent of the function around an address, which is known even where symbols are stripped.
+    pub fn function_containing(&self, address: LinkAddress) -> Option<Range<LinkAddress>> {
+        Some(self.entry(address).ok()??.function())
+    }
+
+    /// The entry that covers an address. An error means that the one which should is malformed.
+    pub fn entry(&self, address: LinkAddress) -> gimli::Result<Option<CfiEntry<'_>>> {
+        let mut outcome = Ok(None);
+        for table in &self.tables {
+            match table.nearest(address) {
+                Ok(Some(fde)) if fde.contains(address.0) => return Ok(Some(CfiEntry { table, fde })),
+                Ok(_) => {}
+                Err(error) => outcome = Err(error),
+            }
+        }
+        outcome
+    }
+}
+
+/// One function's unwind table.
+pub struct CfiEntry<'a> {
+    table: &'a Table,
+    fde: FrameDescriptionEntry<CfiReader<'a>>,
+}
+
+impl<'a> CfiEntry<'a> {
+    pub fn function(&self) -> Range<LinkAddress> {
+        LinkAddress(self.fde.initial_address())..LinkAddress(self.fde.end_address())
+    }
+
+    pub fn common(&self) -> &CommonInformationEntry<CfiReader<'a>> {
+        self.fde.cie()
+    }
+
+    /// The rules that hold at an address.
+    pub fn row<'c>(
+        &self,
+        address: LinkAddress,
+        context: &'c mut UnwindContext<usize>,
+    ) -> gimli::Result<&'c UnwindTableRow<usize>> {
+        if self.fde.entry_len() > MAX_ENTRY_BYTES {
+            return Err(gimli::Error::UnsupportedOffset);
+        }
+        let Table { kind, bytes, bases, .. } = self.table;
+        match kind {
+            Kind::EhFrame => self.fde.unwind_info_for_address(&eh_frame(bytes), bases, context, address.0),
+            Kind::DebugFrame => self.fde.unwind_info_for_address(&debug_frame(bytes), bases, context, address.0),
+        }
+    }
+
+    /// The program behind an expression in one of this entry's rows.
+    pub fn expression(&self, expression: UnwindExpression<usize>) -> gimli::Result<Expression<CfiReader<'a>>> {
+        // An expression is only a range of bytes, which both kinds of section read alike.
+        expression.get(&eh_frame(&self.table.bytes))
+    }
+}
+
+enum Kind {
+    EhFrame,
+    DebugFrame,
+}
+
+struct Table {
+    kind: Kind,
+    bytes: Bytes,
+    bases: BaseAddresses,
+    index: Index,
+}
+
+impl Table {
+    /// The last entry that starts at or before an address.
+    fn nearest(&self, address: LinkAddress) -> gimli::Result<Option<FrameDescriptionEntry<CfiReader<'_>>>> {
+        let Some(offset) = self.index.find(address) else { return Ok(None) };
+        let (bytes, bases) = (&self.bytes, &self.bases);
+        match self.kind {
+            Kind::EhFrame => eh_frame(bytes).fde_from_offset(bases, offset.into(), bounded_common_entry(bytes)),
+            Kind::DebugFrame => debug_frame(bytes).fde_from_offset(bases, offset.into(), bounded_common_entry(bytes)),
+        }
+        .map(Some)
+    }
+}
+
+/// Where each function's entry is, sorted by the function's address.
+enum Index {
+    /// The linker's table: pairs of 32-bit distances from the header, to a function and to its entry.
+    Header {
+        pairs: Bytes,
+        header: LinkAddress,
+        eh_frame: LinkAddress,
+    },
+    Built(Vec<(LinkAddress, usize)>),
+}
+
+impl Index {
+    /// Takes the one layout that bfd, gold, lld and mold all write.
+    fn from_header(header: &CfiSection, eh_frame: LinkAddress) -> Option<Self> {
+        let &[1, 0x1b, 0x03, 0x3b, _, _, _, _, a, b, c, d] = header.bytes.first_chunk()? else { return None };
+        let end = 12 + 8 * u32::from_le_bytes([a, b, c, d]) as usize;
+        let pairs = (end > 12 && end <= header.bytes.len()).then(|| header.bytes.slice(12..end))?;
+        Some(Self::Header { pairs, header: header.address, eh_frame })
+    }
+
+    /// Indexes the entries up to the first whose framing is broken.
+    fn build<'a, S: UnwindSection<CfiReader<'a>>>(section: &S, bytes: &[u8], bases: &BaseAddresses) -> Self {
+        let mut starts = Vec::new();
+        let mut entries = section.entries(bases);
+        while let Ok(Some(entry)) = entries.next() {
+            // Linkers leave the entries of discarded functions in `.debug_frame`, at address zero.
+            if let CieOrFde::Fde(partial) = entry
+                && let Ok(fde) = partial.parse(bounded_common_entry(bytes))
+                && fde.initial_address() != 0
+                && fde.len() != 0
+            {
+                starts.push((LinkAddress(fde.initial_address()), fde.offset()));
+            }
+        }
+        starts.sort_unstable();
+        starts.shrink_to_fit();
+        Self::Built(starts)
+    }
+
+    fn find(&self, address: LinkAddress) -> Option<usize> {
+        match self {
+            Self::Header { pairs, header, eh_frame } => {
+                let resolve = |distance: [u8; 4]| header.0.wrapping_add_signed(i32::from_le_bytes(distance).into());
+                let (pairs, _) = pairs.as_chunks::<4>().0.as_chunks::<2>();
+                let after = pairs.partition_point(|&[function, _]| resolve(function) <= address.0);
+                let [_, entry] = pairs[after.checked_sub(1)?];
+                Some(resolve(entry).wrapping_sub(eh_frame.0) as usize)
+            }
+            Self::Built(starts) => {
+                let after = starts.partition_point(|&(function, _)| function <= address);
+                Some(starts[after.checked_sub(1)?].1)
+            }
+        }
+    }
+}
+
+fn bounded_common_entry<'a, S: UnwindSection<CfiReader<'a>>>(
+    bytes: &[u8],
+) -> impl Fn(&S, &BaseAddresses, S::Offset) -> gimli::Result<CommonInformationEntry<CfiReader<'a>>> {
+    move |section, bases, offset| {
+        let word = |at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
+        let at = gimli::UnwindOffset::into(offset);
+        // All ones announce a 64-bit length.
+        let length = word(at).and_then(|length| if length == u32::MAX { word(at + 4) } else { Some(length) });
+        match length {
+            Some(..=MAX_COMMON_ENTRY_BYTES) => section.cie_from_offset(bases, offset),
+            _ => Err(gimli::Error::UnsupportedOffset),
+        }
+    }
+}
+
+// The vendor gives a meaning to aarch64's `negate_ra_state`, an opcode that x86_64 leaves unused.
+fn eh_frame(bytes: &[u8]) -> EhFrame<CfiReader<'_>> {
+    let mut section = EhFrame::new(bytes, LittleEndian);
+    section.set_vendor(Vendor::AArch64);
+    section
+}
+
+fn debug_frame(bytes: &[u8]) -> DebugFrame<CfiReader<'_>> {
+    let mut section = DebugFrame::new(bytes, LittleEndian);
+    section.set_vendor(Vendor::AArch64);
+    section
+}
