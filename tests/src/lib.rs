@@ -1,1 +1,13 @@
+//! What the end-to-end tests and the benchmarks share: programs whose stacks are known, real workloads, and the
+//! means to run the profiler and read what it wrote.
 
+pub mod cases;
+pub mod chain;
+pub mod harness;
+pub mod machine;
+pub mod process;
+pub mod profile;
+pub mod profiler;
+pub mod programs;
+pub mod stats;
+pub mod target;

@@ -1,0 +1,68 @@
+//! The machine that the tests run on: the host, or an emulated guest without compilers.
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Arch {
+    X86_64,
+    Aarch64,
+}
+
+impl Arch {
+    pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::X86_64 => "x86_64",
+            Self::Aarch64 => "aarch64",
+        }
+    }
+}
+
+/// Whether this is a throwaway kernel, whose settings and other processes are ours.
+pub fn in_guest() -> bool {
+    env::var_os("STACKSLICE_GUEST").is_some_and(|value| value == "1")
+}
+
+/// The sampling rate in Hz that this machine follows with ease.
+pub fn rate() -> u32 {
+    if in_guest() { 199 } else { 999 }
+}
+
+/// How much CPU time a small program takes: enough for over a hundred samples at [`rate`].
+pub fn run_time() -> Duration {
+    Duration::from_millis(if in_guest() { 700 } else { 400 })
+}
+
+/// Cargo's folder for this build, such as `target/debug`.
+pub fn build_dir() -> PathBuf {
+    let mut dir = env::current_exe().expect("/proc is mounted");
+    dir.pop();
+    if dir.ends_with("deps") {
+        dir.pop();
+    }
+    dir
+}
+
+/// Where a program on `PATH` is.
+pub fn find_tool(name: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
+}
+
+/// Whether we are root with `CAP_SYS_ADMIN`, which covers sampling, namespaces and mounts.
+pub fn is_privileged() -> bool {
+    const CAP_SYS_ADMIN: u64 = 1 << 21;
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let effective = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    effective.is_some_and(|capabilities| capabilities & CAP_SYS_ADMIN != 0)
+}
+
+/// Where the cgroup v2 hierarchy is mounted.
+pub fn cgroup_root() -> Option<PathBuf> {
+    fs::read_to_string("/proc/self/mounts").ok()?.lines().find_map(|line| {
+        let fields: Vec<_> = line.split(' ').collect();
+        (fields.get(2) == Some(&"cgroup2")).then(|| fields[1].into())
+    })
+}
