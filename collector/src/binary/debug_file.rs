@@ -1,0 +1,189 @@
+//! Finds the files that hold a binary's debug data, where gdb looks for them, and checks that they belong to it.
+//!
+//! A path that a binary names is followed only inside the root of the process that mapped it. Outside that root only
+//! the debug directories are searched, with names that cannot lead out of them.
+
+use std::ffi::OsStr;
+use std::io::{self, BufReader, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::contents::Contents;
+use super::elf::Elf;
+use super::{DebugSearch, Unusable, open};
+use crate::event::BuildId;
+
+const SYSTEM_DIRECTORY: &str = "/usr/lib/debug";
+const MAX_LINK: u64 = 4096 + 64;
+const MAX_CHECKSUMMED: u64 = 8 << 30;
+const MAX_MINI_DEBUG_INFO: u64 = 128 << 20;
+/// Enough for `xz -9`.
+const MAX_XZ_MEMORY_KIB: u32 = 80 << 10;
+
+/// An ELF file and where it was found, which is where the paths that it names start from.
+#[derive(Clone, Debug)]
+pub struct Located {
+    pub elf: Arc<Elf>,
+    pub path: PathBuf,
+}
+
+impl Located {
+    fn root(&self) -> Option<&Arc<OwnedFd>> {
+        self.elf.contents.file()?.root.as_ref()
+    }
+
+    fn beside(&self, path: impl AsRef<Path>) -> Place {
+        Place { root: self.root().cloned(), path: self.path.parent().unwrap_or(Path::new("/")).join(path) }
+    }
+
+    /// A section that holds a path, a zero byte, and something to check the file at that path against.
+    fn link(&self, section: &str) -> Option<(PathBuf, Bytes)> {
+        let bytes = self.elf.stored(self.elf.section(section)?).ok()?.read_up_to(0, MAX_LINK).ok()?;
+        let end = memchr::memchr(0, &bytes)?;
+        Some((OsStr::from_bytes(&bytes[..end]).into(), bytes.slice(end + 1..)))
+    }
+
+    /// The path and build id of the file of DWARF that dwz has made this one share with others.
+    pub fn supplement_link(&self) -> Option<(PathBuf, BuildId)> {
+        self.link(".gnu_debugaltlink").map(|(path, id)| (path, BuildId(id[..].into())))
+    }
+}
+
+struct Place {
+    root: Option<Arc<OwnedFd>>,
+    path: PathBuf,
+}
+
+/// One search on behalf of one binary.
+pub struct DebugFinder<'a> {
+    binary: &'a Located,
+    search: &'a DebugSearch,
+    /// The first file that was in the right place but could not be used, and why.
+    pub ignored: Option<(PathBuf, Unusable)>,
+}
+
+impl<'a> DebugFinder<'a> {
+    pub fn new(binary: &'a Located, search: &'a DebugSearch) -> Self {
+        Self { binary, search, ignored: None }
+    }
+
+    /// The binary's separate debug file on this machine, by build id or else by debuglink.
+    pub fn separate(&mut self) -> Option<Located> {
+        let id = self.binary.elf.build_id.as_ref();
+        id.and_then(|id| self.by_build_id(id)).or_else(|| self.by_debuglink())
+    }
+
+    /// The dwz file that `holder` refers to, on this machine.
+    pub fn supplement(&mut self, holder: &Located) -> Option<Located> {
+        let (path, id) = holder.supplement_link()?;
+        let mut places = Vec::new();
+        // A debug file in our root may have been chosen by a process in another, which must not get to name our files.
+        if holder.root().is_some() || self.binary.root().is_none() {
+            places.push(holder.beside(&path));
+        }
+        let tail: PathBuf = path.iter().skip_while(|part| *part != ".dwz").collect();
+        places.extend(self.in_directories(&tail));
+        places.extend(path.file_name().into_iter().flat_map(|name| self.in_directories(name.as_ref())));
+        self.first(places, |elf| elf.build_id.as_ref() == Some(&id)).or_else(|| self.by_build_id(&id))
+    }
+
+    /// The `.dwp` package of the binary's split DWARF. Its units are checked one by one as they are used.
+    pub fn package(&mut self) -> Option<Located> {
+        let mut name = self.binary.path.file_name()?.to_owned();
+        name.push(".dwp");
+        let mut places = vec![self.binary.beside(&name)];
+        places.extend(self.in_directories(name.as_ref()));
+        self.first(places, |elf| elf.section(".debug_cu_index").is_some())
+    }
+
+    /// The `.dwo` file of a unit compiled in `directory`. `belongs` checks its unit id.
+    pub fn split_unit(&mut self, directory: &Path, name: &Path, belongs: impl FnMut(&Elf) -> bool) -> Option<Located> {
+        let file_name = name.file_name()?;
+        let mut places = vec![self.binary.beside(directory.join(name)), self.binary.beside(file_name)];
+        places.extend(self.in_directories(name));
+        places.extend(self.in_directories(file_name.as_ref()));
+        self.first(places, belongs)
+    }
+
+    /// The file at a path of our own, if it has this build id.
+    pub fn at(&mut self, path: PathBuf, id: &BuildId) -> Option<Located> {
+        self.first(vec![Place { root: None, path }], |elf| elf.build_id.as_ref() == Some(id))
+    }
+
+    fn by_build_id(&mut self, id: &BuildId) -> Option<Located> {
+        let hex = id.to_string();
+        let (folder, rest) = hex.split_at_checked(2)?;
+        let places = self.in_directories(format!(".build-id/{folder}/{rest}.debug").as_ref());
+        self.first(places, |elf| elf.build_id.as_ref() == Some(id))
+    }
+
+    fn by_debuglink(&mut self) -> Option<Located> {
+        let binary = self.binary;
+        let (link, rest) = binary.link(".gnu_debuglink")?;
+        let checksum = u32::from_le_bytes(*rest.last_chunk()?);
+        let name = Path::new(link.file_name()?);
+        let mut places = vec![binary.beside(name), binary.beside(Path::new(".debug").join(name))];
+        let mirrored = binary.beside(name).path;
+        places.extend(self.in_directories(mirrored.strip_prefix("/").unwrap_or(&mirrored)));
+        // Where /lib is a link to /usr/lib, packages may still install under the short name.
+        places.extend(mirrored.strip_prefix("/usr").into_iter().flat_map(|short| self.in_directories(short)));
+        places.extend(self.in_directories(name));
+        // The link often has the binary's own name.
+        places.retain(|place| place.path != binary.path);
+        self.first(places, |elf| match (&elf.build_id, &binary.elf.build_id) {
+            (Some(found), Some(wanted)) => found == wanted,
+            _ => crc32(&elf.contents) == Some(checksum),
+        })
+    }
+
+    /// A relative path under each debug directory: the user's, the process's own, and this machine's.
+    fn in_directories(&self, path: &Path) -> Vec<Place> {
+        if path.as_os_str().is_empty() || !path.components().all(|part| matches!(part, Component::Normal(_))) {
+            return Vec::new();
+        }
+        let system = Path::new(SYSTEM_DIRECTORY);
+        let given = self.search.directories.iter().map(|directory| (None, directory.as_path()));
+        let theirs = self.binary.root().map(|root| (Some(root.clone()), system));
+        let all = given.chain(theirs).chain([(None, system)]);
+        all.map(|(root, directory)| Place { root, path: directory.join(path) }).collect()
+    }
+
+    fn first(&mut self, places: Vec<Place>, mut belongs: impl FnMut(&Elf) -> bool) -> Option<Located> {
+        places.into_iter().find_map(|Place { root, path }| {
+            let reason = match open::regular_file(root.as_ref(), &path).and_then(|file| Elf::parse(file.into())) {
+                Ok(elf) if belongs(&elf) => return Some(Located { elf: Arc::new(elf), path }),
+                Ok(_) => Unusable::OtherBuild,
+                Err(Unusable::Io(io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)) => return None,
+                Err(reason) => reason,
+            };
+            self.ignored.get_or_insert((path, reason));
+            None
+        })
+    }
+}
+
+/// The symbol table that some distributions keep, compressed with xz, inside a stripped binary.
+pub fn mini_debug_info(elf: &Elf) -> Result<Option<Elf>, Unusable> {
+    let Some(section) = elf.section(".gnu_debugdata") else { return Ok(None) };
+    let mut unpacked = Vec::new();
+    let reader = lzma_rust2::XzReader::new_mem_limit(BufReader::new(elf.stored(section)?), false, MAX_XZ_MEMORY_KIB);
+    match reader.take(MAX_MINI_DEBUG_INFO + 1).read_to_end(&mut unpacked) {
+        Ok(size) if size as u64 > MAX_MINI_DEBUG_INFO => Err(Unusable::TooLarge),
+        Ok(_) => Elf::parse(Bytes::from(unpacked).into()).map(Some),
+        Err(_) => Err(Unusable::Malformed("its MiniDebugInfo is corrupt")),
+    }
+}
+
+fn crc32(contents: &Contents) -> Option<u32> {
+    const PIECE: u64 = 64 << 10;
+    let size = Some(contents.size()).filter(|&size| size <= MAX_CHECKSUMMED)?;
+    let mut hasher = crc32fast::Hasher::new();
+    for offset in (0..size).step_by(PIECE as usize) {
+        hasher.update(&contents.read_up_to(offset, PIECE).ok()?);
+    }
+    Some(hasher.finalize())
+}
