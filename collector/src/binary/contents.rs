@@ -95,6 +95,10 @@ impl Contents {
         self.read(0, self.size)
     }
 
+    pub fn stream(self) -> impl io::BufRead + Send {
+        io::BufReader::with_capacity(32 << 10, Stream(self))
+    }
+
     /// Fails if the file has been written to since it was opened. Ask after reading, before using what was read.
     pub fn check_unchanged(&self) -> Result<(), Unusable> {
         match self.file() {
@@ -109,13 +113,15 @@ impl Contents {
     }
 }
 
-/// Reading consumes the range from its front.
-impl io::Read for Contents {
+/// What is left to read.
+struct Stream(Contents);
+
+impl io::Read for Stream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.size.min(buffer.len() as u64);
-        self.read_into(0, &mut buffer[..count as usize]).map_err(io::Error::other)?;
-        self.start += count;
-        self.size -= count;
+        let count = self.0.size.min(buffer.len() as u64);
+        self.0.read_into(0, &mut buffer[..count as usize]).map_err(io::Error::other)?;
+        self.0.start += count;
+        self.0.size -= count;
         Ok(count as usize)
     }
 }

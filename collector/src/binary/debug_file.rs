@@ -4,7 +4,7 @@
 //! the debug directories are searched, with names that cannot lead out of them.
 
 use std::ffi::OsStr;
-use std::io::{self, BufReader, Read};
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
@@ -170,7 +170,7 @@ impl<'a> DebugFinder<'a> {
 pub fn mini_debug_info(elf: &Elf) -> Result<Option<Elf>, Unusable> {
     let Some(section) = elf.section(".gnu_debugdata") else { return Ok(None) };
     let mut unpacked = Vec::new();
-    let reader = lzma_rust2::XzReader::new_mem_limit(BufReader::new(elf.stored(section)?), false, MAX_XZ_MEMORY_KIB);
+    let reader = lzma_rust2::XzReader::new_mem_limit(elf.stored(section)?.stream(), false, MAX_XZ_MEMORY_KIB);
     match reader.take(MAX_MINI_DEBUG_INFO + 1).read_to_end(&mut unpacked) {
         Ok(size) if size as u64 > MAX_MINI_DEBUG_INFO => Err(Unusable::TooLarge),
         Ok(_) => Elf::parse(Bytes::from(unpacked).into()).map(Some),

@@ -128,6 +128,10 @@ impl Elf {
         })
     }
 
+    pub fn has_dwarf(&self) -> bool {
+        self.section(".debug_info").or_else(|| self.section(".zdebug_info")).is_some()
+    }
+
     /// A section's bytes as they are stored.
     pub fn stored(&self, section: &Section) -> Result<Contents, Unusable> {
         self.contents.range(section.offset, section.size)

@@ -1,5 +1,6 @@
 //! Opens and caches files by identity: ELF segments, unwind tables and debug files.
 
+pub mod cfi;
 mod contents;
 mod debug_file;
 mod elf;
@@ -7,12 +8,15 @@ mod files;
 mod open;
 mod read_only;
 mod section;
+mod unwind_sections;
 pub mod watchdog;
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::Bytes;
 
 pub use contents::Contents;
 pub use debug_file::{DebugFinder, Located, mini_debug_info};
@@ -75,11 +79,13 @@ pub struct Binary {
     pub entry: LinkAddress,
     pub build_id: Option<BuildId>,
     pub file: Located,
+    pub cfi: cfi::Cfi,
+    table_bytes: usize,
     pages: read_only::Pages,
 }
 
 impl Binary {
-    fn load(path: PathBuf, contents: Contents, _search: &DebugSearch) -> Result<Self, Unusable> {
+    fn load(path: PathBuf, contents: Contents, search: &DebugSearch) -> Result<Self, Unusable> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let file = Located { elf: Arc::new(Elf::parse(contents)?), path };
         let elf = &file.elf;
@@ -88,12 +94,17 @@ impl Binary {
             (object::elf::EM_AARCH64, true) => Arch::Aarch64,
             _ => Arch::Other,
         };
+        let tables = unwind_sections::read(&file, search);
+        let loaded = [&tables.eh_frame, &tables.eh_frame_hdr].into_iter().flatten().map(|table| &table.bytes);
+        let table_bytes = loaded.chain(&tables.debug_frame).map(Bytes::len).sum();
         elf.contents.check_unchanged()?;
         Ok(Self {
             id: BinaryId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             arch,
             entry: elf.entry,
             build_id: elf.build_id.clone(),
+            cfi: cfi::Cfi::new(tables),
+            table_bytes,
             pages: read_only::Pages::default(),
             file,
         })
@@ -108,12 +119,30 @@ impl Binary {
         self.file.elf.link_address(offset)
     }
 
-    /// Fills `buffer` from a segment that the process cannot write to. False if the bytes are not in one.
+    /// Fills `buffer` from segments that the process cannot write to. False if the bytes are not all in one.
     pub fn read_only(&self, address: LinkAddress, buffer: &mut [u8], waiting: Waiting) -> Result<bool, WouldWait> {
-        self.pages.read(&self.file.elf, address, buffer, waiting)
+        let mut done = 0;
+        while done < buffer.len() {
+            let next = LinkAddress(address.0.saturating_add(done as u64));
+            let Some((start, page)) = self.read_only_page(next, waiting)? else { return Ok(false) };
+            let rest = &page[(next.0 - start.0) as usize..];
+            let count = rest.len().min(buffer.len() - done);
+            buffer[done..][..count].copy_from_slice(&rest[..count]);
+            done += count;
+        }
+        Ok(true)
+    }
+
+    /// The 4 KiB page around an address, cut to its read-only segment, and the address of its first byte.
+    pub fn read_only_page(
+        &self,
+        address: LinkAddress,
+        waiting: Waiting,
+    ) -> Result<Option<(LinkAddress, Bytes)>, WouldWait> {
+        self.pages.around(&self.file.elf, address, waiting)
     }
 
     fn bytes_in_memory(&self) -> usize {
-        self.file.elf.bytes_in_memory() + self.pages.bytes_in_memory()
+        self.table_bytes + self.file.elf.bytes_in_memory() + self.pages.bytes_in_memory()
     }
 }

@@ -18,37 +18,26 @@ const MAX_PAGES: usize = 64;
 pub struct Pages(RwLock<VecDeque<(u64, Bytes)>>);
 
 impl Pages {
-    pub fn read(
+    pub fn around(
         &self,
         elf: &Elf,
         address: LinkAddress,
-        buffer: &mut [u8],
         waiting: Waiting,
-    ) -> Result<bool, WouldWait> {
-        let segment = elf.load_at(address).filter(|segment| {
-            segment.flags & object::elf::PF_W == 0
-                && buffer.len() as u64 <= segment.size - (address.0 - segment.address)
-        });
-        let Some(start) = segment.and(elf.file_offset(address)) else { return Ok(false) };
-        let mut done = 0;
-        while done < buffer.len() {
-            let offset = start.0.saturating_add(done as u64);
-            let page = self.page(elf, offset - offset % PAGE, waiting)?;
-            let count = (buffer.len() - done).min((PAGE - offset % PAGE) as usize);
-            let Some(bytes) = page.get((offset % PAGE) as usize..).and_then(|rest| rest.get(..count)) else {
-                return Ok(false);
-            };
-            buffer[done..][..count].copy_from_slice(bytes);
-            done += count;
-        }
-        Ok(true)
+    ) -> Result<Option<(LinkAddress, Bytes)>, WouldWait> {
+        let segment = elf.load_at(address).filter(|segment| segment.flags & object::elf::PF_W == 0);
+        let Some(segment) = segment else { return Ok(None) };
+        let start = (address.0 - address.0 % PAGE).max(segment.address);
+        let into = start - segment.address;
+        let size = (PAGE - start % PAGE).min(segment.size - into);
+        let page = self.page(elf, segment.offset.saturating_add(into), size, waiting)?;
+        Ok((address.0 - start < page.len() as u64).then_some((LinkAddress(start), page)))
     }
 
     pub fn bytes_in_memory(&self) -> usize {
         self.0.read().unwrap_or_else(PoisonError::into_inner).len() * PAGE as usize
     }
 
-    fn page(&self, elf: &Elf, offset: u64, waiting: Waiting) -> Result<Bytes, WouldWait> {
+    fn page(&self, elf: &Elf, offset: u64, size: u64, waiting: Waiting) -> Result<Bytes, WouldWait> {
         let pages = self.0.read().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, page)) = pages.iter().find(|(start, _)| *start == offset) {
             return Ok(page.clone());
@@ -59,7 +48,7 @@ impl Pages {
         }
         let contents = elf.contents.clone();
         let page = watchdog::watch(contents.device(), move || {
-            let page = contents.read_up_to(offset, PAGE)?;
+            let page = contents.read(offset, size)?;
             contents.check_unchanged().map(|()| page)
         });
         let page = page.flatten().unwrap_or_default();

@@ -1,6 +1,6 @@
 //! A section's bytes, read only as far as they are asked for, whether or not they are compressed.
 
-use std::io::{BufReader, Read};
+use std::io::Read;
 
 use bytes::Bytes;
 
@@ -35,7 +35,7 @@ impl SectionData {
         if size > MAX_SECTION || size / 1032 > stream.size() {
             return Err(Unusable::TooLarge);
         }
-        let stream = BufReader::with_capacity(32 << 10, stream);
+        let stream = stream.stream();
         let decoder: Box<dyn Read + Send> = match compression {
             Compression::Zlib => Box::new(flate2::bufread::ZlibDecoder::new(stream)),
             Compression::Zstd => Box::new(ruzstd::decoding::StreamingDecoder::new(stream).map_err(|_| CORRUPT)?),
