@@ -95,6 +95,17 @@ impl Contents {
         self.read(0, self.size)
     }
 
+    /// Streams the range as records of one size.
+    pub fn for_each_record(&self, size: usize, mut visit: impl FnMut(&[u8])) -> Result<(), Unusable> {
+        let mut buffer = vec![0; self.size.min(size as u64 * 2048) as usize];
+        for offset in (0..self.size).step_by(size * 2048) {
+            let count = (self.size - offset).min(buffer.len() as u64) as usize;
+            self.read_into(offset, &mut buffer[..count])?;
+            buffer[..count].chunks_exact(size).for_each(&mut visit);
+        }
+        Ok(())
+    }
+
     pub fn stream(self) -> impl io::BufRead + Send {
         io::BufReader::with_capacity(32 << 10, Stream(self))
     }

@@ -8,6 +8,7 @@ mod files;
 mod open;
 mod read_only;
 mod section;
+mod symbol_table;
 mod unwind_sections;
 pub mod watchdog;
 
@@ -23,6 +24,7 @@ pub use debug_file::{DebugFinder, Located, mini_debug_info};
 pub use elf::{Elf, Section};
 pub use files::Files;
 pub use section::SectionData;
+pub use symbol_table::{Symbol, SymbolTable};
 
 use crate::address::{FileOffset, LinkAddress};
 use crate::event::{Arch, BuildId, OpenFailure, Waiting, WouldWait};

@@ -1,9 +1,18 @@
 //! File and offset to functions, lines and inlined calls; kernel symbols.
 
+mod demangle;
+mod kernel;
+mod lookup;
+mod memory;
+mod plt;
+mod table;
+mod wanted;
+
 use std::sync::Arc;
 
+use self::memory::Memory;
 use crate::address::{FileOffset, RunAddress};
-use crate::binary::{Binary, Files};
+use crate::binary::{Binary, DebugSearch, Files};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum SymbolLevel {
@@ -47,20 +56,39 @@ pub struct FileSymbols {
     pub advice: Option<String>,
 }
 
-pub struct Symbolizer {}
+/// Looks up batches of addresses, and remembers recent answers so that a long-lived one reads little.
+pub struct Symbolizer {
+    search: Arc<DebugSearch>,
+    level: SymbolLevel,
+    memory: Memory,
+}
 
 impl Symbolizer {
-    pub fn new(_files: Arc<Files>, _level: SymbolLevel) -> Self {
-        Self {}
+    pub fn new(files: Arc<Files>, level: SymbolLevel) -> Self {
+        Self { search: files.search().clone(), level, memory: Memory::default() }
     }
 
     /// Looks up sorted, distinct offsets.
-    pub fn user(&mut self, _binary: &Binary, offsets: &[FileOffset]) -> FileSymbols {
-        FileSymbols { resolved: vec![Resolved::default(); offsets.len()], ..FileSymbols::default() }
+    pub fn user(&mut self, binary: &Arc<Binary>, offsets: &[FileOffset]) -> FileSymbols {
+        if self.level == SymbolLevel::None {
+            return FileSymbols::unknown(offsets.len());
+        }
+        self.memory.recall(binary.id, offsets, |new| lookup::resolve(binary, &self.search, self.level, new))
     }
 
     /// Looks up sorted, distinct addresses of the running kernel.
     pub fn kernel(&mut self, addresses: &[RunAddress]) -> FileSymbols {
-        FileSymbols { resolved: vec![Resolved::default(); addresses.len()], ..FileSymbols::default() }
+        if self.level == SymbolLevel::None { FileSymbols::unknown(addresses.len()) } else { kernel::resolve(addresses) }
+    }
+
+    /// Roughly what the remembered answers take.
+    pub fn bytes_in_memory(&self) -> usize {
+        self.memory.bytes()
+    }
+}
+
+impl FileSymbols {
+    fn unknown(count: usize) -> Self {
+        Self { resolved: vec![Resolved::default(); count], ..Self::default() }
     }
 }
