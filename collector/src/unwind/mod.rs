@@ -1,38 +1,27 @@
 //! Registers and a stack slice to frames and an end reason. No I/O of its own.
+//!
+//! Each address is classified once into a [`rule::Rule`], and [`walk`] applies one rule a frame.
+
+mod classify;
+mod code;
+mod cursor;
+mod end_reason;
+mod fast;
+mod full;
+mod memo;
+mod rule;
+mod shape;
+mod signal;
+mod walk;
 
 use std::sync::Arc;
 
+pub use end_reason::EndReason;
+
 use crate::address::RunAddress;
 use crate::binary::Files;
-use crate::event::{Pid, UserStack, Waiting, WouldWait};
+use crate::event::{Arch, Pid, UserStack, Waiting, WouldWait};
 use crate::process::AddressSpace;
-
-/// Why a stack ends where it does. The names are stable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum EndReason {
-    Complete,
-    CompleteGuessed,
-    InExec,
-    InExit,
-    Unmapped,
-}
-
-impl EndReason {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Complete => "complete",
-            Self::CompleteGuessed => "complete-guessed",
-            Self::InExec => "in-exec",
-            Self::InExit => "in-exit",
-            Self::Unmapped => "unmapped",
-        }
-    }
-
-    /// Whether the stack's outermost frame is to blame, for want of its file or its unwind tables.
-    pub fn blames_last_file(self) -> bool {
-        false
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame {
@@ -48,26 +37,38 @@ pub struct Unwound<'a> {
     pub end: EndReason,
 }
 
-/// One thread's unwinder, with its caches.
+/// One thread's unwinder, with its caches. It holds no binary between samples.
 pub struct Unwinder {
-    frames: Vec<Frame>,
+    files: Arc<Files>,
+    /// Made for the architecture of the first stack, since a source has only one.
+    rules: Option<classify::Rules>,
+    trail: walk::Trail,
 }
 
 impl Unwinder {
-    pub fn new(_files: Arc<Files>) -> Self {
-        Self { frames: Vec::new() }
+    pub fn new(files: Arc<Files>) -> Self {
+        Self { files, rules: None, trail: walk::Trail::default() }
     }
 
     pub fn unwind(
         &mut self,
         _tid: Pid,
         stack: &UserStack<'_>,
-        _space: &AddressSpace,
-        _waiting: Waiting,
+        space: &AddressSpace,
+        waiting: Waiting,
     ) -> Result<Unwound<'_>, WouldWait> {
-        let registers = &stack.registers;
-        self.frames =
-            vec![Frame { address: RunAddress(registers.ip), sp: registers.general[registers.arch.stack_pointer()] }];
-        Ok(Unwound { frames: &self.frames, end: EndReason::Unmapped })
+        let arch = stack.registers.arch;
+        self.trail.clear();
+        let end = if arch == Arch::Other {
+            let sp = stack.registers.general[arch.stack_pointer()];
+            self.trail.frames.push(Frame { address: RunAddress(stack.registers.ip), sp });
+            EndReason::UnsupportedArchitecture
+        } else {
+            self.rules.take_if(|rules| rules.arch() != arch || rules.shapes.is_full());
+            let rules = self.rules.get_or_insert_with(|| classify::Rules::new(arch));
+            let process = classify::Process { files: &self.files, space, waiting };
+            walk::walk(rules, &mut self.trail, process, stack)?
+        };
+        Ok(Unwound { frames: &self.trail.frames, end })
     }
 }

@@ -1,0 +1,205 @@
+//! Decides the rule for an address, and remembers it: for the process, and for all who map the same file.
+
+use std::sync::Arc;
+
+use gimli::{RegisterRule, UnwindContext};
+
+use super::EndReason;
+use super::code::{Code, Landmark};
+use super::cursor::{Cursor, Failure, Position, Step};
+use super::fast::Shapes;
+use super::full;
+use super::memo::{Key, Memo};
+use super::rule::{Preceding, Rule};
+use super::shape::Shape;
+use crate::address::{LinkAddress, RunAddress};
+use crate::binary::cfi::CfiEntry;
+use crate::binary::{Binary, Files, Unusable};
+use crate::event::{Arch, UserStack, Waiting, WouldWait};
+use crate::process::AddressSpace;
+
+const RULES_BY_PROCESS: usize = 1 << 13;
+const RULES_BY_FILE: usize = 1 << 15;
+const CALL_SITES: usize = 1 << 11;
+
+/// The process that a sample came from.
+#[derive(Clone, Copy)]
+pub struct Process<'a> {
+    pub files: &'a Files,
+    pub space: &'a AddressSpace,
+    pub waiting: Waiting,
+}
+
+enum Place {
+    Unmapped,
+    Anonymous,
+    Unavailable,
+    File(Arc<Binary>, LinkAddress),
+}
+
+impl Process<'_> {
+    fn locate(&self, address: RunAddress, arch: Arch) -> Result<Place, WouldWait> {
+        let Some(mapping) = self.space.find(address) else { return Ok(Place::Unmapped) };
+        Ok(match self.files.binary(&mapping.file, self.waiting)? {
+            Ok(binary) => match binary.link_address(mapping.offset_of(address)) {
+                Some(link) if binary.arch == arch => Place::File(binary, link),
+                _ => Place::Anonymous,
+            },
+            // Some JITs keep their code in a memfd.
+            Err(Unusable::Anonymous | Unusable::NotElf) => Place::Anonymous,
+            Err(_) => Place::Unavailable,
+        })
+    }
+
+    /// Asks something of the code at the cursor, given its instruction pointer in the file. Nothing is cached.
+    pub fn inspect<T>(
+        &self,
+        cursor: &Cursor,
+        ask: impl FnOnce(&mut Code<'_>, LinkAddress) -> T,
+    ) -> Result<Option<T>, WouldWait> {
+        let Place::File(binary, link) = self.locate(cursor.address(), cursor.arch)? else { return Ok(None) };
+        let ip = LinkAddress(link.0.wrapping_add(cursor.position.look_back()));
+        Code::with(&binary, self.waiting, |code| Some(ask(code, ip)))
+    }
+}
+
+pub struct Rules {
+    pub shapes: Shapes,
+    by_process: Memo<Rule>,
+    by_file: Memo<Rule>,
+    preceding: Memo<Preceding>,
+    context: UnwindContext<usize>,
+}
+
+impl Rules {
+    pub fn new(arch: Arch) -> Self {
+        Self {
+            shapes: Shapes::new(arch),
+            by_process: Memo::new(RULES_BY_PROCESS),
+            by_file: Memo::new(RULES_BY_FILE),
+            preceding: Memo::new(CALL_SITES),
+            context: UnwindContext::new(),
+        }
+    }
+
+    pub fn arch(&self) -> Arch {
+        self.shapes.arch
+    }
+
+    /// `None` if nothing executable is mapped at the cursor.
+    #[inline]
+    pub fn at(&mut self, process: &Process<'_>, cursor: &Cursor) -> Result<Option<Rule>, WouldWait> {
+        match self.by_process.get(key(process.space.epoch(), cursor.ip, cursor.position)) {
+            Some(rule) => Ok(Some(rule)),
+            None => self.find(process, cursor),
+        }
+    }
+
+    #[inline(never)]
+    fn find(&mut self, process: &Process<'_>, cursor: &Cursor) -> Result<Option<Rule>, WouldWait> {
+        let position = cursor.position;
+        let rule = match process.locate(cursor.address(), cursor.arch)? {
+            Place::Unmapped => return Ok(None),
+            // Not remembered: the file may turn up yet.
+            Place::Unavailable => return Ok(Some(Rule::FileUnavailable)),
+            Place::Anonymous => Rule::FramePointer,
+            Place::File(binary, address) => {
+                let key = key(binary.id.0, address.0, position);
+                match self.by_file.get(key) {
+                    Some(rule) => rule,
+                    None => {
+                        let rule = Code::with(&binary, process.waiting, |code| self.classify(code, address, position))?;
+                        self.by_file.insert(key, rule);
+                        rule
+                    }
+                }
+            }
+        };
+        self.by_process.insert(key(process.space.epoch(), cursor.ip, position), rule);
+        Ok(Some(rule))
+    }
+
+    /// What comes before `ip`. `None` if nothing executable is mapped there.
+    pub fn preceding(&mut self, process: &Process<'_>, ip: u64) -> Result<Option<Preceding>, WouldWait> {
+        let key = Key { scope: process.space.epoch(), address: ip };
+        if let Some(found) = self.preceding.get(key) {
+            return Ok(Some(found));
+        }
+        let found = match process.locate(RunAddress(ip.wrapping_sub(1)), self.arch())? {
+            Place::Unmapped => return Ok(None),
+            Place::Anonymous | Place::Unavailable => Preceding::Unreadable,
+            Place::File(binary, before) => {
+                Code::with(&binary, process.waiting, |code| code.preceding(LinkAddress(before.0.wrapping_add(1))))?
+            }
+        };
+        self.preceding.insert(key, found);
+        Ok(Some(found))
+    }
+
+    pub fn full_step(
+        &mut self,
+        process: &Process<'_>,
+        cursor: &mut Cursor,
+        stack: &UserStack<'_>,
+    ) -> Result<Step, Failure> {
+        match process.locate(cursor.address(), cursor.arch)? {
+            Place::File(binary, link) => full::step(&binary, link, &mut self.context, cursor, stack, process.waiting),
+            _ => Err(EndReason::FileUnavailable.into()),
+        }
+    }
+
+    fn classify(&mut self, code: &mut Code<'_>, address: LinkAddress, position: Position) -> Rule {
+        let binary = code.binary;
+        let ip = LinkAddress(address.0.wrapping_add(position.look_back()));
+        let Ok(entry) = binary.cfi.entry(address) else { return Rule::Stop(EndReason::BadUnwindInfo) };
+        // Reading code may have to wait, so it is done only where the tables give cause.
+        let doubtful = entry.as_ref().is_none_or(|entry| {
+            entry.common().is_signal_trampoline() || (position == Position::InCall && entry.function().end == ip)
+        });
+        if doubtful {
+            match code.landmark(ip, position) {
+                Some(Landmark::SignalReturn) => return Rule::SignalReturn,
+                Some(Landmark::AfterClone) => return Rule::AfterClone,
+                Some(Landmark::ThreadStart) => return Rule::Root,
+                Some(Landmark::FiberStart) => return Rule::PlantedRoot,
+                None if position == Position::InCall && self.is_planted_root(code, ip) => return Rule::PlantedRoot,
+                None => {}
+            }
+        }
+        if let Some(entry) = entry {
+            return self.read_row(&entry, address);
+        }
+        if let Some(shape) = code.shape_from_return(ip, position) {
+            Rule::Proven(self.shapes.intern(shape))
+        } else if code.is_in_entry_stub(address) {
+            Rule::Root
+        } else if let Some(shape) = code.shape_from_prologue(ip) {
+            Rule::Prologue(self.shapes.intern(shape))
+        } else {
+            Rule::FramePointer
+        }
+    }
+
+    /// Whether a return address is the start of a function that says it has no caller, as `makecontext` arranges.
+    fn is_planted_root(&mut self, code: &mut Code<'_>, ip: LinkAddress) -> bool {
+        let Ok(Some(next)) = code.binary.cfi.entry(ip) else { return false };
+        next.function().start == ip && self.read_row(&next, ip) == Rule::Root && code.preceding(ip) != Preceding::Call
+    }
+
+    fn read_row(&mut self, entry: &CfiEntry<'_>, address: LinkAddress) -> Rule {
+        let Ok(row) = entry.row(address, &mut self.context) else { return Rule::Stop(EndReason::BadUnwindInfo) };
+        let return_column = entry.common().return_address_register();
+        if row.register(return_column) == Some(RegisterRule::Undefined) {
+            return Rule::Root;
+        }
+        match Shape::from_row(self.shapes.arch, row, return_column) {
+            Some(shape) if !entry.common().is_signal_trampoline() => Rule::Ordinary(self.shapes.intern(shape)),
+            _ => Rule::Full,
+        }
+    }
+}
+
+#[inline]
+fn key(scope: u64, address: u64, position: Position) -> Key {
+    Key { scope: scope << 2 | position as u64, address }
+}

@@ -1,0 +1,52 @@
+//! Why a stack ends where it does.
+
+macro_rules! end_reasons {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        /// The names are stable, and `docs/unwinding.md` gives the cure for each.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub enum EndReason {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl EndReason {
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+
+        #[test]
+        fn the_manual_lists_exactly_these_reasons() {
+            let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/unwinding.md")).unwrap();
+            let listed: Vec<_> = manual.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next()).collect();
+            assert_eq!(listed, [$($name),*]);
+        }
+    };
+}
+
+end_reasons! {
+    /// Every step was certain, and the last reached a true root.
+    Complete = "complete",
+    /// A true root was reached, but some step was a guess.
+    CompleteGuessed = "complete-guessed",
+    InExec = "in-exec",
+    InExit = "in-exit",
+    StackLimit = "stack-limit",
+    UnknownStackExtent = "unknown-stack-extent",
+    RingPressure = "ring-pressure",
+    UnreadableStack = "unreadable-stack",
+    NoUnwindInfo = "no-unwind-info",
+    BadUnwindInfo = "bad-unwind-info",
+    FileUnavailable = "file-unavailable",
+    Unmapped = "unmapped",
+    CorruptStack = "corrupt-stack",
+    UnsupportedArchitecture = "unsupported-architecture",
+}
+
+impl EndReason {
+    /// Whether the stack's outermost frame is to blame, for want of its file or its unwind tables.
+    pub fn blames_last_file(self) -> bool {
+        matches!(self, Self::NoUnwindInfo | Self::BadUnwindInfo | Self::FileUnavailable)
+    }
+}

@@ -1,0 +1,258 @@
+//! The walk up a stack: applies each frame's rule, and decides what to believe and why to stop.
+
+use std::ops::RangeInclusive;
+
+use super::classify::{Process, Rules};
+use super::cursor::{Cursor, Failure, Position, Step, frame_pointer};
+use super::rule::{Preceding, Rule};
+use super::shape::Shape;
+use super::{EndReason, Frame, signal};
+use crate::address::RunAddress;
+use crate::event::{Arch, UserStack, WouldWait};
+
+/// Only unwind rules that read nothing from the stack can make more frames than the copy has words.
+const SPARE_FRAMES: usize = 64;
+/// Signal handlers and calls from Go to C and back move between stacks.
+const MAX_STACK_SWITCHES: usize = 256;
+/// No code is mapped in the first page, or above the widest user address space.
+const USER_ADDRESSES: RangeInclusive<u64> = 0x1000..=(1 << 56) - 1;
+
+/// Where a walk has been. It is kept between samples only for its memory.
+#[derive(Default)]
+pub struct Trail {
+    pub frames: Vec<Frame>,
+    /// The stack pointers of each upward run of frames, save the current one.
+    runs: Vec<RangeInclusive<u64>>,
+}
+
+impl Trail {
+    pub fn clear(&mut self) {
+        self.frames.clear();
+        self.runs.clear();
+    }
+}
+
+pub fn walk(
+    rules: &mut Rules,
+    trail: &mut Trail,
+    process: Process<'_>,
+    stack: &UserStack<'_>,
+) -> Result<EndReason, WouldWait> {
+    let cursor = Cursor::new(stack, address_mask(stack.registers.arch, &process));
+    let checkpoint = Checkpoint { cursor: cursor.clone(), frames: 0, runs: 0, run_start: cursor.sp() };
+    let mut walk = Walk { rules, trail, process, stack, run_start: cursor.sp(), cursor, checkpoint, in_full_until: 0 };
+    match walk.run() {
+        Ok(()) if walk.cursor.guessed => Ok(EndReason::CompleteGuessed),
+        Ok(()) => Ok(EndReason::Complete),
+        Err(Failure::End(reason)) => Ok(reason),
+        Err(Failure::UnknownRegister) => Ok(EndReason::NoUnwindInfo),
+        Err(Failure::WouldWait) => Err(WouldWait),
+    }
+}
+
+/// Pointer authentication signs a return address in the bits that the address space does not use.
+fn address_mask(arch: Arch, process: &Process<'_>) -> u64 {
+    let highest = if arch == Arch::Aarch64 { process.space.mappings().last() } else { None };
+    highest.map_or(u64::MAX, |mapping| u64::MAX >> (mapping.end.0 | 1).leading_zeros())
+}
+
+struct Walk<'a> {
+    rules: &'a mut Rules,
+    trail: &'a mut Trail,
+    process: Process<'a>,
+    stack: &'a UserStack<'a>,
+    cursor: Cursor,
+    /// The lowest stack pointer of the current run.
+    run_start: u64,
+    /// The last frame before which no fast step has dropped a register.
+    checkpoint: Checkpoint,
+    /// The first this many frames are unwound with all registers.
+    in_full_until: usize,
+}
+
+struct Checkpoint {
+    cursor: Cursor,
+    frames: usize,
+    runs: usize,
+    run_start: u64,
+}
+
+impl Walk<'_> {
+    /// `Ok` means that a root was reached.
+    fn run(&mut self) -> Result<(), Failure> {
+        // The kernel also claims a system call while it enters a handler or a new program, or restarts the call.
+        if self.stack.in_syscall && self.rules.preceding(&self.process, self.cursor.ip)? == Some(Preceding::Syscall) {
+            self.cursor.position = Position::InSyscall;
+            self.checkpoint.cursor.position = Position::InSyscall;
+        }
+        let max_frames = self.stack.bytes.len() / 8 + SPARE_FRAMES;
+        while self.trail.frames.len() < max_frames {
+            let (sp, position) = (self.cursor.sp(), self.cursor.position);
+            let Some(rule) = self.rules.at(&self.process, &self.cursor)? else { return self.stop_outside_code() };
+            self.trail.frames.push(Frame { address: self.cursor.address(), sp });
+            let stepped_fast = matches!(rule, Rule::Ordinary(shape)
+                if self.trail.frames.len() > self.in_full_until.max(usize::from(self.may_be_new_thread()))
+                    && self.rules.shapes.step(shape, &mut self.cursor, self.stack));
+            if !stepped_fast {
+                match self.step(rule) {
+                    Ok(Step::Moved) => {}
+                    Ok(Step::Root) => return Ok(()),
+                    Err(Failure::UnknownRegister) if self.trail.frames.len() > self.in_full_until => {
+                        self.redo_in_full();
+                        continue;
+                    }
+                    Err(failure) => return self.stop_unless_root(failure),
+                }
+            }
+            if self.cursor.sp() <= sp || !self.trail.runs.is_empty() {
+                self.check_for_cycle(sp, position)?;
+            }
+            if !stepped_fast && self.trail.frames.len() == self.in_full_until {
+                let (frames, runs) = (self.trail.frames.len(), self.trail.runs.len());
+                self.checkpoint = Checkpoint { cursor: self.cursor.clone(), frames, runs, run_start: self.run_start };
+            }
+        }
+        Err(EndReason::CorruptStack.into())
+    }
+
+    #[inline(never)]
+    fn step(&mut self, rule: Rule) -> Result<Step, Failure> {
+        let arch = self.cursor.arch;
+        match rule {
+            Rule::Ordinary(_) | Rule::Proven(_) if self.is_new_thread()? => return Ok(Step::Root),
+            Rule::Ordinary(shape) => {
+                let in_full = self.trail.frames.len() <= self.in_full_until && !self.cursor.sp_is_loose;
+                match in_full.then(|| self.rules.full_step(&self.process, &mut self.cursor, self.stack)) {
+                    // The shape may have come from a runtime's own tables.
+                    None | Some(Err(Failure::End(EndReason::NoUnwindInfo))) => {
+                        self.rules.shapes.get(shape).apply(&mut self.cursor, self.stack)?;
+                    }
+                    Some(outcome) => return outcome,
+                }
+            }
+            Rule::Full => return self.rules.full_step(&self.process, &mut self.cursor, self.stack),
+            Rule::Proven(shape) | Rule::Prologue(shape) => match self.try_shape(self.rules.shapes.get(shape)) {
+                Ok(()) => self.cursor.guessed |= matches!(rule, Rule::Prologue(_)),
+                Err(Failure::End(EndReason::NoUnwindInfo)) => self.follow_frame_pointer(EndReason::NoUnwindInfo)?,
+                Err(failure) => return Err(failure),
+            },
+            Rule::FramePointer => self.follow_frame_pointer(EndReason::NoUnwindInfo)?,
+            Rule::FileUnavailable => self.follow_frame_pointer(EndReason::FileUnavailable)?,
+            Rule::SignalReturn => {
+                self.look_up_at_ip();
+                signal::step(&mut self.cursor, self.stack)?;
+            }
+            Rule::AfterClone if self.cursor.get(0)? == 0 => return Ok(Step::Root),
+            Rule::AfterClone => Shape::at_entry(arch).apply(&mut self.cursor, self.stack)?,
+            Rule::Root => return Ok(Step::Root),
+            Rule::PlantedRoot => {
+                self.look_up_at_ip();
+                return Ok(Step::Root);
+            }
+            Rule::Stop(reason) => return Err(reason.into()),
+        }
+        Ok(Step::Moved)
+    }
+
+    /// A trampoline is returned to at its first byte, so the byte before belongs to something else.
+    fn look_up_at_ip(&mut self) {
+        if let (Position::InCall, Some(frame)) = (self.cursor.position, self.trail.frames.last_mut()) {
+            frame.address = RunAddress(self.cursor.ip);
+        }
+    }
+
+    /// On aarch64 the tables for `clone` describe the parent alone. The child has zero in x0 and the call's
+    /// number still in x8.
+    #[inline]
+    fn may_be_new_thread(&self) -> bool {
+        let registers = &self.stack.registers;
+        registers.arch == Arch::Aarch64 && matches!(registers.general[..9], [0, 1..=u64::MAX, .., 220 | 435])
+    }
+
+    fn is_new_thread(&self) -> Result<bool, WouldWait> {
+        Ok(self.trail.frames.len() == 1
+            && self.may_be_new_thread()
+            && self.process.inspect(&self.cursor, |code, ip| code.is_after_clone(ip))? == Some(true))
+    }
+
+    /// Applies a shape that no table vouches for, provided that it leads up the stack to a place where a call was made.
+    fn try_shape(&mut self, shape: Shape) -> Result<(), Failure> {
+        let mut caller = self.cursor.clone();
+        shape.apply(&mut caller, self.stack).map_err(|failure| match failure {
+            Failure::End(EndReason::UnreadableStack) => EndReason::NoUnwindInfo.into(),
+            failure => failure,
+        })?;
+        let upwards =
+            caller.sp() >= self.cursor.sp().saturating_add(u64::from(self.cursor.position == Position::InCall));
+        match self.rules.preceding(&self.process, caller.ip)? {
+            Some(Preceding::Call | Preceding::Trampoline | Preceding::Unreadable) if upwards => {
+                self.cursor = caller;
+                Ok(())
+            }
+            // Code that was mapped unseen looks like any other number, and so cannot be told from a bad guess.
+            _ => Err(EndReason::NoUnwindInfo.into()),
+        }
+    }
+
+    fn follow_frame_pointer(&mut self, otherwise: EndReason) -> Result<(), Failure> {
+        let arch = self.cursor.arch;
+        let fp = self.cursor.get(frame_pointer(arch)).ok().filter(|&fp| fp % 8 == 0 && fp >= self.cursor.sp());
+        fp.ok_or(otherwise)?;
+        self.try_shape(Shape::frame_record(arch)).map_err(|failure| match failure {
+            Failure::End(EndReason::NoUnwindInfo) => otherwise.into(),
+            failure => failure,
+        })?;
+        self.cursor.guessed = true;
+        // On aarch64 a frame record may lie anywhere in its frame.
+        self.cursor.sp_is_loose = arch == Arch::Aarch64;
+        Ok(())
+    }
+
+    /// Goes back to recover the registers that fast steps passed over. No frame is redone twice.
+    fn redo_in_full(&mut self) {
+        self.in_full_until = self.trail.frames.len();
+        self.cursor = self.checkpoint.cursor.clone();
+        self.run_start = self.checkpoint.run_start;
+        self.trail.frames.truncate(self.checkpoint.frames);
+        self.trail.runs.truncate(self.checkpoint.runs);
+    }
+
+    /// A step may go down, to another stack, but never to a part of a stack that has been walked.
+    #[cold]
+    fn check_for_cycle(&mut self, callee_sp: u64, callee: Position) -> Result<(), EndReason> {
+        let sp = self.cursor.sp();
+        let frameless = sp == callee_sp && callee != Position::InCall && self.cursor.position == Position::InCall;
+        if sp <= callee_sp && !frameless {
+            self.trail.runs.push(self.run_start..=callee_sp);
+            self.run_start = sp;
+        }
+        if self.trail.runs.len() > MAX_STACK_SWITCHES || self.trail.runs.iter().any(|run| run.contains(&sp)) {
+            return Err(EndReason::CorruptStack);
+        }
+        Ok(())
+    }
+
+    /// The cursor has left executable memory. Only an interrupted frame is known to have been there.
+    #[cold]
+    fn stop_outside_code(&mut self) -> Result<(), Failure> {
+        let ip = self.cursor.ip;
+        if self.trail.frames.is_empty() {
+            self.trail.frames.push(Frame { address: self.cursor.address(), sp: self.cursor.sp() });
+            return Err(EndReason::Unmapped.into());
+        }
+        let could_be_code = USER_ADDRESSES.contains(&ip) && self.stack.word(ip).is_none();
+        self.stop_unless_root(if could_be_code { EndReason::Unmapped } else { EndReason::CorruptStack }.into())
+    }
+
+    /// Some roots have tables that claim a caller. That is worth a look at their code only once the claim fails.
+    #[cold]
+    fn stop_unless_root(&mut self, failure: Failure) -> Result<(), Failure> {
+        let (Failure::End(_), Some(last)) = (failure, self.trail.frames.last()) else { return Err(failure) };
+        let mut at_last = self.cursor.clone();
+        (at_last.ip, at_last.position) = (last.address.0, Position::Interrupted);
+        match self.process.inspect(&at_last, |code, address| code.is_in_known_root(address))? {
+            Some(true) => Ok(()),
+            _ => Err(failure),
+        }
+    }
+}
