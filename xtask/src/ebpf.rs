@@ -10,6 +10,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
+use crate::cargo::Built;
 use crate::places;
 
 const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
@@ -40,21 +41,24 @@ pub fn build(sh: &Shell, check: bool) -> Result<()> {
     Ok(())
 }
 
+/// Runs rustfmt and clippy, which the workspace's own runs do not reach.
+pub fn lint(sh: &Shell) -> Result<()> {
+    cmd!(sh, "cargo fmt --check --manifest-path collector-ebpf/Cargo.toml").run()?;
+    for architecture in ARCHITECTURES {
+        cargo(sh, "clippy", architecture)?.args(["--", "-Dwarnings"]).run()?;
+    }
+    Ok(())
+}
+
 /// The name and the stripped object of each binary.
 fn objects(sh: &Shell, architecture: &str) -> Result<Vec<(String, Vec<u8>)>> {
-    let build = cargo(sh, "build", architecture)?.arg("--message-format=json-render-diagnostics");
+    let Built(binaries) = Built::by(cargo(sh, "build", architecture)?)?;
+    ensure!(!binaries.is_empty(), "collector-ebpf has no binary");
     let libraries = PathBuf::from(cmd!(sh, "rustc --print target-libdir").read()?);
     let objcopy = libraries.with_file_name("bin").join("rust-objcopy");
-    let mut objects = Vec::new();
-    for line in build.read()?.lines() {
-        let message: serde_json::Value = serde_json::from_str(line)?;
-        if let (Some(name), Some(file)) = (message["target"]["name"].as_str(), message["executable"].as_str()) {
-            // The loader reads BTF, which stays; DWARF is most of the size.
-            objects.push((name.to_owned(), cmd!(sh, "{objcopy} --strip-debug {file} -").output()?.stdout));
-        }
-    }
-    ensure!(!objects.is_empty(), "collector-ebpf has no binary");
-    Ok(objects)
+    // The loader reads BTF, which stays; DWARF is most of the size.
+    let strip = |file: &Path| cmd!(sh, "{objcopy} --strip-debug {file} -").output();
+    binaries.into_iter().map(|binary| Ok((binary.name, strip(&binary.path)?.stdout))).collect()
 }
 
 fn cargo<'a>(sh: &'a Shell, subcommand: &str, architecture: &str) -> Result<Cmd<'a>> {

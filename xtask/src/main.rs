@@ -1,10 +1,17 @@
 //! Every development chore: `cargo xtask --help` lists them.
 
+mod cargo;
 mod ebpf;
 mod places;
+mod run;
+mod setup;
+mod test;
+mod vm;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::Parser;
 use xshell::Shell;
 
@@ -12,6 +19,16 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Chore {
+    /// Build the profiler and run it, through sudo if it lacks the privileges
+    Run {
+        /// The profiler's arguments
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Install what the checks need, and run them
+    Test(test::Options),
+    /// Run the end-to-end tests in guest kernels
+    Vm(vm::Options),
     /// Rebuild the BPF objects that are checked in under collector/bpf
     BuildEbpf {
         /// Change nothing, and fail if an object differs from its source
@@ -21,7 +38,13 @@ enum Chore {
 }
 
 fn main() -> ExitCode {
-    let outcome = if ebpf::called_as_rustc_wrapper() { ebpf::wrap_rustc() } else { perform(Chore::parse()) };
+    let outcome = if ebpf::called_as_rustc_wrapper() {
+        ebpf::wrap_rustc()
+    } else {
+        // SAFETY: no other thread has been started.
+        unsafe { cargo::forget_own_package() };
+        perform(Chore::parse())
+    };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -31,10 +54,13 @@ fn main() -> ExitCode {
     }
 }
 
-fn perform(chore: Chore) -> anyhow::Result<()> {
+fn perform(chore: Chore) -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(places::checkout());
     match chore {
+        Chore::Run { arguments } => run::run(&sh, &arguments),
+        Chore::Test(options) => test::run(&sh, &options),
+        Chore::Vm(options) => vm::run(&sh, &options),
         Chore::BuildEbpf { check } => ebpf::build(&sh, check),
     }
 }

@@ -1,0 +1,124 @@
+//! The tools that the chores need, and the installing of those that are missing.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use stackslice_tests::machine;
+use xshell::{Shell, cmd};
+
+use crate::places;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Tool {
+    /// Debian packages, with spaces between.
+    Debian(&'static str),
+    /// A conda-forge package, installed as `folder/bin/command` under [`conda`].
+    Conda {
+        folder: &'static str,
+        command: &'static str,
+        package: &'static str,
+    },
+    RustTarget(&'static str),
+}
+
+use Tool::{Conda, Debian, RustTarget};
+
+const COMPILERS: Tool = Debian("gcc g++ binutils musl-tools libc6-dev-i386 lib32gcc-12-dev lld-22 mold clang-22 dwz");
+const REAL_PROGRAMS: Tool = Debian("python3 sqlite3 nodejs golang-go");
+const READERS: Tool = Debian("llvm-22 elfutils gdb debuginfod libc6-dbg linux-perf");
+const NEWER_GO: Tool = Conda { folder: "go-1.26", command: "go", package: "go-nocgo=1.26" };
+pub const SAMPLY: Tool = Conda { folder: "samply", command: "samply", package: "samply=0.13.1" };
+pub const RUFF: Tool = Conda { folder: "ruff", command: "ruff", package: "ruff=0.16" };
+pub const MYPY: Tool = Conda { folder: "mypy", command: "mypy", package: "mypy=2.3" };
+
+pub const FOR_TESTS: &[Tool] = &[COMPILERS, REAL_PROGRAMS, READERS, NEWER_GO, Debian("git sudo tmux xz-utils")];
+pub const FOR_GUESTS: &[Tool] = &[
+    COMPILERS,
+    NEWER_GO,
+    Debian("golang-go qemu-system-x86 qemu-system-arm cpio gcc-aarch64-linux-gnu g++-aarch64-linux-gnu"),
+    Debian("libc6-dev-arm64-cross"),
+    RustTarget("x86_64-unknown-linux-musl"),
+    RustTarget("aarch64-unknown-linux-musl"),
+];
+
+/// A chore cannot be done on this machine, for lack of what is named.
+#[derive(Debug)]
+pub struct Lacks(pub String);
+
+impl fmt::Display for Lacks {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "needs {}", self.0)
+    }
+}
+
+impl std::error::Error for Lacks {}
+
+/// Holds one environment for each conda-forge package. Tests know it as `STACKSLICE_TOOLS`.
+pub fn conda() -> PathBuf {
+    places::cache().join("conda")
+}
+
+impl Tool {
+    /// Installs a conda-forge tool if it is missing, and returns its command.
+    pub fn command(self, sh: &Shell) -> Result<PathBuf> {
+        ensure(sh, &[self])?;
+        Ok(self.conda_command().expect("only conda-forge's tools are run by path"))
+    }
+
+    fn conda_command(self) -> Option<PathBuf> {
+        let Conda { folder, command, .. } = self else { return None };
+        Some(conda().join(folder).join("bin").join(command))
+    }
+}
+
+/// Installs what is missing. What this user or machine has no means to install ends as [`Lacks`], after the rest.
+pub fn ensure(sh: &Shell, tools: &[Tool]) -> Result<()> {
+    let (mut debian, mut lacking) = (Vec::new(), Vec::new());
+    for tool in tools {
+        match *tool {
+            Debian(packages) => debian.extend(packages.split(' ')),
+            Conda { .. } if tool.conda_command().is_some_and(|command| command.exists()) => {}
+            Conda { package, .. } if machine::find_tool("micromamba").is_none() => {
+                lacking.push(format!("micromamba, to install {package}"));
+            }
+            Conda { folder, package, .. } => {
+                let prefix = conda().join(folder);
+                sh.remove_path(&prefix)?;
+                cmd!(sh, "micromamba create -qy -p {prefix} --override-channels -c conda-forge {package}").run()?;
+            }
+            RustTarget(target) => {
+                if !sh.path_exists(cmd!(sh, "rustc --print target-libdir --target {target}").read()?) {
+                    cmd!(sh, "rustup target add {target}").run()?;
+                }
+            }
+        }
+    }
+    lacking.extend(install_from_debian(sh, &debian)?);
+    if lacking.is_empty() { Ok(()) } else { Err(Lacks(lacking.join("; ")).into()) }
+}
+
+/// Says what is lacking, if the packages cannot be installed.
+fn install_from_debian(sh: &Shell, packages: &[&str]) -> Result<Option<String>> {
+    let format = "${db:Status-Status} ${Package}\n";
+    let known = cmd!(sh, "dpkg-query --show --showformat {format}").read().unwrap_or_default();
+    let installed: Vec<_> = known.lines().filter_map(|line| line.strip_prefix("installed ")).collect();
+    let missing: Vec<_> = packages.iter().copied().filter(|package| !installed.contains(package)).collect();
+    if missing.is_empty() {
+        return Ok(None);
+    }
+    // SAFETY: `geteuid` has no preconditions.
+    let sudo = (unsafe { libc::geteuid() } != 0).then_some("sudo");
+    let may_install = || sudo.is_none() || cmd!(sh, "sudo true").ignore_stderr().run().is_ok();
+    if machine::find_tool("apt-get").is_none() || !may_install() {
+        return Ok(Some(format!("Debian's {}", missing.join(" "))));
+    }
+    let apt = || {
+        let command = sudo.map_or_else(|| sh.cmd("env"), |sudo| sh.cmd(sudo).arg("env"));
+        command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-oDPkg::Lock::Timeout=600"])
+    };
+    // An unrelated source that is down fails the update. If ours is, the installation says so.
+    apt().arg("update").ignore_status().run()?;
+    apt().args(["install", "--no-install-recommends"]).args(missing).ignore_stdout().run()?;
+    Ok(None)
+}

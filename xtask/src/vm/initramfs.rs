@@ -1,0 +1,63 @@
+//! Builds a guest's whole file system: a shell, static builds of the profiler and the tests, and the test programs.
+
+use std::path::Path;
+
+use anyhow::Result;
+use stackslice_tests::machine::Arch;
+use stackslice_tests::programs;
+use xshell::{Shell, cmd};
+
+use super::RESULT;
+use super::kernel::Kernel;
+use crate::cargo::{self, Built};
+
+const INIT: &str = "#!/bin/busybox sh
+/bin/busybox --install -s /bin
+export PATH=/bin HOME=/root STACKSLICE_GUEST=1 STACKSLICE_REQUIRE_ALL=1 STACKSLICE_BIN=/bin/stackslice STACKSLICE_PROGRAMS=/
+mkdir -p /proc /sys /dev /tmp /root
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t devtmpfs devtmpfs /dev
+mkdir /dev/pts
+mount -t devpts devpts /dev/pts
+mount -t tmpfs tmpfs /tmp
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
+ln -s /proc/self/fd /dev/fd
+insmod /overlay.ko
+ip link set lo up
+uname -srvm
+cd /tmp
+sh /command
+";
+
+/// Writes the archive `image`, of a system that runs `command`, prints its status and stops.
+pub fn build(sh: &Shell, arch: Arch, kernel: &Kernel, command: &str, image: &Path) -> Result<()> {
+    let built = static_build(sh, arch)?;
+    let root = image.with_file_name("root");
+    sh.remove_path(&root)?;
+    sh.create_dir(root.join("bin"))?;
+    programs::build_all(arch, &root)?;
+
+    let _in_root = sh.push_dir(&root);
+    sh.copy_file(built.path("stackslice")?, "bin/stackslice")?;
+    sh.copy_file(built.path("e2e")?, "bin/e2e")?;
+    sh.copy_file(&kernel.busybox, "bin/busybox")?;
+    sh.copy_file(&kernel.overlay_module, "overlay.ko")?;
+    sh.write_file("etc/passwd", "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/tmp:/bin/sh\n")?;
+    sh.write_file("etc/group", "root:x:0:\nnogroup:x:65534:\n")?;
+    sh.write_file("command", command)?;
+    sh.write_file("init", format!("{INIT}printf '\\n{RESULT} %s\\n' $?\nreboot -f\n"))?;
+    cmd!(sh, "chmod -R a+rx .").quiet().run()?;
+    let files = cmd!(sh, "find .").read()?;
+    Ok(cmd!(sh, "cpio --quiet --create --format=newc --owner=0:0 -O {image}").stdin(files + "\n").quiet().run()?)
+}
+
+fn static_build(sh: &Shell, arch: Arch) -> Result<Built> {
+    let arch = arch.name();
+    let target = format!("{arch}-unknown-linux-musl");
+    // Rust brings musl and a linker for any target. The little C among our dependencies needs only a compiler.
+    let build = cargo::end_to_end_build(sh)
+        .args(["--target", &target, "--config", &format!("target.{target}.linker='rust-lld'")])
+        .env(format!("CC_{}", target.replace('-', "_")), format!("{arch}-linux-gnu-gcc"));
+    Built::by(build)
+}

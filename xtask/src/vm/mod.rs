@@ -1,0 +1,111 @@
+//! Runs the end-to-end tests in emulated guests, to reach other kernels and the other architecture.
+
+mod initramfs;
+mod kernel;
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::builder::PossibleValuesParser;
+use stackslice_tests::machine::Arch;
+use xshell::Shell;
+
+use crate::{places, setup};
+
+struct Guest {
+    name: &'static str,
+    arch: Arch,
+    /// The Debian package that depends on the current build of this kernel.
+    metapackage: &'static str,
+}
+
+const GUESTS: [Guest; 3] = [
+    Guest { name: "x86_64-6.1", arch: Arch::X86_64, metapackage: "linux-image-cloud-amd64" },
+    Guest { name: "x86_64-6.12", arch: Arch::X86_64, metapackage: "linux-image-6.12-cloud-amd64" },
+    Guest { name: "aarch64-6.1", arch: Arch::Aarch64, metapackage: "linux-image-cloud-arm64" },
+];
+
+/// What a guest prints last, before the status of its command.
+const RESULT: &str = "guest command ended with status";
+const TIMEOUT_SECONDS: u32 = 900;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The guests to boot [default: all]
+    #[arg(value_parser = PossibleValuesParser::new(GUESTS.map(|guest| guest.name)))]
+    guests: Vec<String>,
+    /// A shell command to run in place of the tests, with stackslice on PATH and the test programs in /programs
+    #[arg(long, conflicts_with = "test_arguments")]
+    command: Option<String>,
+    /// How long a guest may run
+    #[arg(long, default_value_t = TIMEOUT_SECONDS, value_name = "SECONDS")]
+    timeout: u32,
+    /// Passed to the test binary: a filter on test names, say
+    #[arg(last = true)]
+    test_arguments: Vec<String>,
+}
+
+impl Options {
+    pub fn all(test_arguments: &[String]) -> Self {
+        Self { guests: Vec::new(), command: None, timeout: TIMEOUT_SECONDS, test_arguments: test_arguments.to_vec() }
+    }
+
+    fn shell_command(&self) -> String {
+        let quoted = self.test_arguments.iter().map(|argument| format!(" '{}'", argument.replace('\'', r"'\''")));
+        self.command
+            .clone()
+            .unwrap_or_else(|| format!("e2e --test-threads=1 --color=never{}", String::from_iter(quoted)))
+    }
+}
+
+pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    setup::ensure(sh, setup::FOR_GUESTS)?;
+    let chosen = |guest: &&Guest| options.guests.is_empty() || options.guests.iter().any(|name| name == guest.name);
+    let mut failures = Vec::new();
+    for guest in GUESTS.iter().filter(chosen) {
+        let kernel = kernel::fetch(sh, guest)?;
+        let image = places::target().join("guests").join(guest.name).join("initramfs");
+        initramfs::build(sh, guest.arch, &kernel, &options.shell_command(), &image)?;
+        let start = Instant::now();
+        let outcome = boot(guest, &kernel.image, &image, options.timeout);
+        let verdict = if outcome.is_ok() { "passed" } else { "FAILED" };
+        eprintln!("guest {} {verdict} in {} s", guest.name, start.elapsed().as_secs());
+        failures.extend(outcome.err().map(|error| format!("{}: {error:#}", guest.name)));
+    }
+    ensure!(failures.is_empty(), "{}", failures.join("; "));
+    Ok(())
+}
+
+fn boot(guest: &Guest, kernel: &Path, initramfs: &Path, timeout: u32) -> Result<()> {
+    let (machine, console): (&[&str], _) = match guest.arch {
+        Arch::X86_64 => (&["-cpu", "max"], "ttyS0"),
+        // The architected algorithm for signing pointers is very slow to emulate.
+        Arch::Aarch64 => (&["-M", "virt", "-cpu", "max,pauth-impdef=on"], "ttyAMA0"),
+    };
+    let mut qemu = Command::new("timeout")
+        .args(["--foreground", &timeout.to_string(), &format!("qemu-system-{}", guest.arch.name())])
+        .args(machine)
+        .args("-accel tcg -smp 2 -m 1024 -nic none -no-reboot -display none -monitor none -serial stdio".split(' '))
+        .args(["-kernel".as_ref(), kernel, "-initrd".as_ref(), initramfs])
+        // A kernel fault ends the guest at once, without a result.
+        .args(["-append", &format!("console={console} quiet oops=panic panic=-1 mitigations=off")])
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let mut status = None;
+    for line in BufReader::new(qemu.stdout.take().context("no console")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+        println!("[{}] {line}", guest.name);
+        status = line.strip_prefix(RESULT).map(|status| status.trim().to_owned()).or(status);
+    }
+    const TIMED_OUT: i32 = 124;
+    ensure!(qemu.wait()?.code() != Some(TIMED_OUT), "still running after {timeout} s");
+    match status.as_deref() {
+        Some("0") => Ok(()),
+        Some(status) => Err(anyhow!("status {status}")),
+        None => Err(anyhow!("stopped without a result")),
+    }
+}
