@@ -5,6 +5,7 @@ mod contents;
 mod debug_file;
 mod elf;
 mod files;
+pub mod go;
 mod open;
 mod read_only;
 mod section;
@@ -82,6 +83,7 @@ pub struct Binary {
     pub build_id: Option<BuildId>,
     pub file: Located,
     pub cfi: cfi::Cfi,
+    pub go: Option<go::GoTable>,
     table_bytes: usize,
     pages: read_only::Pages,
 }
@@ -98,7 +100,9 @@ impl Binary {
         };
         let tables = unwind_sections::read(&file, search);
         let loaded = [&tables.eh_frame, &tables.eh_frame_hdr].into_iter().flatten().map(|table| &table.bytes);
-        let table_bytes = loaded.chain(&tables.debug_frame).map(Bytes::len).sum();
+        let go = go::GoTable::load(elf);
+        let go_bytes = go.iter().map(go::GoTable::bytes_in_memory);
+        let table_bytes = loaded.chain(&tables.debug_frame).map(Bytes::len).chain(go_bytes).sum();
         elf.contents.check_unchanged()?;
         Ok(Self {
             id: BinaryId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
@@ -106,6 +110,7 @@ impl Binary {
             entry: elf.entry,
             build_id: elf.build_id.clone(),
             cfi: cfi::Cfi::new(tables),
+            go,
             table_bytes,
             pages: read_only::Pages::default(),
             file,

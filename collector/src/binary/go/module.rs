@@ -1,0 +1,89 @@
+//! Finds the Go runtime's `moduledata`, which says where its tables are. Section names would not do: an external
+//! linker merges `.gopclntab` into other data, and the table's own header has not placed the code since Go 1.26.
+
+use std::ops::Range;
+
+use object::elf;
+
+use crate::binary::{Contents, Elf};
+
+/// The most data that is searched, and the most relocations that are read.
+const MAX_SEARCH: u64 = 64 << 20;
+/// As far as `gofunc` in its later place.
+const WORDS: usize = 41;
+
+/// The start of a `moduledata`, in link-time addresses.
+pub struct Module([u64; WORDS]);
+
+impl Module {
+    pub fn find(elf: &Elf) -> Option<Self> {
+        let (address, contents) = searched_data(elf)?;
+        let skipped = address.wrapping_neg() % 8;
+        let bytes = contents.read_up_to(skipped, MAX_SEARCH).ok()?;
+        let mut words: Vec<_> = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
+        Self::among(&words).or_else(|| {
+            relocate(elf, address.checked_add(skipped)?, &mut words)?;
+            Self::among(&words)
+        })
+    }
+
+    /// A pointer to the table's header is followed by five full slices that lie one after another, and then by one
+    /// that starts where the fifth does.
+    fn among(words: &[u64]) -> Option<Self> {
+        let fits = |words: &&[u64; WORDS]| {
+            let slices = words[1..16].as_chunks::<3>().0;
+            (72..=256).contains(&words[1].wrapping_sub(words[0]))
+                && words[16] == words[13]
+                && slices.iter().all(|[_, len, capacity]| len == capacity)
+                && slices.is_sorted_by(|before, after| before[0] < after[0])
+        };
+        words.array_windows().find(fits).map(|words| Self(*words))
+    }
+
+    /// From the table's header to the end of its function records.
+    pub fn table(&self) -> Range<u64> {
+        self.0[0]..self.0[13].saturating_add(self.0[14])
+    }
+
+    /// What functions' entries count from.
+    pub fn text(&self) -> u64 {
+        self.0[22]
+    }
+
+    pub fn code(&self) -> Range<u64> {
+        self.0[20]..self.0[21]
+    }
+
+    /// What the offsets of inline trees count from. Go 1.20 put two fields before it.
+    pub fn function_data(&self, since_1_20: bool) -> u64 {
+        self.0[if since_1_20 { 40 } else { 38 }]
+    }
+}
+
+fn searched_data(elf: &Elf) -> Option<(u64, Contents)> {
+    if let Some(section) = elf.section(".go.module").or_else(|| elf.section(".noptrdata")) {
+        return Some((section.address, elf.stored(section).ok()?));
+    }
+    // Stripping can take the section headers, and llvm-strip garbles their names in Go 1.19's programs.
+    let mut notes = elf.segments.iter().filter(|segment| segment.kind == elf::PT_NOTE).take(4);
+    let is_go = |offset: u64| elf.contents.read(offset.saturating_add(12), 4).is_ok_and(|name| *name == *b"Go\0\0");
+    if !notes.any(|note| is_go(note.offset)) {
+        return None;
+    }
+    let data = elf.loads().filter(|segment| segment.flags & elf::PF_W != 0).last()?;
+    Some((data.address, elf.contents.range(data.offset, data.size).ok()?))
+}
+
+/// Fills in the pointers of a position-independent file, which some linkers leave as zeros.
+fn relocate(elf: &Elf, start: u64, words: &mut [u64]) -> Option<()> {
+    let section = elf.section(".rela.dyn").or_else(|| elf.section(".rela"))?;
+    let bytes = elf.stored(section).ok()?.read_up_to(0, MAX_SEARCH).ok()?;
+    for relocation in bytes.as_chunks::<8>().0.as_chunks::<3>().0 {
+        let [address, kind, target] = relocation.map(u64::from_le_bytes);
+        let is_relative = [elf::R_X86_64_RELATIVE, elf::R_AARCH64_RELATIVE].map(u64::from).contains(&kind);
+        if is_relative && let Some(word) = words.get_mut((address.wrapping_sub(start) / 8) as usize) {
+            *word = target;
+        }
+    }
+    Some(())
+}

@@ -1,0 +1,29 @@
+//! Names, lines and inlined calls from Go's own table, which stripping leaves in place.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::{SourceFrame, SymbolLevel};
+use crate::address::LinkAddress;
+use crate::binary::Binary;
+use crate::binary::go::GoCall;
+
+/// The frames at each address, innermost first. `None` outside Go code.
+pub fn resolve(binary: &Binary, addresses: &[LinkAddress], level: SymbolLevel) -> Vec<Option<Vec<SourceFrame>>> {
+    let mut strings = HashMap::<&[u8], Arc<str>>::default();
+    let mut text = |bytes| strings.entry(bytes).or_insert_with(|| String::from_utf8_lossy(bytes).into()).clone();
+    let frames_at = |&address| {
+        let function = binary.go.as_ref()?.function_at(address)?;
+        let calls = match level {
+            SymbolLevel::Lines => function.calls()?,
+            _ => vec![GoCall { name: function.name()?, file: b"", line: 0 }],
+        };
+        let frames = calls.into_iter().map(|call| {
+            let name = text(call.name);
+            SourceFrame { name: name.clone(), system_name: name, file: text(call.file), line: call.line }
+        });
+        Some(frames.collect())
+    };
+    addresses.iter().map(frames_at).collect()
+}
