@@ -6,7 +6,7 @@ mod stack;
 use std::sync::Arc;
 
 pub use file::{BuildId, FileStamp, Inode, MappedFile, OpenFailure, OpenFile};
-pub use stack::{Arch, Registers, SliceEnd, StackSlice, UserStack};
+pub use stack::{Arch, GoThread, Registers, SliceEnd, StackSlice, UserStack};
 
 use crate::address::{FileOffset, RunAddress};
 

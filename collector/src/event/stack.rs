@@ -37,6 +37,30 @@ pub struct UserStack<'a> {
     pub slices: &'a [StackSlice],
     /// What the slices index.
     pub bytes: &'a [u8],
+    pub go: Option<GoThread>,
+}
+
+/// What Go's runtime knew of one of its threads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GoThread {
+    /// Where the thread's system stack was left for a goroutine's.
+    pub system_sp: u64,
+    /// The address of the goroutine that the thread runs or works for. Zero if none, and then its stack is empty.
+    pub g: u64,
+    /// The bounds of that goroutine's stack.
+    pub low: u64,
+    pub high: u64,
+    /// Where it last left that stack.
+    pub saved_sp: u64,
+    pub saved_ip: u64,
+    pub saved_link: u64,
+}
+
+impl GoThread {
+    /// Whether an address is in the goroutine's stack.
+    pub fn holds(&self, address: u64) -> bool {
+        (self.low..self.high).contains(&address)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,6 +1,7 @@
 //! File and offset to functions, lines and inlined calls; kernel symbols.
 
 mod demangle;
+mod go;
 mod kernel;
 mod lookup;
 mod memory;

@@ -8,10 +8,10 @@ use super::EndReason;
 use super::code::{Code, Landmark};
 use super::cursor::{Cursor, Failure, Position, Step};
 use super::fast::Shapes;
-use super::full;
 use super::memo::{Key, Memo};
 use super::rule::{Preceding, Rule};
 use super::shape::Shape;
+use super::{full, go};
 use crate::address::{LinkAddress, RunAddress};
 use crate::binary::cfi::CfiEntry;
 use crate::binary::{Binary, Files, Unusable};
@@ -150,6 +150,9 @@ impl Rules {
 
     fn classify(&mut self, code: &mut Code<'_>, address: LinkAddress, position: Position) -> Rule {
         let binary = code.binary;
+        if let Some(rule) = go::classify(binary, address, position, &mut self.shapes) {
+            return rule;
+        }
         let ip = LinkAddress(address.0.wrapping_add(position.look_back()));
         let Ok(entry) = binary.cfi.entry(address) else { return Rule::Stop(EndReason::BadUnwindInfo) };
         // Reading code may have to wait, so it is done only where the tables give cause.

@@ -1,6 +1,6 @@
 //! The registers of the frame being unwound, as far as they are known, and the ways a step can end.
 
-use super::EndReason;
+use super::{EndReason, go};
 use crate::address::RunAddress;
 use crate::event::{Arch, SliceEnd, UserStack, WouldWait};
 
@@ -74,6 +74,7 @@ pub struct Cursor {
     pub guessed: bool,
     /// The stack pointer is only a lower bound, as after following a frame pointer on aarch64.
     pub sp_is_loose: bool,
+    pub go: go::Progress,
     general: [u64; 32],
     known: u32,
     /// The bits of a return address that are not a pointer authentication code.
@@ -89,6 +90,7 @@ impl Cursor {
             position: Position::Interrupted,
             guessed: false,
             sp_is_loose: false,
+            go: go::Progress::default(),
             general: registers.general,
             known: if registers.arch == Arch::Aarch64 { u32::MAX } else { 0xffff },
             address_mask,

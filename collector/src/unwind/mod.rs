@@ -8,6 +8,7 @@ mod cursor;
 mod end_reason;
 mod fast;
 mod full;
+mod go;
 mod memo;
 mod rule;
 mod shape;

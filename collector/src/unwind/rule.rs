@@ -2,6 +2,7 @@
 
 use super::EndReason;
 use super::fast::ShapeId;
+use super::go;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
@@ -21,6 +22,7 @@ pub enum Rule {
     SignalReturn,
     /// Just after `clone`, where the parent is about to return and the child has no caller.
     AfterClone,
+    Go(go::Special),
     Root,
     /// A root whose address was put on a new stack, and which never called anything.
     PlantedRoot,

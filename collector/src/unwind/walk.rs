@@ -6,7 +6,7 @@ use super::classify::{Process, Rules};
 use super::cursor::{Cursor, Failure, Position, Step, frame_pointer};
 use super::rule::{Preceding, Rule};
 use super::shape::Shape;
-use super::{EndReason, Frame, signal};
+use super::{EndReason, Frame, go, signal};
 use crate::address::RunAddress;
 use crate::event::{Arch, UserStack, WouldWait};
 
@@ -14,6 +14,8 @@ use crate::event::{Arch, UserStack, WouldWait};
 const SPARE_FRAMES: usize = 64;
 /// Signal handlers and calls from Go to C and back move between stacks.
 const MAX_STACK_SWITCHES: usize = 256;
+/// A new goroutine's.
+const SMALLEST_STACK: u64 = 2048;
 /// No code is mapped in the first page, or above the widest user address space.
 const USER_ADDRESSES: RangeInclusive<u64> = 0x1000..=(1 << 56) - 1;
 
@@ -104,7 +106,9 @@ impl Walk<'_> {
                     Err(failure) => return self.stop_unless_root(failure),
                 }
             }
-            if self.cursor.sp() <= sp || !self.trail.runs.is_empty() {
+            if !stepped_fast && matches!(rule, Rule::Go(_) | Rule::SignalReturn) {
+                self.check_switch(sp, position)?;
+            } else if self.cursor.sp() <= sp || !self.trail.runs.is_empty() {
                 self.check_for_cycle(sp, position)?;
             }
             if !stepped_fast && self.trail.frames.len() == self.in_full_until {
@@ -144,6 +148,7 @@ impl Walk<'_> {
             }
             Rule::AfterClone if self.cursor.get(0)? == 0 => return Ok(Step::Root),
             Rule::AfterClone => Shape::at_entry(arch).apply(&mut self.cursor, self.stack)?,
+            Rule::Go(special) => return go::step(special, &mut self.cursor, self.stack),
             Rule::Root => return Ok(Step::Root),
             Rule::PlantedRoot => {
                 self.look_up_at_ip();
@@ -215,6 +220,19 @@ impl Walk<'_> {
         self.run_start = self.checkpoint.run_start;
         self.trail.frames.truncate(self.checkpoint.frames);
         self.trail.runs.truncate(self.checkpoint.runs);
+    }
+
+    /// After a step that may have changed stacks. One that jumps upwards passes over memory that is still to be walked.
+    fn check_switch(&mut self, callee_sp: u64, callee: Position) -> Result<(), EndReason> {
+        let sp = self.cursor.sp();
+        if sp == callee_sp && callee != Position::InCall && self.trail.frames.len() == 1 {
+            return Ok(());
+        }
+        if sp.saturating_sub(callee_sp) >= SMALLEST_STACK {
+            self.trail.runs.push(self.run_start..=callee_sp);
+            self.run_start = sp;
+        }
+        self.check_for_cycle(callee_sp, callee)
     }
 
     /// A step may go down, to another stack, but never to a part of a stack that has been walked.

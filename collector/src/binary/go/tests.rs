@@ -57,7 +57,8 @@ fn addresses(table: &GoTable, count: usize) -> Vec<LinkAddress> {
 fn check(built: &Built, how: &str) {
     let table = load(built.stripped(how)).expect("the table is found");
     // The padding between functions has no frame size, and no line.
-    let functions = addresses(&table, 4000).into_iter().filter_map(|address| Some((address, table.function_at(address)?)));
+    let functions =
+        addresses(&table, 4000).into_iter().filter_map(|address| Some((address, table.function_at(address)?)));
     let functions: Vec<_> = functions.filter(|(_, function)| function.frame_size(function.offset).is_some()).collect();
     assert!(functions.len() > 3000, "only {} addresses are in functions", functions.len());
     let answers = run(Command::new("llvm-symbolizer-22")
