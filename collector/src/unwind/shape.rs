@@ -47,9 +47,11 @@ impl Shape {
             Some(_) => None,
         };
         let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };
-        let base = [stack_pointer(arch), frame_pointer(arch)].into_iter().find(|&base| register.0 == base.into())?;
+        let base =
+            [stack_pointer(arch), frame_pointer(arch)].into_iter().find(|&base| register.0 == u16::from(base))?;
         let return_address = saved(row.register(return_column))?;
-        if rule(stack_pointer(arch)).is_some() || (return_address == Saved::Same && return_column.0 != LINK.into()) {
+        if rule(stack_pointer(arch)).is_some() || (return_address == Saved::Same && return_column.0 != u16::from(LINK))
+        {
             return None;
         }
         let frame_pointer = saved(rule(frame_pointer(arch)))?;

@@ -121,6 +121,6 @@ impl Code<'_> {
 
     fn matches(&mut self, address: u64, pattern: &[u16]) -> bool {
         let bytes: [u8; 16] = self.bytes(address);
-        pattern.iter().zip(bytes).all(|(&wanted, byte)| wanted == ANY || wanted == byte.into())
+        pattern.iter().zip(bytes).all(|(&wanted, byte)| wanted == ANY || wanted == u16::from(byte))
     }
 }
