@@ -1,0 +1,33 @@
+//! What differs between processors: the layout of `pt_regs` and of a signal frame.
+
+pub use layout::*;
+
+#[cfg(bpf_target_arch = "x86_64")]
+mod layout {
+    pub const SAVED_WORDS: usize = 21;
+    pub const IP: usize = 16;
+    pub const SP: usize = 19;
+    /// From a `ucontext`'s `uc_stack` to the stack pointer that it saved.
+    pub const SIGNAL_STACK_TO_SP: u64 = 144;
+
+    /// Whether the code segment is `__USER32_CS`.
+    #[inline(always)]
+    pub fn is_32_bit(registers: &[u64; crate::wire::REGISTER_WORDS]) -> bool {
+        registers[17] as u16 == 0x23
+    }
+}
+
+#[cfg(bpf_target_arch = "aarch64")]
+mod layout {
+    pub const SAVED_WORDS: usize = 36;
+    pub const IP: usize = 32;
+    pub const SP: usize = 31;
+    /// From a `ucontext`'s `uc_stack` to the stack pointer that it saved.
+    pub const SIGNAL_STACK_TO_SP: u64 = 416;
+
+    /// Whether `pstate` has `PSR_MODE32_BIT`.
+    #[inline(always)]
+    pub fn is_32_bit(registers: &[u64; crate::wire::REGISTER_WORDS]) -> bool {
+        registers[33] & 0x10 != 0
+    }
+}

@@ -1,0 +1,116 @@
+//! Finds the live part of a thread's stacks: from just below the stack pointer to the top.
+
+use core::ffi::c_void;
+
+use aya_ebpf::helpers::generated::{bpf_find_vma, bpf_get_current_task_btf, bpf_loop};
+
+use crate::arch;
+use crate::memory::{kernel, user};
+use crate::sample::Scratch;
+use crate::wire::{Range, range_end};
+
+/// Leaf functions and epilogues keep saved registers this far below the stack pointer.
+const RED_ZONE: u64 = 128;
+/// The most that is copied of a stack whose top is not known, such as a fiber's in the heap.
+const UNKNOWN_EXTENT_CAP: u64 = 128 << 10;
+/// A candidate for the top that is further away than this belongs to some other stack.
+const LARGEST_STACK: u64 = 1 << 30;
+/// How far below an alternate stack's top the first signal frame can lie. Vector state takes most of it.
+const SIGNAL_FRAME_REACH: u32 = 20 << 10;
+
+/// The state of a search that goes through a callback.
+#[repr(C)]
+pub struct Search {
+    altstack_base: u64,
+    altstack_size: u64,
+    found: u64,
+}
+
+#[inline(always)]
+pub fn find_ranges(task: u64, mm: u64, scratch: &mut Scratch) {
+    let mut sp = scratch.header.registers[arch::SP];
+    let mut index = 0;
+    let base: u64 = kernel(task, config!(offsets.task_altstack_base));
+    if base != 0 {
+        let size: u64 = kernel(task, config!(offsets.task_altstack_size));
+        if sp.wrapping_sub(base) < size {
+            set(&mut scratch.header.ranges[0], sp, base.wrapping_add(size), range_end::TOP);
+            sp = interrupted_sp(&mut scratch.search, base, size);
+            if sp == 0 {
+                return;
+            }
+            index = 1;
+        }
+    }
+    bound_thread_stack(task, mm, sp, index, scratch);
+}
+
+/// Sets range `index` to the rest of the ordinary stack that holds `sp`.
+#[inline(never)]
+fn bound_thread_stack(task: u64, mm: u64, sp: u64, index: usize, scratch: &mut Scratch) {
+    let Scratch { header, search, .. } = scratch;
+    // The main thread's stack ends at its arguments. A C library puts any other thread's just below its TLS.
+    let to_arguments = kernel::<u64>(mm, config!(offsets.mm_start_stack)).wrapping_add(8).wrapping_sub(sp);
+    let to_tls = kernel::<u64>(task, config!(offsets.task_thread_pointer)).wrapping_sub(sp);
+    let distance = to_arguments.min(to_tls);
+    // A main thread that is below its TLS runs a fiber, unless it was forked from another thread.
+    let doubtful = to_tls < to_arguments && header.pid == header.tid;
+    let trusted = if doubtful { UNKNOWN_EXTENT_CAP } else { config!(max_stack).into() };
+
+    let (len, end) = if distance <= trusted {
+        (distance, range_end::TOP)
+    } else {
+        match distance_to_mapping_end(search, sp) {
+            Some(room) if distance <= room => (distance, range_end::TOP),
+            Some(room) if room <= UNKNOWN_EXTENT_CAP => (room, range_end::TOP),
+            None if distance <= LARGEST_STACK && !doubtful => (distance, range_end::TOP),
+            _ => (UNKNOWN_EXTENT_CAP, range_end::UNKNOWN_EXTENT),
+        }
+    };
+    set(&mut header.ranges[index & 1], sp, sp.wrapping_add(len), end);
+}
+
+/// Makes `range` reach from the red zone below `sp` to `top`, or to the limit.
+#[inline(always)]
+pub fn set(range: &mut Range, sp: u64, top: u64, end: u32) {
+    range.start = sp.wrapping_sub(RED_ZONE) & !7;
+    let len = top.wrapping_sub(range.start) & !7;
+    let limit = config!(max_stack);
+    (range.len, range.end) = if len > limit.into() { (limit, range_end::LIMIT) } else { (len as u32, end) };
+}
+
+/// `None` when the address space is being changed, as the helper only tries its lock.
+#[inline(always)]
+fn distance_to_mapping_end(search: &mut Search, address: u64) -> Option<u64> {
+    extern "C" fn note_end(_task: u64, vma: u64, search: &mut &mut Search) -> u64 {
+        search.found = kernel(vma, config!(offsets.vma_end));
+        0
+    }
+    let mut lent = &mut *search;
+    // SAFETY: `note_end` has the signature that the helper calls, and `lent` outlives the call.
+    let status =
+        unsafe { bpf_find_vma(bpf_get_current_task_btf(), address, note_end as *mut c_void, (&raw mut lent).cast(), 0) };
+    (status == 0).then(|| search.found.wrapping_sub(address))
+}
+
+/// The stack pointer that the outermost signal on an alternate stack interrupted, or zero.
+///
+/// Its frame lies below vector state of unknown size, and is known by its own description of the alternate stack.
+#[inline(always)]
+fn interrupted_sp(search: &mut Search, base: u64, size: u64) -> u64 {
+    extern "C" fn look(index: u64, search: &mut &mut Search) -> u64 {
+        let top = search.altstack_base.wrapping_add(search.altstack_size) & !15;
+        let address = top.wrapping_sub(arch::SIGNAL_STACK_TO_SP + 16 * (u64::from(index as u32) + 1));
+        let [base, _flags, size] = user::<[u64; 3]>(address);
+        if base != search.altstack_base || size != search.altstack_size {
+            return 0;
+        }
+        search.found = user(address.wrapping_add(arch::SIGNAL_STACK_TO_SP));
+        1
+    }
+    *search = Search { altstack_base: base, altstack_size: size, found: 0 };
+    let mut lent = &mut *search;
+    // SAFETY: `look` has the signature that the helper calls, and `lent` outlives the loop.
+    unsafe { bpf_loop(SIGNAL_FRAME_REACH / 16, look as *mut c_void, (&raw mut lent).cast(), 0) };
+    search.found
+}

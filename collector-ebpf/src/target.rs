@@ -1,0 +1,90 @@
+//! Who is sampled, by the ids that the profiler's own pid namespace gives them.
+
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::Array;
+
+use crate::memory::kernel;
+use crate::wire::{LAUNCHED_WORD, TARGET_WORDS, filter};
+
+/// A bitmap is never full, and needs no program at exit: each fork sets or clears the new id's bit.
+#[map]
+static TARGETS: Array<u64> = Array::with_max_entries(TARGET_WORDS + 1, BPF_F_MMAPABLE);
+
+const MAX_PID_NAMESPACE_LEVEL: u32 = 32;
+const PF_FORKNOEXEC: u32 = 0x40;
+
+/// The current process and thread, if they are to be sampled. The idle task never is.
+#[inline(always)]
+pub fn current(task: u64) -> Option<(u32, u32)> {
+    let (pid, tid) = if config!(pid_namespace) == 0 {
+        let ids = bpf_get_current_pid_tgid();
+        ((ids >> 32) as u32, ids as u32)
+    } else {
+        (process_id(task), id_in_our_namespace(task))
+    };
+    let wanted = match config!(filter) {
+        filter::NONE => true,
+        filter::PROCESSES => is_marked(pid) && !is_about_to_launch(task, tid),
+        filter::THREADS => is_marked(tid),
+        _ => false,
+    };
+    (wanted && tid != 0).then_some((pid, tid))
+}
+
+/// Makes a new process a target exactly if its parent is one.
+#[inline(always)]
+pub fn inherit(parent: u64, child: u64) {
+    if kernel::<u32>(child, config!(offsets.task_pid)) != kernel::<u32>(child, config!(offsets.task_tgid)) {
+        return;
+    }
+    let pid = process_id(child);
+    let Some(word) = TARGETS.get_ptr_mut(pid / 64) else { return };
+    let bit = 1u64 << (pid % 64);
+    if is_marked(process_id(parent)) {
+        // SAFETY: `word` points into the map, which is changed only atomically.
+        unsafe { core::arch::asm!("lock *(u64 *)({} + 0) |= {}", in(reg) word, in(reg) bit) }
+    } else {
+        // SAFETY: as above.
+        unsafe { core::arch::asm!("lock *(u64 *)({} + 0) &= {}", in(reg) word, in(reg) !bit) }
+    }
+}
+
+#[inline(always)]
+fn is_marked(id: u32) -> bool {
+    TARGETS.get(id / 64).is_some_and(|word| word >> (id % 64) & 1 != 0)
+}
+
+/// Between `fork` and `exec`, a launched command is still a copy of the profiler.
+#[inline(always)]
+fn is_about_to_launch(task: u64, tid: u32) -> bool {
+    TARGETS.get(LAUNCHED_WORD).is_some_and(|&launched| launched == u64::from(tid))
+        && kernel::<u32>(task, config!(offsets.task_flags)) & PF_FORKNOEXEC != 0
+}
+
+#[inline(always)]
+fn process_id(task: u64) -> u32 {
+    if config!(pid_namespace) == 0 {
+        return kernel(task, config!(offsets.task_tgid));
+    }
+    id_in_our_namespace(kernel(task, config!(offsets.task_group_leader)))
+}
+
+/// Zero for a task that our namespace cannot see. Unlike `bpf_get_ns_current_pid_tgid`, this finds nested ones too.
+#[inline(never)]
+fn id_in_our_namespace(task: u64) -> u32 {
+    let pid: u64 = kernel(task, config!(offsets.task_thread_pid));
+    let deepest: u32 = kernel(pid, config!(offsets.pid_level));
+    for level in 1..MAX_PID_NAMESPACE_LEVEL + 1 {
+        if level > deepest {
+            break;
+        }
+        let upid = config!(offsets.pid_numbers) + level * config!(offsets.upid_size);
+        let namespace: u64 = kernel(pid, upid + config!(offsets.upid_ns));
+        if kernel::<u32>(namespace, config!(offsets.pid_namespace_inum)) == config!(pid_namespace) {
+            return kernel(pid, upid + config!(offsets.upid_nr));
+        }
+    }
+    0
+}

@@ -1,0 +1,212 @@
+//! Delivers a shard's events to its sink: in place when no file is needed, and otherwise through a thread that may wait.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Condvar, Mutex, MutexGuard};
+
+use bytes::{Bytes, BytesMut};
+
+use super::lock;
+use super::record::Record;
+use super::wire::PRESSED_STACK;
+use crate::event::{Event, Sink, StackSlice, Waiting};
+
+/// Past half of this, stacks are shortened; past all of it, samples are dropped.
+const MAX_BYTES: usize = 128 << 20;
+/// Other events are dropped only when this many are waiting, which is more than the samples that fit.
+const MAX_ITEMS: usize = 1 << 20;
+
+enum Item {
+    Sample(Bytes),
+    Other(Box<Event<'static>>),
+}
+
+pub struct Backlog<S> {
+    pub sink: Mutex<S>,
+    queue: Mutex<Queue>,
+    work: Condvar,
+    /// Samples that found it full.
+    pub dropped: AtomicU64,
+}
+
+#[derive(Default)]
+struct Queue {
+    items: VecDeque<Item>,
+    bytes: usize,
+    /// An item has been taken and not yet delivered.
+    busy: bool,
+    closed: bool,
+}
+
+impl<S: Sink> Backlog<S> {
+    pub fn new(sink: S) -> Self {
+        Self { sink: Mutex::new(sink), queue: Mutex::default(), work: Condvar::new(), dropped: AtomicU64::new(0) }
+    }
+
+    /// Begins a batch of deliveries by the thread that drains the ring.
+    pub fn batch<'a>(&'a self, slices: &'a mut Vec<StackSlice>) -> Batch<'a, S> {
+        Batch { backlog: self, sink: None, slices, overflowed: false }
+    }
+
+    /// Delivers what was left to wait, until the backlog is closed and empty.
+    pub fn work_off(&self) {
+        let mut slices = Vec::new();
+        let mut queue = lock(&self.queue);
+        loop {
+            let item = queue.items.pop_front();
+            queue.busy = item.is_some();
+            let Some(item) = item else {
+                if queue.closed {
+                    return;
+                }
+                queue.items.shrink_to(64);
+                queue = self.work.wait(queue).unwrap_or_else(|poisoned| poisoned.into_inner());
+                continue;
+            };
+            if let Item::Sample(bytes) = &item {
+                queue.bytes -= bytes.len();
+            }
+            drop(queue);
+            let delivered = match &item {
+                Item::Other(event) => lock(&self.sink).accept(event, Waiting::Allowed).is_ok(),
+                Item::Sample(bytes) => Record::parse(bytes)
+                    .is_some_and(|record| lock(&self.sink).accept(&record.event(&mut slices), Waiting::Allowed).is_ok()),
+            };
+            if !delivered && matches!(item, Item::Sample(_)) {
+                self.dropped.fetch_add(1, Ordering::Relaxed);
+            }
+            drop(item);
+            queue = lock(&self.queue);
+        }
+    }
+
+    pub fn close(&self) {
+        lock(&self.queue).closed = true;
+        self.work.notify_one();
+    }
+}
+
+pub struct Batch<'a, S> {
+    backlog: &'a Backlog<S>,
+    /// Held while nothing is waiting, so that events can go straight in and still keep their order.
+    sink: Option<MutexGuard<'a, S>>,
+    slices: &'a mut Vec<StackSlice>,
+    /// An event other than a sample was dropped.
+    pub overflowed: bool,
+}
+
+impl<'a, S: Sink> Batch<'a, S> {
+    fn try_direct(backlog: &'a Backlog<S>, sink: &mut Option<MutexGuard<'a, S>>, event: &Event<'_>) -> bool {
+        if sink.is_none() {
+            let queue = lock(&backlog.queue);
+            if queue.items.is_empty() && !queue.busy {
+                *sink = backlog.sink.try_lock().ok();
+            }
+        }
+        let accepted = sink.as_mut().is_some_and(|sink| sink.accept(event, Waiting::Forbidden).is_ok());
+        if !accepted {
+            *sink = None;
+        }
+        accepted
+    }
+
+    pub fn sample(&mut self, record: Record<'_>) {
+        if Self::try_direct(self.backlog, &mut self.sink, &record.event(self.slices)) {
+            return;
+        }
+        let waiting = lock(&self.backlog.queue).bytes;
+        let mut copy = BytesMut::new();
+        if waiting > MAX_BYTES {
+            self.backlog.dropped.fetch_add(1, Ordering::Relaxed);
+            return;
+        } else if waiting > MAX_BYTES / 2 && record.bytes().len() > 2 * PRESSED_STACK as usize {
+            record.put_shortened(&mut copy);
+        } else {
+            copy.extend_from_slice(record.bytes());
+        }
+        let mut queue = lock(&self.backlog.queue);
+        queue.bytes += copy.len();
+        self.push(queue, Item::Sample(copy.freeze()));
+    }
+
+    pub fn other(&mut self, event: Event<'static>) {
+        if Self::try_direct(self.backlog, &mut self.sink, &event) {
+            return;
+        }
+        let queue = lock(&self.backlog.queue);
+        if queue.items.len() < MAX_ITEMS {
+            self.push(queue, Item::Other(Box::new(event)));
+        } else {
+            self.overflowed = true;
+        }
+    }
+
+    fn push(&self, mut queue: MutexGuard<'_, Queue>, item: Item) {
+        queue.items.push_back(item);
+        if queue.items.len() == 1 && !queue.busy {
+            self.backlog.work.notify_one();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::wire::Header;
+    use super::*;
+    use crate::event::{EventKind, WouldWait};
+
+    /// Needs a file for the events at odd times.
+    #[derive(Default)]
+    struct Seen(Vec<(u64, Waiting, usize)>);
+
+    impl Sink for Seen {
+        fn accept(&mut self, event: &Event<'_>, waiting: Waiting) -> Result<(), WouldWait> {
+            use crate::event::{Sample, UserContext::Stack};
+            if event.time % 2 == 1 && waiting == Waiting::Forbidden {
+                return Err(WouldWait);
+            }
+            let stack = match &event.kind {
+                EventKind::Sample(Sample { user: Stack(stack), .. }) => stack.slices[0].len as usize,
+                _ => 0,
+            };
+            self.0.push((event.time, waiting, stack));
+            Ok(())
+        }
+    }
+
+    fn send(batch: &mut Batch<'_, Seen>, time: u64, stack: u32, room: &mut [u64]) {
+        let header: &mut Header = bytemuck::from_bytes_mut(&mut bytemuck::cast_slice_mut(room)[..size_of::<Header>()]);
+        (header.time, header.ranges[0].len) = (time, stack);
+        batch.sample(Record::parse(bytemuck::cast_slice(room)).unwrap());
+    }
+
+    fn finish(backlog: Backlog<Seen>) -> Vec<(u64, Waiting, usize)> {
+        backlog.close();
+        backlog.work_off();
+        backlog.sink.into_inner().unwrap().0
+    }
+
+    #[test]
+    fn events_behind_one_that_must_wait_keep_their_order() {
+        let (backlog, mut slices, mut room) = (Backlog::new(Seen::default()), Vec::new(), vec![0; 1024]);
+        let mut batch = backlog.batch(&mut slices);
+        [0, 1, 2].into_iter().for_each(|time| send(&mut batch, time, 8, &mut room));
+        drop(batch);
+        assert_eq!(finish(backlog), [(0, Waiting::Forbidden, 8), (1, Waiting::Allowed, 8), (2, Waiting::Allowed, 8)]);
+    }
+
+    #[test]
+    fn under_pressure_stacks_are_shortened_then_samples_dropped_and_other_events_kept() {
+        let (backlog, mut slices, mut room) = (Backlog::new(Seen::default()), Vec::new(), vec![0; 1 << 18]);
+        let mut batch = backlog.batch(&mut slices);
+        (0..10_000).for_each(|_| send(&mut batch, 1, 1 << 20, &mut room));
+        batch.other(Event { time: 2, cpu: 0, pid: 1, tid: 1, kind: EventKind::Exit });
+        drop(batch);
+        let dropped = backlog.dropped.load(Ordering::Relaxed) as usize;
+        let mut stacks: Vec<_> = finish(backlog).into_iter().map(|(_, _, stack)| stack).collect();
+        assert!(dropped > 0);
+        assert_eq!(stacks.len() + dropped, 10_001);
+        stacks.dedup();
+        assert_eq!(stacks, [1 << 20, PRESSED_STACK as usize, 0]);
+    }
+}

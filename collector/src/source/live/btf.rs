@@ -1,0 +1,187 @@
+//! Finds fields of kernel structures in the running kernel's BTF, as they lie differently in each build.
+
+use super::LiveError;
+use super::wire::Offsets;
+use crate::event::Arch;
+
+const PATH: &str = "/sys/kernel/btf/vmlinux";
+const STRUCT: u32 = 4;
+const UNION: u32 = 5;
+/// Bounds the walk through typedefs, qualifiers and anonymous members.
+const MAX_NESTING: usize = 16;
+
+pub fn kernel_offsets() -> Result<Offsets, LiveError> {
+    let bytes = std::fs::read(PATH).map_err(|error| LiveError::Btf(format!("{PATH}: {error}")))?;
+    let btf = Btf::parse(&bytes).ok_or_else(|| LiveError::Btf(format!("{PATH} is not in a form that we know")))?;
+    let named = |name: &str| btf.structure(name).ok_or_else(|| LiveError::Btf(format!("it has no struct {name}")));
+    let at = |structure, path: &str| {
+        btf.offset(structure, path).ok_or_else(|| LiveError::Btf(format!("it has no field {path}")))
+    };
+    let (task, mm, pid, upid) = (named("task_struct")?, named("mm_struct")?, named("pid")?, named("upid")?);
+    let thread_pointer = if Arch::HOST == Arch::Aarch64 { "thread.uw.tp_value" } else { "thread.fsbase" };
+    Ok(Offsets {
+        task_flags: at(task, "flags")?,
+        task_mm: at(task, "mm")?,
+        task_pid: at(task, "pid")?,
+        task_tgid: at(task, "tgid")?,
+        task_thread_pid: at(task, "thread_pid")?,
+        task_group_leader: at(task, "group_leader")?,
+        task_thread_pointer: at(task, thread_pointer)?,
+        task_altstack_base: at(task, "sas_ss_sp")?,
+        task_altstack_size: at(task, "sas_ss_size")?,
+        mm_start_stack: at(mm, "start_stack")?,
+        mm_end_code: at(mm, "end_code")?,
+        vma_end: at(named("vm_area_struct")?, "vm_end")?,
+        pid_level: at(pid, "level")?,
+        pid_numbers: at(pid, "numbers")?,
+        upid_size: upid.size_or_type,
+        upid_nr: at(upid, "nr")?,
+        upid_ns: at(upid, "ns")?,
+        pid_namespace_inum: at(named("pid_namespace")?, "ns.inum")?,
+    })
+}
+
+struct Btf<'a> {
+    types: &'a [u8],
+    strings: &'a [u8],
+    /// Where each type starts in `types`. The first has id 1.
+    starts: Vec<u32>,
+}
+
+#[derive(Clone, Copy)]
+struct Type {
+    start: usize,
+    name: u32,
+    info: u32,
+    size_or_type: u32,
+}
+
+impl Type {
+    fn at(types: &[u8], start: usize) -> Option<Self> {
+        let [name, info, size_or_type] = words(types, start)?;
+        Some(Self { start, name, info, size_or_type })
+    }
+
+    fn kind(self) -> u32 {
+        self.info >> 24 & 0x7f
+    }
+
+    fn entries(self) -> usize {
+        (self.info & 0xff_ffff) as usize
+    }
+
+    /// The bytes that follow the common part, by the kinds of `linux/btf.h`.
+    fn tail(self) -> Option<usize> {
+        Some(match self.kind() {
+            2 | 7..=12 | 16 | 18 => 0,
+            1 | 14 | 17 => 4,
+            3 => 12,
+            6 | 13 => 8 * self.entries(),
+            STRUCT | UNION | 15 | 19 => 12 * self.entries(),
+            _ => return None,
+        })
+    }
+}
+
+fn words<const N: usize>(bytes: &[u8], start: usize) -> Option<[u32; N]> {
+    bytemuck::try_pod_read_unaligned(bytes.get(start..start + 4 * N)?).ok()
+}
+
+impl<'a> Btf<'a> {
+    fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let [magic, header, types_start, types_len, strings_start, strings_len] = words(bytes, 0)?;
+        if magic as u16 != 0xeb9f {
+            return None;
+        }
+        let section = |start: u32, len: u32| bytes.get(header as usize + start as usize..)?.get(..len as usize);
+        let (types, strings) = (section(types_start, types_len)?, section(strings_start, strings_len)?);
+        let (mut starts, mut start) = (Vec::new(), 0);
+        while start < types.len() {
+            starts.push(start as u32);
+            start += 12 + Type::at(types, start)?.tail()?;
+        }
+        Some(Self { types, strings, starts })
+    }
+
+    fn is_named(&self, string: u32, name: &str) -> bool {
+        let rest = self.strings.get(string as usize..).and_then(|text| text.strip_prefix(name.as_bytes()));
+        rest.is_some_and(|rest| rest.first() == Some(&0))
+    }
+
+    fn structure(&self, name: &str) -> Option<Type> {
+        let mut types = self.starts.iter().filter_map(|&start| Type::at(self.types, start as usize));
+        types.find(|candidate| candidate.kind() == STRUCT && self.is_named(candidate.name, name))
+    }
+
+    /// The struct or union that a type id stands for, behind typedefs and qualifiers.
+    fn composite(&self, mut id: u32) -> Option<Type> {
+        for _ in 0..MAX_NESTING {
+            let found = Type::at(self.types, *self.starts.get((id as usize).checked_sub(1)?)? as usize)?;
+            match found.kind() {
+                STRUCT | UNION => return Some(found),
+                8..=11 | 18 => id = found.size_or_type,
+                _ => return None,
+            }
+        }
+        None
+    }
+
+    /// A member's offset and type id. Anonymous structs and unions are looked into.
+    fn member(&self, parent: Type, name: &str, depth: usize) -> Option<(u32, u32)> {
+        (0..parent.entries()).find_map(|index| {
+            let [member_name, id, place] = words(self.types, parent.start + 12 + 12 * index)?;
+            let has_bitfields = parent.info >> 31 != 0;
+            let offset = if has_bitfields { place & 0xff_ffff } else { place } / 8;
+            if member_name != 0 {
+                return self.is_named(member_name, name).then_some((offset, id));
+            }
+            let (inner, id) = self.member(self.composite(id)?, name, depth.checked_sub(1)?)?;
+            Some((offset.checked_add(inner)?, id))
+        })
+    }
+
+    fn offset(&self, structure: Type, path: &str) -> Option<u32> {
+        let (first, rest) = path.split_once('.').map_or((path, None), |(first, rest)| (first, Some(rest)));
+        let (offset, id) = self.member(structure, first, MAX_NESTING)?;
+        rest.map_or(Some(offset), |rest| offset.checked_add(self.offset(self.composite(id)?, rest)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `struct outer { int a; union { const struct inner { int a, b; } in; }; }`
+    fn sample() -> Vec<u8> {
+        let strings = b"\0outer\0inner\0a\0b\0in\0";
+        let info = |kind: u32, entries: u32| kind << 24 | entries;
+        let types: Vec<u32> = [
+            vec![0, info(1, 0), 4, 32],
+            vec![7, info(STRUCT, 2), 8, 13, 1, 0, 15, 1, 32],
+            vec![0, info(10, 0), 2],
+            vec![0, info(UNION, 1), 8, 17, 3, 0],
+            vec![1, info(STRUCT, 2), 16, 13, 1, 0, 0, 4, 64],
+        ]
+        .concat();
+        let len = 4 * types.len() as u32;
+        let header = [0x1eb9f, 24, 0, len, len, strings.len() as u32];
+        [bytemuck::cast_slice(&header), bytemuck::cast_slice(&types), &strings[..]].concat()
+    }
+
+    #[test]
+    fn fields_are_found_through_anonymous_members_and_qualifiers() {
+        let bytes = sample();
+        let btf = Btf::parse(&bytes).unwrap();
+        let outer = btf.structure("outer").unwrap();
+        assert_eq!(btf.offset(outer, "a"), Some(0));
+        assert_eq!(btf.offset(outer, "in.b"), Some(12));
+        assert_eq!(btf.offset(outer, "i"), None);
+        assert!(btf.structure("out").is_none());
+    }
+
+    #[test]
+    fn a_cut_file_is_refused() {
+        let bytes = sample();
+        assert!((0..bytes.len()).all(|len| Btf::parse(&bytes[..len]).is_none()));
+    }
+}

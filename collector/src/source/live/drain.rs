@@ -1,0 +1,131 @@
+//! The threads that empty the kernel's rings. They never wait for a file.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use rustix::event::epoll;
+
+use super::backlog::{Backlog, Batch};
+use super::error::failed;
+use super::record::Record;
+use super::sample_ring::{Next, SampleRing};
+use super::{LiveError, Shared, lock, now};
+use crate::event::{Event, Sink, StackSlice};
+
+/// Side-band records come in bursts. This gathers a burst, and is short beside the life of any process.
+const SIDE_BAND_PAUSE: Duration = Duration::from_micros(500);
+/// How often a stalled file system is looked for.
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+/// Ahead of the programs being profiled, which would otherwise fill the ring while we wait for a CPU.
+const NICENESS: i32 = -15;
+
+/// Waits for any of some descriptors to be woken.
+pub struct Wakeups(OwnedFd);
+
+impl Wakeups {
+    pub fn of<'a>(sources: impl IntoIterator<Item = BorrowedFd<'a>>) -> Result<Self, LiveError> {
+        let poll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed("epoll_create1"))?;
+        for source in sources {
+            // By edge: a BPF ring is readable with one record in it, but wakes us only for a batch.
+            let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+            epoll::add(&poll, source, epoll::EventData::new_u64(0), flags).map_err(failed("epoll_ctl"))?;
+        }
+        Ok(Self(poll))
+    }
+
+    /// Whether one was woken within `timeout`.
+    fn wait(&self, timeout: Duration) -> bool {
+        let mut events = [std::mem::MaybeUninit::uninit(); 16];
+        let woken = epoll::wait(self.0.as_fd(), &mut events, timeout.try_into().ok().as_ref());
+        woken.is_ok_and(|(woken, _)| !woken.is_empty())
+    }
+}
+
+/// Without `CAP_SYS_NICE` we run as we are.
+pub fn raise_priority() {
+    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS);
+}
+
+/// Reads side-band records as they come, so that files are opened early, until the session is over.
+pub fn follow_side_band(shared: &Shared, wakeups: &Wakeups) {
+    raise_priority();
+    let mut more = false;
+    while !shared.finished.load(Ordering::Acquire) {
+        if more || wakeups.wait(WATCH_INTERVAL) {
+            more = lock(&shared.tracker).advance(now());
+            std::thread::sleep(SIDE_BAND_PAUSE);
+        }
+        shared.opener.watch();
+    }
+}
+
+pub struct Drain {
+    shard: usize,
+    ring: SampleRing,
+    wakeups: Wakeups,
+    /// Side-band events that are later than the samples delivered so far.
+    upcoming: VecDeque<Event<'static>>,
+    slices: Vec<StackSlice>,
+}
+
+impl Drain {
+    pub fn new(shard: usize, ring: SampleRing, wakeups: Wakeups) -> Self {
+        Self { shard, ring, wakeups, upcoming: VecDeque::new(), slices: Vec::new() }
+    }
+
+    /// Runs until sampling has stopped and the ring is empty. No event waits much longer than `latency`.
+    pub fn run<S: Sink>(mut self, shared: &Shared, backlog: &Backlog<S>, latency: Duration) {
+        raise_priority();
+        loop {
+            let last = shared.stopped.load(Ordering::Acquire);
+            let behind = self.deliver(if last { u64::MAX } else { now() }, shared, backlog);
+            if last {
+                return backlog.close();
+            }
+            if !behind {
+                self.wakeups.wait(latency);
+            }
+        }
+    }
+
+    /// Delivers the events up to `horizon` in time order. Returns whether that took so long that much more is due.
+    fn deliver<S: Sink>(&mut self, horizon: u64, shared: &Shared, backlog: &Backlog<S>) -> bool {
+        {
+            // Whatever a sample from before the horizon depends on was reported before it, and so is there now.
+            let mut tracker = lock(&shared.tracker);
+            tracker.advance(horizon);
+            tracker.collect(self.shard, &mut self.upcoming);
+        }
+        let mut batch = backlog.batch(&mut self.slices);
+        let mut catch_up = |batch: &mut Batch<'_, S>, time| {
+            while let Some(event) = self.upcoming.pop_front_if(|event| event.time <= time) {
+                batch.other(event);
+            }
+        };
+        let mut later = false;
+        loop {
+            match self.ring.peek() {
+                Next::Empty => break catch_up(&mut batch, horizon),
+                Next::Busy => break later = true,
+                Next::Record(bytes) => match Record::parse(bytes) {
+                    Some(record) if record.header.time > horizon => {
+                        later = true;
+                        break catch_up(&mut batch, horizon);
+                    }
+                    Some(record) => {
+                        catch_up(&mut batch, record.header.time);
+                        batch.sample(record);
+                    }
+                    None => drop(backlog.dropped.fetch_add(1, Ordering::Relaxed)),
+                },
+            }
+            self.ring.release();
+        }
+        if batch.overflowed {
+            shared.resync.everything();
+        }
+        later && self.ring.is_pressed()
+    }
+}

@@ -1,0 +1,44 @@
+//! What can keep live sampling from starting.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::event::Pid;
+
+#[derive(Debug, thiserror::Error)]
+pub enum LiveError {
+    #[error("there is no process {0}")]
+    NoSuchProcess(Pid),
+    #[error("there is no thread {0}")]
+    NoSuchThread(Pid),
+    #[error("{tid} is a thread of process {pid}")]
+    NotAProcess { tid: Pid, pid: Pid },
+    #[error("thread {tid} belongs to process {pid}, which is not among the targets")]
+    ForeignThread { tid: Pid, pid: Pid },
+    #[error("cannot use the cgroup {}: {reason}", path.display())]
+    Cgroup { path: PathBuf, reason: String },
+    #[error("sampling needs privileges that this process lacks ({0})")]
+    Privileges(String),
+    #[error("Linux {0} with CONFIG_HARDENED_USERCOPY can lock up when BPF reads user memory from an interrupt")]
+    CanLockUp(String),
+    #[error("{asked} Hz is out of range: this host allows 1 to {limit} Hz")]
+    Frequency { asked: u64, limit: u64 },
+    #[error("a ring of {ring} bytes cannot hold stacks of {stack} bytes")]
+    RingTooSmall { ring: u32, stack: u32 },
+    #[error("/proc does not show this process's own pid namespace")]
+    ForeignProc,
+    #[error("cannot read the kernel's BTF: {0}")]
+    Btf(String),
+    #[error("cannot load the BPF program: {0}")]
+    Load(String),
+    #[error("{call} failed: {error}")]
+    System { call: &'static str, error: io::Error },
+}
+
+/// Names the system call that an error came from.
+pub(super) fn failed<E: Into<io::Error>>(call: &'static str) -> impl FnOnce(E) -> LiveError {
+    move |error| match error.into() {
+        error if error.kind() == io::ErrorKind::PermissionDenied => LiveError::Privileges(format!("{call}: {error}")),
+        error => LiveError::System { call, error },
+    }
+}

@@ -1,0 +1,203 @@
+//! Finds the very file that a process mapped, whatever is at its path now and whichever mounts it sees.
+
+use std::fs::{File, Metadata};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant, SystemTime};
+
+use foldhash::HashMap;
+use rustix::fs::{AtFlags, MemfdFlags, Mode, OFlags, ResolveFlags, StatxFlags};
+
+use super::{lock, now, procfs};
+use crate::address::RunAddress;
+use crate::event::{FileStamp, Inode, MappedFile, OpenFailure, OpenFile, Pid};
+
+/// How long a file that nobody maps stays open, for the next short process that runs it.
+const LINGER: Duration = Duration::from_secs(30);
+/// How many files linger at most.
+const MAX_RECENT: usize = 2048;
+const MAX_VDSO: u64 = 1 << 20;
+
+/// Where and when a file was seen mapped.
+pub struct Wanted {
+    pub range: (RunAddress, RunAddress),
+    pub tid: Pid,
+    pub parent: Option<Pid>,
+    pub time: u64,
+}
+
+type Outcome = Result<Arc<OpenFile>, OpenFailure>;
+
+#[derive(Default)]
+pub struct Locator {
+    /// Never locked during I/O.
+    known: Mutex<Known>,
+    /// For 64-bit and for 32-bit processes.
+    vdsos: [OnceLock<Arc<OpenFile>>; 2],
+}
+
+#[derive(Default)]
+struct Known {
+    /// An open file's inode cannot be reused, so the kernel's report of it is enough to know it again.
+    recent: HashMap<(Inode, PathBuf), (Arc<OpenFile>, Instant)>,
+    open: HashMap<FileStamp, Weak<OpenFile>>,
+    /// By mount id and inode number.
+    roots: HashMap<(u64, u64), Weak<OwnedFd>>,
+}
+
+fn failure(error: impl Into<io::Error>) -> OpenFailure {
+    match error.into().kind() {
+        io::ErrorKind::NotFound => OpenFailure::Gone,
+        kind => OpenFailure::Io(kind),
+    }
+}
+
+/// Opens a path without opening the file itself, which a device or a FIFO would notice.
+fn handle(path: &str) -> Result<File, OpenFailure> {
+    Ok(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(failure)?.into())
+}
+
+fn same_device(metadata: &Metadata, inode: Inode) -> bool {
+    metadata.dev() == rustix::fs::makedev(inode.major, inode.minor)
+}
+
+impl Locator {
+    pub fn open(&self, mapped: &MappedFile, wanted: &Wanted) -> Outcome {
+        let Some(inode) = mapped.inode else { return self.vdso(wanted) };
+        let key = (inode, mapped.path.clone());
+        let recent = lock(&self.known).recent.get(&key).map(|(file, _)| file.clone());
+        let unchanged = recent.filter(|open| open.file.metadata().is_ok_and(|now| FileStamp::from(&now) == open.stamp));
+        let file = unchanged.map_or_else(|| self.search(&mapped.path, inode, wanted), Ok)?;
+        let mut known = lock(&self.known);
+        if known.recent.len() < MAX_RECENT || known.recent.contains_key(&key) {
+            let replaced = known.recent.insert(key, (file.clone(), Instant::now()));
+            drop(known);
+            drop(replaced);
+        }
+        Ok(file)
+    }
+
+    fn search(&self, path: &Path, inode: Inode, wanted: &Wanted) -> Outcome {
+        let tid = wanted.tid;
+        let through_mapping = |range| self.through_mapping(path, inode, tid, range);
+        // The process may have ended. Its parent most likely sees the same files.
+        let mut views = [Some(tid), wanted.parent, Some(std::process::id())].into_iter().flatten();
+        through_mapping(wanted.range).or_else(|failure| {
+            let by_path = views.find_map(|viewer| self.through_root(path, inode, viewer, wanted.time).ok());
+            // The mapping may have been split since it was reported.
+            let is_part = |region: &procfs::Region| Inode { generation: inode.generation, ..region.inode } == inode;
+            let by_part = || procfs::regions(tid).into_iter().find(is_part).and_then(|part| through_mapping((part.start, part.end)).ok());
+            by_path.or_else(by_part).ok_or(failure)
+        })
+    }
+
+    fn through_mapping(&self, path: &Path, inode: Inode, tid: Pid, (start, end): (RunAddress, RunAddress)) -> Outcome {
+        let link = format!("/proc/{tid}/map_files/{:x}-{:x}", start.0, end.0);
+        let found = handle(&link)?;
+        let metadata = found.metadata().map_err(failure)?;
+        // Something else may be mapped there by now. Overlayfs can give `stat` other numbers than it gave the report.
+        let same_path = || std::fs::read_link(&link).is_ok_and(|now| procfs::mapped_path(now.as_os_str().as_bytes()) == path);
+        if metadata.ino() != inode.number && (same_device(&metadata, inode) || !same_path()) {
+            return Err(OpenFailure::Gone);
+        }
+        self.keep(&found, &metadata, inode, tid)
+    }
+
+    fn through_root(&self, path: &Path, inode: Inode, viewer: Pid, mapped_at: u64) -> Outcome {
+        let root = handle(&format!("/proc/{viewer}/root"))?;
+        let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
+        let found: File =
+            rustix::fs::openat2(&root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined).map_err(failure)?.into();
+        let metadata = found.metadata().map_err(failure)?;
+        let has_devices_of_its_own = || {
+            let kind = rustix::fs::fstatfs(&found).map(|system| system.f_type as u32);
+            kind.is_ok_and(|kind| [libc::OVERLAYFS_SUPER_MAGIC as u32, libc::BTRFS_SUPER_MAGIC as u32].contains(&kind))
+        };
+        let age = metadata.modified().ok().and_then(|modified| SystemTime::now().duration_since(modified).ok());
+        let rewritten = age.is_some_and(|age| age < Duration::from_nanos(now().saturating_sub(mapped_at)));
+        if metadata.ino() != inode.number || rewritten || !(same_device(&metadata, inode) || has_devices_of_its_own()) {
+            return Err(OpenFailure::Gone);
+        }
+        self.keep(&found, &metadata, inode, viewer)
+    }
+
+    /// Opens for reading what `handle` refers to, unless it is open already.
+    fn keep(&self, handle: &File, metadata: &Metadata, inode: Inode, viewer: Pid) -> Outcome {
+        if !metadata.is_file() {
+            return Err(OpenFailure::NotRegular);
+        }
+        let stamp = FileStamp::from(metadata);
+        let shared = lock(&self.known).open.get(&stamp).and_then(Weak::upgrade);
+        let file = match shared {
+            Some(file) => file,
+            None => {
+                // Without blocking, or the holder of a lease on the file could keep us waiting.
+                let (path, flags) = (format!("/proc/self/fd/{}", handle.as_raw_fd()), OFlags::NONBLOCK | OFlags::CLOEXEC);
+                let file = rustix::fs::open(path, flags, Mode::empty()).map_err(failure)?.into();
+                let file = Arc::new(OpenFile { file, stamp, root: self.foreign_root(viewer) });
+                lock(&self.known).open.insert(stamp, Arc::downgrade(&file));
+                file
+            }
+        };
+        let reused = inode.generation != 0
+            && same_device(metadata, inode)
+            && generation(&file.file).is_some_and(|generation| u64::from(generation) != inode.generation);
+        if reused { Err(OpenFailure::Gone) } else { Ok(file) }
+    }
+
+    fn foreign_root(&self, viewer: Pid) -> Option<Arc<OwnedFd>> {
+        let identity = |root: &File| {
+            let status = rustix::fs::statx(root, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::INO).ok()?;
+            Some((status.stx_mnt_id, status.stx_ino))
+        };
+        let root = handle(&format!("/proc/{viewer}/root")).ok()?;
+        let key = identity(&root).filter(|&theirs| Some(theirs) != handle("/").ok().as_ref().and_then(identity))?;
+        let mut known = lock(&self.known);
+        let root = known.roots.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(root.into()));
+        known.roots.insert(key, Arc::downgrade(&root));
+        Some(root)
+    }
+
+    /// Every 64-bit process has the same vDSO as we do, so that one is read from our own memory.
+    fn vdso(&self, wanted: &Wanted) -> Outcome {
+        let is_32_bit = wanted.range.1.0 <= 1 << 32;
+        let slot = &self.vdsos[usize::from(is_32_bit)];
+        if let Some(file) = slot.get() {
+            return Ok(file.clone());
+        }
+        let owner = if is_32_bit { wanted.tid } else { std::process::id() };
+        let region = procfs::regions(owner).into_iter().find(|region| region.path == Path::new("[vdso]")).ok_or(OpenFailure::Gone)?;
+        let copy = || -> io::Result<OpenFile> {
+            let mut image = vec![0; region.end.0.saturating_sub(region.start.0).min(MAX_VDSO) as usize];
+            File::open(format!("/proc/{owner}/mem"))?.read_exact_at(&mut image, region.start.0)?;
+            let mut file = File::from(rustix::fs::memfd_create("vdso", MemfdFlags::CLOEXEC)?);
+            file.write_all(&image)?;
+            Ok(OpenFile { stamp: FileStamp::from(&file.metadata()?), file, root: None })
+        };
+        let file = Arc::new(copy().map_err(failure)?);
+        Ok(slot.get_or_init(|| file).clone())
+    }
+
+    /// Lets go of the files that have not been mapped anew for a while. Mappings keep their own.
+    pub fn release_unused(&self) {
+        let mut known = lock(&self.known);
+        let released: Vec<_> = known.recent.extract_if(|_, (_, used)| used.elapsed() > LINGER).collect();
+        known.open.retain(|_, file| file.strong_count() > 0);
+        known.roots.retain(|_, root| root.strong_count() > 0);
+        // Closing a file can wait for its file system.
+        drop(known);
+        drop(released);
+    }
+}
+
+/// The number that tells apart files that had one inode number in turn, where the file system keeps it.
+fn generation(file: &File) -> Option<u32> {
+    let mut generation: libc::c_long = 0;
+    // SAFETY: the request writes at most a `long`.
+    let status = unsafe { libc::ioctl(file.as_raw_fd(), libc::FS_IOC_GETVERSION as _, &mut generation) };
+    (status == 0).then_some(generation as u32)
+}

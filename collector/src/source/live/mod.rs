@@ -1,0 +1,247 @@
+//! Events from the running kernel: samples from BPF, and maps from perf's side-band records and `/proc`.
+//!
+//! CPUs are grouped in shards. Each has a ring, a thread that drains it, a thread for what must wait for a file,
+//! and a sink of its own, which gets the shard's samples and all other events.
+
+mod backlog;
+mod btf;
+mod drain;
+mod error;
+pub mod host;
+mod locate;
+mod opener;
+pub mod options;
+mod perf;
+mod procfs;
+mod program;
+mod record;
+mod resync;
+mod sample_ring;
+mod side_band;
+mod target;
+mod tracker;
+pub mod wire;
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use backlog::Backlog;
+use drain::{Drain, Wakeups};
+pub use error::LiveError;
+use error::failed;
+use opener::Opener;
+pub use options::Options;
+use perf::{PerfEvent, SideBandRing};
+use program::Programs;
+pub use resync::Resync;
+use sample_ring::SampleRing;
+use target::Cgroup;
+pub use target::{Target, TargetSet};
+use tracker::{Interest, Tracker};
+
+use crate::event::{Pid, Sink};
+
+/// The clock of all live events.
+pub fn now() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// A panic on one thread is reported when it is joined, and need not spread to the others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+struct Shared {
+    tracker: Mutex<Tracker>,
+    opener: Arc<Opener>,
+    resync: Resync,
+    resyncs: AtomicU64,
+    /// No more samples will come.
+    stopped: AtomicBool,
+    /// All events have been delivered.
+    finished: AtomicBool,
+}
+
+/// What became of the samples before they reached a sink.
+#[derive(Clone, Debug, Default)]
+pub struct Counts {
+    pub taken: u64,
+    pub lost: BTreeMap<&'static str, u64>,
+    /// How often `/proc` was read to make up for missing side-band records.
+    pub resyncs: u64,
+}
+
+/// Loaded and attached, but not yet sampling.
+pub struct Sampler {
+    programs: Programs,
+    clocks: Vec<PerfEvent>,
+    targets: Arc<TargetSet>,
+    shared: Arc<Shared>,
+    latency: Duration,
+    drains: Vec<Drain>,
+    side_band: Wakeups,
+    requests: Receiver<resync::Request>,
+    /// An eventfd that wakes every thread.
+    alarm: OwnedFd,
+}
+
+impl Sampler {
+    pub fn attach(options: &Options) -> Result<Self, LiveError> {
+        options.check()?;
+        let target = &options.target;
+        let cgroup = if let Target::Cgroup(path) = target { Some(Cgroup::open(path)?) } else { None };
+        let cpus = aya::util::online_cpus().map_err(|(_, error)| failed("reading the online CPUs")(error))?;
+        let sizes = options.sizes(cpus.last().map_or(1, |last| last + 1))?;
+        log::debug!("{sizes:?}");
+        let config = wire::Config {
+            filter: target.filter(),
+            pid_namespace: host::pid_namespace()?.unwrap_or(0),
+            max_stack: sizes.max_stack,
+            ring_size: sizes.ring,
+            shards: sizes.shards,
+            cpus_per_shard: sizes.cpus_per_shard,
+            offsets: btf::kernel_offsets()?,
+        };
+        let programs = Programs::load(&config, target.follows_forks())?;
+        let alarm = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).map_err(failed("eventfd"))?;
+        let drain = |shard| {
+            let map = programs.ring(shard)?;
+            let ring = SampleRing::map(map, sizes.ring as usize, sizes.largest_record)?;
+            Ok(Drain::new(shard as usize, ring, Wakeups::of([map, alarm.as_fd()])?))
+        };
+        let drains = (0..sizes.shards).map(drain).collect::<Result<Vec<_>, LiveError>>()?;
+
+        // Records flow before `/proc` is read, so that no change falls between the two.
+        let rings = cpus.iter().map(|&cpu| SideBandRing::open(cpu, cgroup.as_ref())).collect::<Result<Vec<_>, _>>()?;
+        let clock = |ring: &SideBandRing| PerfEvent::clock(options.period(), ring.cpu, cgroup.as_ref(), programs.sampler()?, ring);
+        let clocks = rings.iter().map(clock).collect::<Result<Vec<_>, _>>()?;
+        let side_band = Wakeups::of(rings.iter().map(AsFd::as_fd).chain([alarm.as_fd()]))?;
+        let interest = match target {
+            Target::Cgroup(_) | Target::All => Interest::Everyone,
+            _ if target.follows_forks() => Interest::AdoptedAndChildren,
+            _ => Interest::Adopted,
+        };
+        let (opener, (resync, requests)) = (Arc::<Opener>::default(), Resync::new());
+        let shared = Arc::new(Shared {
+            tracker: Mutex::new(Tracker::new(rings, interest, opener.clone(), resync.clone(), drains.len())),
+            opener,
+            resync,
+            resyncs: AtomicU64::new(0),
+            stopped: AtomicBool::new(false),
+            finished: AtomicBool::new(false),
+        });
+        let targets = Arc::new(TargetSet::map(programs.targets()?)?);
+        for pid in target.mark(&targets, cgroup.as_ref())? {
+            resync::read(&shared, pid);
+        }
+        Ok(Self { programs, clocks, targets, shared, latency: options.latency, drains, side_band, requests, alarm })
+    }
+
+    /// Starts sampling, with a sink for each shard.
+    ///
+    /// `launch` may start a command that has admitted itself to the target set, and return its pid.
+    pub fn start<S: Sink + Send + 'static, E: From<LiveError>>(
+        self,
+        mut sink: impl FnMut(Resync) -> S,
+        launch: impl FnOnce(Arc<TargetSet>) -> Result<Option<Pid>, E>,
+    ) -> Result<Session<S>, E> {
+        let Self { programs, clocks, targets, shared, latency, drains, side_band, requests, alarm } = self;
+        let mut session = Session { programs, clocks, shared: shared.clone(), alarm, shards: Vec::new(), threads: Vec::new() };
+        // Until we know the command's pid, its records must stay in the rings.
+        let mut tracker = lock(&shared.tracker);
+        let started = (|| {
+            for drain in drains {
+                let backlog = Arc::new(Backlog::new(sink(shared.resync.clone())));
+                session.shards.push(backlog.clone());
+                let waiting = backlog.clone();
+                session.threads.push(session.spawn("unwind", move |_| {
+                    drain::raise_priority();
+                    waiting.work_off()
+                })?);
+                session.threads.push(session.spawn("drain", move |shared| drain.run(shared, &backlog, latency))?);
+            }
+            session.spawn("side-band", move |shared| drain::follow_side_band(shared, &side_band))?;
+            // Never joined: a process can keep a reader of its `/proc` files waiting.
+            session.spawn("resync", move |shared| resync::serve(shared, &requests))?;
+            session.clocks.iter().try_for_each(PerfEvent::enable)?;
+            launch(targets)
+        })();
+        if let Ok(Some(pid)) = started {
+            tracker.adopt(pid);
+        }
+        drop(tracker);
+        log::info!("sampling started");
+        started.map(|_| session)
+    }
+}
+
+/// Sampling in progress. Dropping it stops it.
+pub struct Session<S: Sink> {
+    programs: Programs,
+    clocks: Vec<PerfEvent>,
+    shared: Arc<Shared>,
+    alarm: OwnedFd,
+    shards: Vec<Arc<Backlog<S>>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl<S: Sink> Session<S> {
+    fn spawn(&self, name: &str, work: impl FnOnce(&Shared) + Send + 'static) -> Result<JoinHandle<()>, LiveError> {
+        let shared = self.shared.clone();
+        std::thread::Builder::new().name(name.into()).spawn(move || work(&shared)).map_err(failed("starting a thread"))
+    }
+
+    /// So far. Also passes on what the BPF programs have logged.
+    pub fn counts(&mut self) -> Result<Counts, LiveError> {
+        self.programs.forward_messages();
+        let counters = self.programs.counters()?;
+        let dropped = self.shards.iter().map(|shard| shard.dropped.load(Ordering::Relaxed)).sum();
+        let lost = [("ring-full", counters.ring_full), ("reentered", counters.reentered), ("backlog-full", dropped)];
+        let lost = lost.into_iter().filter(|&(_, count)| count != 0).collect();
+        Ok(Counts { taken: counters.taken, lost, resyncs: self.shared.resyncs.load(Ordering::Relaxed) })
+    }
+
+    /// Each shard's sink in turn. While one is held, its events queue up.
+    pub fn sinks(&self) -> impl Iterator<Item = MutexGuard<'_, S>> {
+        self.shards.iter().map(|shard| lock(&shard.sink))
+    }
+
+    /// Stops sampling, and returns once every sample has reached its sink or been counted as lost.
+    pub fn stop(&mut self) -> Result<Counts, LiveError> {
+        let disabled = self.clocks.iter().try_for_each(PerfEvent::disable);
+        self.shared.stopped.store(true, Ordering::Release);
+        self.shared.resync.stop();
+        let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
+        // Each shard's drain was started after its other thread, and ends before it.
+        let mut panicked = false;
+        while let Some(thread) = self.threads.pop() {
+            panicked |= thread.join().is_err();
+            if let Some(shard) = self.shards.get(self.threads.len() / 2) {
+                shard.close();
+            }
+        }
+        self.shared.finished.store(true, Ordering::Release);
+        let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
+        self.shared.opener.close();
+        if panicked {
+            return Err(failed("unwinding")(std::io::Error::other("a thread panicked")));
+        }
+        disabled?;
+        self.counts()
+    }
+}
+
+impl<S: Sink> Drop for Session<S> {
+    fn drop(&mut self) {
+        if !self.shared.finished.load(Ordering::Acquire) {
+            self.shards.iter().skip(self.threads.len() / 2).for_each(|shard| shard.close());
+            let _ = self.stop();
+        }
+    }
+}

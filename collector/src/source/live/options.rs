@@ -1,0 +1,100 @@
+//! How to sample, and the sizes that follow from it.
+
+use std::time::Duration;
+
+use super::target::Target;
+use super::wire::{Header, MAX_KERNEL_FRAMES, MAX_RANGES, MAX_SHARDS, RECORD_SLACK};
+use super::{LiveError, host};
+
+pub const DEFAULT_MAX_STACK: u32 = 2 << 20;
+pub const MAX_STACK_RANGE: std::ops::RangeInclusive<u32> = 1 << 10..=64 << 20;
+pub const RING_SIZE_RANGE: std::ops::RangeInclusive<u32> = 64 << 10..=1 << 30;
+
+/// One thread unwinds for this many CPUs.
+const CPUS_PER_SHARD: u32 = 16;
+/// A ring has this much room for each sample that it gets in a second: 50 ms of stacks of 16 KiB.
+const RING_BYTES_PER_HERTZ: u64 = 800;
+const LARGEST_DEFAULT_RING: u64 = 64 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub target: Target,
+    /// Samples a second, on each busy CPU.
+    pub frequency: u64,
+    pub max_stack: u32,
+    /// Of each shard's ring. By default it follows from the frequency and the CPUs.
+    pub ring_size: Option<u32>,
+    /// By default it follows from the CPUs.
+    pub shards: Option<u32>,
+    /// How long an event may sit in a ring that is not filling up.
+    pub latency: Duration,
+    /// Sample even on a kernel that is known to lock up.
+    pub allow_unsafe_kernel: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Sizes {
+    pub shards: u32,
+    pub cpus_per_shard: u32,
+    pub ring: u32,
+    pub max_stack: u32,
+    pub largest_record: usize,
+}
+
+impl Options {
+    pub fn new(target: Target, frequency: u64) -> Self {
+        let (max_stack, latency) = (DEFAULT_MAX_STACK, Duration::from_millis(100));
+        Self { target, frequency, max_stack, ring_size: None, shards: None, latency, allow_unsafe_kernel: false }
+    }
+
+    /// Nanoseconds of CPU time between samples.
+    pub fn period(&self) -> u64 {
+        1_000_000_000 / self.frequency.max(1)
+    }
+
+    /// All that can be found wrong without asking the kernel to sample.
+    pub fn check(&self) -> Result<(), LiveError> {
+        let limit = host::max_frequency();
+        if !(1..=limit).contains(&self.frequency) {
+            return Err(LiveError::Frequency { asked: self.frequency, limit });
+        }
+        self.sizes(1)?;
+        host::check_proc()?;
+        self.target.named_processes()?;
+        host::check_privileges()?;
+        if self.allow_unsafe_kernel { Ok(()) } else { host::check_lockup() }
+    }
+
+    pub(super) fn sizes(&self, cpus: u32) -> Result<Sizes, LiveError> {
+        let cpus_per_shard = cpus.div_ceil(self.shards.unwrap_or(cpus.div_ceil(CPUS_PER_SHARD)).clamp(1, MAX_SHARDS));
+        let max_stack = self.max_stack.next_multiple_of(8);
+        let by_rate = (self.frequency * u64::from(cpus_per_shard) * RING_BYTES_PER_HERTZ).min(LARGEST_DEFAULT_RING);
+        let ring = self.ring_size.unwrap_or((by_rate as u32).max(4 * max_stack));
+        let ring = ring.max(*RING_SIZE_RANGE.start()).next_power_of_two();
+        if max_stack > ring / 2 {
+            return Err(LiveError::RingTooSmall { ring, stack: max_stack });
+        }
+        let prefix = size_of::<Header>() + 8 * MAX_KERNEL_FRAMES;
+        let largest_record = prefix + MAX_RANGES * max_stack as usize + RECORD_SLACK as usize;
+        Ok(Sizes { shards: cpus.div_ceil(cpus_per_shard), cpus_per_shard, ring, max_stack, largest_record })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shards_and_rings_grow_with_the_cpus_and_the_rate() {
+        let sizing = |cpus, frequency| {
+            let sizes = Options::new(Target::All, frequency).sizes(cpus).unwrap();
+            (sizes.shards, sizes.cpus_per_shard, sizes.ring >> 20)
+        };
+        assert_eq!(sizing(2, 99), (1, 2, 8));
+        assert_eq!(sizing(2, 20_000), (1, 2, 32));
+        assert_eq!(sizing(20, 99), (2, 10, 8));
+        assert_eq!(sizing(64, 999), (4, 16, 16));
+        assert_eq!(sizing(256, 4_999), (16, 16, 64));
+        assert_eq!(sizing(1024, 99), (16, 64, 8));
+    }
+}

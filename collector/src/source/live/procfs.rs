@@ -1,0 +1,157 @@
+//! Reads processes from `/proc`. Any of them may be gone at any moment, and no name need be UTF-8.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::address::{FileOffset, RunAddress};
+use crate::event::{Inode, Pid};
+
+/// An executable mapping as the kernel reports it, before its file is opened.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Region {
+    pub start: RunAddress,
+    pub end: RunAddress,
+    pub pgoff: FileOffset,
+    pub inode: Inode,
+    pub path: PathBuf,
+}
+
+#[derive(Debug)]
+pub struct ProcessState {
+    pub name: Arc<str>,
+    pub threads: Vec<(Pid, Arc<str>)>,
+    /// A thread through which the address space can be seen: the main one's view is empty once it has exited.
+    pub witness: Pid,
+    /// The main program's first.
+    pub regions: Vec<Region>,
+}
+
+/// The kernel marks a path so whether or not that is also part of the file's name.
+pub fn mapped_path(path: &[u8]) -> PathBuf {
+    OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into()
+}
+
+fn numbered_entries(directory: String) -> impl Iterator<Item = Pid> {
+    fs::read_dir(directory).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+pub fn processes() -> impl Iterator<Item = Pid> {
+    numbered_entries("/proc".into())
+}
+
+pub fn process_of(tid: Pid) -> Option<Pid> {
+    let status = fs::read(format!("/proc/{tid}/status")).ok()?;
+    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+}
+
+pub fn parent_of(pid: Pid) -> Option<Pid> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
+}
+
+pub fn read_process(pid: Pid) -> Option<ProcessState> {
+    let name = |tid| -> Option<Arc<str>> {
+        let comm = fs::read(format!("/proc/{pid}/task/{tid}/comm")).ok()?;
+        Some(String::from_utf8_lossy(comm.strip_suffix(b"\n").unwrap_or(&comm)).into())
+    };
+    let threads: Vec<_> = numbered_entries(format!("/proc/{pid}/task")).filter_map(|tid| Some((tid, name(tid)?))).collect();
+    let mut views = threads.iter().take(8).map(|&(tid, _)| (tid, regions(tid)));
+    let (witness, mut regions) = views.find(|(_, regions)| !regions.is_empty()).unwrap_or((pid, Vec::new()));
+    if let Ok(program) = fs::read_link(format!("/proc/{witness}/exe")) {
+        let program = mapped_path(program.as_os_str().as_bytes());
+        regions.sort_by_key(|region| region.path != program);
+    }
+    Some(ProcessState { name: name(pid)?, threads, witness, regions })
+}
+
+pub fn regions(tid: Pid) -> Vec<Region> {
+    let Ok(maps) = fs::File::open(format!("/proc/{tid}/maps")) else { return Vec::new() };
+    BufReader::new(maps).split(b'\n').map_while(Result::ok).filter_map(|line| parse_region(&line)).collect()
+}
+
+/// Reads `START-END PERMISSIONS OFFSET MAJOR:MINOR INODE PATH`, if it is executable.
+fn parse_region(line: &[u8]) -> Option<Region> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut text = || std::str::from_utf8(fields.next()?).ok();
+    let hex = |digits| u64::from_str_radix(digits, 16).ok();
+    let (start, end) = text()?.split_once('-')?;
+    if !text()?.contains('x') {
+        return None;
+    }
+    let (pgoff, (major, minor), number) = (hex(text()?)?, text()?.split_once(':')?, text()?.parse().ok()?);
+    let path = fields.next().unwrap_or_default().trim_ascii_start();
+    Some(Region {
+        start: RunAddress(hex(start)?),
+        end: RunAddress(hex(end)?),
+        pgoff: FileOffset(pgoff),
+        inode: Inode { major: hex(major)? as u32, minor: hex(minor)? as u32, number, generation: 0 },
+        // Perf's name for it, so that both tell of one mapping alike.
+        path: if path.is_empty() { "//anon".into() } else { mapped_path(&unescape(path, b"\\012", b'\n')) },
+    })
+}
+
+fn unescape(text: &[u8], escape: &[u8], byte: u8) -> Vec<u8> {
+    let (mut plain, mut done) = (Vec::with_capacity(text.len()), 0);
+    for found in memchr::memmem::find_iter(text, escape) {
+        plain.extend_from_slice(&text[done..found]);
+        plain.push(byte);
+        done = found + escape.len();
+    }
+    plain.extend_from_slice(&text[done..]);
+    plain
+}
+
+pub fn cgroup2_mount() -> Option<PathBuf> {
+    let mounts = fs::read("/proc/self/mountinfo").ok()?;
+    let mount = mounts.split(|&byte| byte == b'\n').find(|line| memchr::memmem::find(line, b" - cgroup2 ").is_some())?;
+    Some(OsStr::from_bytes(&unescape(mount.split(|&byte| byte == b' ').nth(4)?, b"\\040", b' ')).into())
+}
+
+/// The processes in a cgroup and in all below it.
+pub fn cgroup_members(root: &Path) -> Vec<Pid> {
+    let (mut members, mut unread) = (Vec::new(), vec![root.to_owned()]);
+    while let Some(cgroup) = unread.pop() {
+        let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+        members.extend(listed.lines().filter_map(|pid| pid.parse::<Pid>().ok()));
+        let entries = fs::read_dir(&cgroup).into_iter().flatten().flatten();
+        unread.extend(entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()));
+    }
+    members
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn path_in(line: &[u8]) -> Vec<u8> {
+        parse_region(line).unwrap().path.into_os_string().into_encoded_bytes()
+    }
+
+    #[test]
+    fn a_line_of_maps_gives_its_range_offset_and_inode() {
+        let region = parse_region(b"7f10-7f2f r-xp 00026000 103:0a 1234      /usr/lib/libc.so.6").unwrap();
+        let inode = Inode { major: 0x103, minor: 10, number: 1234, generation: 0 };
+        let (start, end, pgoff) = (RunAddress(0x7f10), RunAddress(0x7f2f), FileOffset(0x26000));
+        assert_eq!(region, Region { start, end, pgoff, inode, path: "/usr/lib/libc.so.6".into() });
+        assert_eq!(parse_region(b"7f10-7f2f rw-p 00026000 fe:00 1234      /usr/lib/libc.so.6"), None);
+    }
+
+    #[test]
+    fn odd_paths_come_through_whole() {
+        assert_eq!(path_in(b"1-2 r-xp 0 0:1 5    /a b/c  d \xff "), b"/a b/c  d \xff ");
+        assert_eq!(path_in(b"1-2 r-xp 0 0:1 5    /a\\012b (deleted)"), b"/a\nb");
+        assert_eq!(path_in(b"1-2 rwxp 0 0:0 0 "), b"//anon");
+    }
+
+    #[test]
+    fn our_own_process_is_read_with_its_program_first() {
+        let state = read_process(std::process::id()).unwrap();
+        assert_eq!(state.regions[0].path, std::env::current_exe().unwrap());
+        assert!(state.regions.iter().any(|region| region.path == Path::new("[vdso]")));
+        assert_eq!(parent_of(std::process::id()), Some(std::os::unix::process::parent_id()));
+    }
+}

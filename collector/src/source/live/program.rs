@@ -1,0 +1,115 @@
+//! Loads the BPF programs, and gives access to their maps.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use aya::maps::{Map, MapData, PerCpuArray};
+use aya::programs::{PerfEvent, RawTracePoint};
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use aya_log::EbpfLogger;
+
+use super::LiveError;
+use super::wire::{Config, Counters};
+
+#[cfg(target_arch = "x86_64")]
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/sampler-x86_64.o");
+#[cfg(target_arch = "aarch64")]
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/sampler-aarch64.o");
+
+// SAFETY: it is plain data, as its `bytemuck::Pod` shows.
+unsafe impl aya::Pod for Config {}
+// SAFETY: it is plain data, as its `bytemuck::Pod` shows.
+unsafe impl aya::Pod for Counters {}
+
+pub struct Programs {
+    loaded: Ebpf,
+    counters: PerCpuArray<MapData, Counters>,
+    messages: Option<EbpfLogger<&'static dyn log::Log>>,
+}
+
+/// Keeps the end of the verifier's log, which says what it objects to.
+fn refused(error: impl std::error::Error + Send + Sync + 'static) -> LiveError {
+    let error = anyhow::Error::new(error);
+    let text = format!("{error:#}");
+    log::debug!("{text}");
+    let lines: Vec<_> = text.lines().collect();
+    let summary = lines[lines.len().saturating_sub(6)..].join("; ");
+    match error.root_cause().downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error) {
+        Some(libc::EPERM) => LiveError::Privileges(summary),
+        _ => LiveError::Load(summary),
+    }
+}
+
+fn missing(name: &str) -> LiveError {
+    LiveError::Load(format!("the object has no {name}"))
+}
+
+impl Programs {
+    pub fn load(config: &Config, follow_forks: bool) -> Result<Self, LiveError> {
+        let verbose = log::log_enabled!(log::Level::Debug);
+        // Zero lets the verifier drop the logging code.
+        let log_level = if verbose { u8::MAX } else { 0 };
+        let rings: Vec<_> = (0..config.shards).map(ring_name).collect();
+        let mut loader = EbpfLoader::new();
+        loader
+            .btf(None)
+            .verifier_log_level(if verbose { VerifierLogLevel::DEBUG } else { VerifierLogLevel::STATS })
+            .override_global("CONFIG", config, true)
+            .override_global("AYA_LOG_LEVEL", &log_level, true);
+        for ring in &rings {
+            loader.map_max_entries(ring, config.ring_size);
+        }
+        let mut loaded = loader.load(OBJECT).map_err(refused)?;
+
+        let sampler: &mut PerfEvent = program(&mut loaded, "on_sample")?.try_into().map_err(refused)?;
+        sampler.load().map_err(refused)?;
+        if follow_forks {
+            let follower: &mut RawTracePoint = program(&mut loaded, "on_fork")?.try_into().map_err(refused)?;
+            follower.load().map_err(refused)?;
+            follower.attach("sched_process_fork").map_err(refused)?;
+        }
+        let counters = loaded.take_map("COUNTERS").ok_or_else(|| missing("COUNTERS"))?.try_into().map_err(refused)?;
+        let messages = verbose.then(|| EbpfLogger::init(&mut loaded)).transpose().map_err(refused)?;
+        Ok(Self { loaded, counters, messages })
+    }
+
+    pub fn sampler(&self) -> Result<BorrowedFd<'_>, LiveError> {
+        Ok(self.loaded.program("on_sample").ok_or_else(|| missing("on_sample"))?.fd().map_err(refused)?.as_fd())
+    }
+
+    pub fn ring(&self, shard: u32) -> Result<BorrowedFd<'_>, LiveError> {
+        self.map(&ring_name(shard))
+    }
+
+    pub fn targets(&self) -> Result<BorrowedFd<'_>, LiveError> {
+        self.map("TARGETS")
+    }
+
+    fn map(&self, name: &str) -> Result<BorrowedFd<'_>, LiveError> {
+        match self.loaded.map(name) {
+            Some(Map::RingBuf(map) | Map::Array(map)) => Ok(map.fd().as_fd()),
+            _ => Err(missing(name)),
+        }
+    }
+
+    /// Summed over the CPUs.
+    pub fn counters(&self) -> Result<Counters, LiveError> {
+        let per_cpu = self.counters.get(&0, 0).map_err(refused)?;
+        let sum = |count: fn(&Counters) -> u64| per_cpu.iter().map(count).sum();
+        Ok(Counters { taken: sum(|c| c.taken), ring_full: sum(|c| c.ring_full), reentered: sum(|c| c.reentered) })
+    }
+
+    /// Passes what the programs have logged on to our own log.
+    pub fn forward_messages(&mut self) {
+        if let Some(messages) = &mut self.messages {
+            messages.flush();
+        }
+    }
+}
+
+fn ring_name(shard: u32) -> String {
+    format!("RING_{shard}")
+}
+
+fn program<'a>(loaded: &'a mut Ebpf, name: &str) -> Result<&'a mut aya::programs::Program, LiveError> {
+    loaded.program_mut(name).ok_or_else(|| missing(name))
+}

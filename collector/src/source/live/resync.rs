@@ -1,0 +1,105 @@
+//! Reads processes from `/proc` again when the side-band records were not enough, and notices those that are gone.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use super::side_band::News;
+use super::{Shared, lock, now, procfs};
+use crate::event::{EventKind, Pid};
+
+const MAX_REQUESTS: usize = 1024;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// A process that keeps prompting readings, as one with a corrupt stack does, gets them ever less often.
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+pub enum Request {
+    Process(Pid),
+    Everything,
+    Stop,
+}
+
+/// Asks for readings. It never waits: a request that finds the queue full will be made again.
+#[derive(Clone)]
+pub struct Resync(SyncSender<Request>);
+
+impl Resync {
+    pub(super) fn new() -> (Self, Receiver<Request>) {
+        let (sender, receiver) = sync_channel(MAX_REQUESTS);
+        (Self(sender), receiver)
+    }
+
+    /// For a process that ran code outside its known mappings: perf reports no `mremap`, nor a move into a cgroup.
+    pub fn process(&self, pid: Pid) {
+        let _ = self.0.try_send(Request::Process(pid));
+    }
+
+    /// Returns whether the request was taken.
+    pub(super) fn everything(&self) -> bool {
+        self.0.try_send(Request::Everything).is_ok()
+    }
+
+    pub(super) fn stop(&self) {
+        let _ = self.0.try_send(Request::Stop);
+    }
+}
+
+/// Adds a process's present state to the events.
+pub(super) fn read(shared: &Shared, pid: Pid) {
+    let began = now();
+    lock(&shared.tracker).adopt(pid);
+    if let Some(state) = procfs::read_process(pid) {
+        lock(&shared.tracker).inject(began, pid, News::State(state));
+    }
+}
+
+pub(super) fn serve(shared: &Shared, requests: &Receiver<Request>) {
+    let mut pauses: HashMap<Pid, (Instant, Duration)> = HashMap::default();
+    let mut next_sweep = Instant::now() + SWEEP_INTERVAL;
+    let (mut stale, mut next_full_reading) = (false, Instant::now());
+    while !shared.stopped.load(Ordering::Acquire) {
+        let due = if stale { next_sweep.min(next_full_reading) } else { next_sweep };
+        match requests.recv_timeout(due.saturating_duration_since(Instant::now())) {
+            Ok(Request::Process(pid)) => {
+                let (until, pause) = pauses.entry(pid).or_insert((Instant::now(), FIRST_PAUSE));
+                if Instant::now() >= *until {
+                    read(shared, pid);
+                    shared.resyncs.fetch_add(1, Ordering::Relaxed);
+                    (*until, *pause) = (Instant::now() + *pause, LONGEST_PAUSE.min(*pause * 2));
+                }
+            }
+            Ok(Request::Everything) => stale = true,
+            Ok(Request::Stop) | Err(RecvTimeoutError::Disconnected) => return,
+            Err(RecvTimeoutError::Timeout) => {}
+        }
+        if stale && Instant::now() >= next_full_reading {
+            let tracked = lock(&shared.tracker).tracked();
+            log::debug!("side-band records were lost; reading {} processes again", tracked.len());
+            shared.resyncs.fetch_add(1, Ordering::Relaxed);
+            tracked.into_iter().for_each(|pid| read(shared, pid));
+            (stale, next_full_reading) = (false, Instant::now() + FIRST_PAUSE);
+        }
+        if Instant::now() >= next_sweep {
+            sweep(shared);
+            pauses.retain(|_, (until, _)| until.elapsed() < LONGEST_PAUSE);
+            next_sweep = Instant::now() + SWEEP_INTERVAL;
+        }
+    }
+}
+
+/// Exits can be missed, and one thread's exit does not tell of its process's. So ask.
+fn sweep(shared: &Shared) {
+    let began = now();
+    let mut gone = lock(&shared.tracker).tracked();
+    gone.retain(|&pid| {
+        let pid = rustix::process::Pid::from_raw(pid as i32);
+        rustix::process::getpriority_process(pid) == Err(rustix::io::Errno::SRCH)
+    });
+    let mut tracker = lock(&shared.tracker);
+    gone.into_iter().for_each(|pid| tracker.inject(began, pid, News::Plain(EventKind::Gone)));
+    drop(tracker);
+    shared.opener.release_unused();
+}

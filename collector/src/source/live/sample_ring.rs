@@ -1,0 +1,95 @@
+//! Reads a BPF ring buffer in place.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::LiveError;
+use super::error::failed;
+
+const HEADER: usize = 8;
+const BUSY: u32 = 1 << 31;
+const DISCARDED: u32 = 1 << 30;
+
+/// aya's reader maps the data twice over, which doubles the resident size, and cannot leave a record for later.
+pub struct SampleRing {
+    /// The page with the consumer's position.
+    ours: MmapRaw,
+    /// The page with the producer's position, the data, and the start of the data again for a record that wraps.
+    theirs: MmapRaw,
+    page: usize,
+    size: usize,
+}
+
+pub enum Next<'a> {
+    Record(&'a [u8]),
+    /// The next record is still being written.
+    Busy,
+    Empty,
+}
+
+impl SampleRing {
+    pub fn map(map: BorrowedFd<'_>, size: usize, largest_record: usize) -> Result<Self, LiveError> {
+        let page = rustix::param::page_size();
+        let len = page + size + (largest_record + HEADER).next_multiple_of(page).min(size);
+        let ours = MmapOptions::new().len(page).map_raw(map.as_raw_fd());
+        let theirs = MmapOptions::new().offset(page as u64).len(len).map_raw_read_only(map.as_raw_fd());
+        let call = "mmap of the sample ring";
+        Ok(Self { ours: ours.map_err(failed(call))?, theirs: theirs.map_err(failed(call))?, page, size })
+    }
+
+    fn consumer(&self) -> &AtomicU64 {
+        // SAFETY: the page begins with this word, which the kernel only reads.
+        unsafe { AtomicU64::from_ptr(self.ours.as_mut_ptr().cast()) }
+    }
+
+    fn waiting(&self) -> u64 {
+        // Relaxed loads with fences, as only those are sure to work on read-only memory.
+        // SAFETY: the page begins with this word, which the kernel writes atomically.
+        let producer = unsafe { &*self.theirs.as_ptr().cast::<AtomicU64>() }.load(Ordering::Relaxed);
+        std::sync::atomic::fence(Ordering::Acquire);
+        producer.wrapping_sub(self.consumer().load(Ordering::Relaxed))
+    }
+
+    /// Whether more is waiting than the BPF program wakes a reader for.
+    pub fn is_pressed(&self) -> bool {
+        self.waiting() >= self.size as u64 / 8
+    }
+
+    /// The offset in `theirs` and the header of the oldest record.
+    fn oldest(&self) -> Option<(usize, u32)> {
+        if self.waiting() == 0 {
+            return None;
+        }
+        let offset = self.page + (self.consumer().load(Ordering::Relaxed) as usize & (self.size - 1));
+        // SAFETY: positions are multiples of 8, so this is a record's header, which the kernel writes atomically.
+        let header = unsafe { &*self.theirs.as_ptr().add(offset).cast::<AtomicU32>() }.load(Ordering::Relaxed);
+        std::sync::atomic::fence(Ordering::Acquire);
+        Some((offset + HEADER, header))
+    }
+
+    /// The oldest record, which stays in the ring until [`Self::release`].
+    pub fn peek(&mut self) -> Next<'_> {
+        loop {
+            match self.oldest() {
+                None => return Next::Empty,
+                Some((_, header)) if header & BUSY != 0 => return Next::Busy,
+                Some((_, header)) if header & DISCARDED != 0 => self.release(),
+                Some((offset, len)) => {
+                    let len = (len as usize).min(self.theirs.len() - offset);
+                    // SAFETY: the range is mapped, and committed: nothing writes to it before `release`.
+                    return Next::Record(unsafe { std::slice::from_raw_parts(self.theirs.as_ptr().add(offset), len) });
+                }
+            }
+        }
+    }
+
+    /// Gives back the room of the record that `peek` returned.
+    pub fn release(&mut self) {
+        if let Some((_, header)) = self.oldest() {
+            let len = (HEADER + (header & !(BUSY | DISCARDED)) as usize).next_multiple_of(8);
+            self.consumer().store(self.consumer().load(Ordering::Relaxed) + len as u64, Ordering::Release);
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Turns side-band records and readings of `/proc` into ordered events about the target, for every shard.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::opener::Opener;
+use super::perf::SideBandRing;
+use super::procfs::Region;
+use super::resync::Resync;
+use super::side_band::{self, News, Report};
+use crate::event::{Event, EventKind, Mapping, Pid, Snapshot};
+
+/// Events that may wait for one shard. Only a shard that is stuck gets near it.
+const MAX_INBOX: usize = 1 << 20;
+
+/// Whose records matter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Interest {
+    /// The processes that were adopted.
+    Adopted,
+    AdoptedAndChildren,
+    /// Whoever the perf events report on.
+    Everyone,
+}
+
+#[derive(Default)]
+struct Tracked {
+    parent: Option<Pid>,
+    /// When it last forked into being, began a program or mapped a file.
+    changed: u64,
+}
+
+/// Does no I/O, so the threads that drain the rings may use it.
+pub struct Tracker {
+    rings: Vec<SideBandRing>,
+    interest: Interest,
+    opener: Arc<Opener>,
+    tracked: HashMap<Pid, Tracked>,
+    records: Vec<u8>,
+    /// Reports from after the last horizon: an earlier one may still be in another CPU's ring.
+    early: Vec<Report>,
+    inboxes: Vec<VecDeque<Event<'static>>>,
+    /// Records were lost, so every process should be read anew.
+    stale: bool,
+    resync: Resync,
+}
+
+impl Tracker {
+    pub fn new(rings: Vec<SideBandRing>, interest: Interest, opener: Arc<Opener>, resync: Resync, shards: usize) -> Self {
+        let (tracked, inboxes) = (HashMap::default(), vec![VecDeque::new(); shards]);
+        Self { rings, interest, opener, tracked, records: Vec::new(), early: Vec::new(), inboxes, stale: false, resync }
+    }
+
+    pub fn adopt(&mut self, pid: Pid) {
+        self.tracked.entry(pid).or_default();
+    }
+
+    pub fn tracked(&self) -> Vec<Pid> {
+        self.tracked.keys().copied().collect()
+    }
+
+    /// Adds what was found out about a process from `time` on.
+    pub fn inject(&mut self, time: u64, pid: Pid, news: News) {
+        self.early.push(Report { time, cpu: 0, pid, tid: pid, news });
+    }
+
+    /// Hands every event up to `horizon`, which must be in the past, to the shards' inboxes.
+    /// Returns whether any later ones are waiting.
+    pub fn advance(&mut self, horizon: u64) -> bool {
+        for ring in &mut self.rings {
+            self.stale |= ring.take(&mut self.records);
+            self.early.extend(side_band::decode_all(&self.records, ring.cpu));
+        }
+        let mut reports = std::mem::take(&mut self.early);
+        reports.sort_by_key(|report| report.time);
+        let due = reports.partition_point(|report| report.time <= horizon);
+        for report in reports.drain(..due) {
+            let Report { time, cpu, pid, tid, .. } = report;
+            if let Some(kind) = self.digest(report) {
+                self.broadcast(Event { time, cpu, pid, tid, kind });
+            }
+        }
+        self.early = reports;
+        if self.stale {
+            self.stale = !self.resync.everything();
+        }
+        !self.early.is_empty()
+    }
+
+    pub fn collect(&mut self, shard: usize, events: &mut VecDeque<Event<'static>>) {
+        events.append(&mut self.inboxes[shard]);
+    }
+
+    fn broadcast(&mut self, event: Event<'static>) {
+        for inbox in &mut self.inboxes {
+            if inbox.len() < MAX_INBOX {
+                inbox.push_back(event.clone());
+            } else {
+                self.stale = true;
+            }
+        }
+    }
+
+    fn digest(&mut self, Report { time, pid, tid, news, .. }: Report) -> Option<EventKind<'static>> {
+        match news {
+            News::Plain(kind @ (EventKind::Lost { .. } | EventKind::Throttle { .. })) => {
+                self.stale |= matches!(kind, EventKind::Lost { .. });
+                return Some(kind);
+            }
+            // Outside our pid namespace, or already reaped.
+            _ if pid == 0 || pid == Pid::MAX => return None,
+            News::Plain(EventKind::Fork { parent_pid, .. }) if parent_pid != pid => {
+                if self.interest == Interest::Everyone
+                    || self.interest == Interest::AdoptedAndChildren && self.tracked.contains_key(&parent_pid)
+                    || parent_pid == std::process::id() && self.tracked.contains_key(&pid)
+                {
+                    self.tracked.insert(pid, Tracked { parent: Some(parent_pid), changed: time });
+                } else {
+                    return self.tracked.remove(&pid).map(|_| EventKind::Gone);
+                }
+            }
+            _ if self.interest == Interest::Everyone => self.adopt(pid),
+            _ => {}
+        }
+        let process = self.tracked.get_mut(&pid)?;
+        let parent = process.parent;
+        let open = |region: Region, tid| Mapping {
+            start: region.start,
+            end: region.end,
+            pgoff: region.pgoff,
+            file: self.opener.request(region, tid, parent, time),
+        };
+        match news {
+            // What has happened since must not be undone. If need be, the process is read again.
+            News::State(_) | News::Plain(EventKind::Gone) if process.changed > time => None,
+            News::State(state) => {
+                let mappings = state.regions.into_iter().map(|region| open(region, state.witness)).collect();
+                Some(EventKind::Snapshot(Arc::new(Snapshot { name: state.name, threads: state.threads, mappings })))
+            }
+            News::Mapped(region) => {
+                if region.inode.number != 0 {
+                    process.changed = time;
+                }
+                Some(EventKind::Map(open(region, tid)))
+            }
+            News::Plain(kind) => {
+                match kind {
+                    EventKind::Exec { .. } => process.changed = time,
+                    EventKind::Gone => drop(self.tracked.remove(&pid)),
+                    _ => {}
+                }
+                Some(kind)
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! What the BPF programs and userspace exchange. Both compile this file.
+//!
+//! A record in the ring is a [`Header`], the kernel's call chain, and the bytes of each of its ranges in turn.
+
+/// Plain data: no padding, and any bytes are a valid value.
+macro_rules! plain {
+    ($($item:item)*) => {$(
+        #[repr(C)]
+        #[derive(Clone, Copy)]
+        #[cfg_attr(not(target_arch = "bpf"), derive(bytemuck::Pod, bytemuck::Zeroable))]
+        $item
+    )*};
+}
+
+pub const MAX_SHARDS: u32 = 16;
+pub const MAX_RANGES: usize = 3;
+/// The default of `kernel.perf_event_max_stack`.
+pub const MAX_KERNEL_FRAMES: usize = 127;
+/// Words of `struct pt_regs` that are kept: all of x86_64's, and aarch64's as far as `syscallno`.
+pub const REGISTER_WORDS: usize = 36;
+/// Unused bytes at a record's end. The verifier allows only windows of a constant size into a reservation.
+pub const RECORD_SLACK: u32 = 1024;
+/// How much of a stack is kept when there is no room for all of it.
+pub const PRESSED_STACK: u32 = 8 << 10;
+
+/// The map `TARGETS` has a bit for each id up to `PID_MAX_LIMIT`, and then one more word.
+pub const TARGET_WORDS: u32 = (4 << 20) / 64;
+/// That word holds the pid of a launched command, which is not sampled before its `exec`.
+pub const LAUNCHED_WORD: u32 = TARGET_WORDS;
+
+/// Values of [`Config::filter`].
+pub mod filter {
+    pub const NONE: u32 = 0;
+    pub const PROCESSES: u32 = 1;
+    pub const THREADS: u32 = 2;
+}
+
+/// Values of [`Header::context`].
+pub mod context {
+    pub const USER: u16 = 0;
+    pub const KERNEL_ONLY: u16 = 1;
+    pub const IN_EXEC: u16 = 2;
+    pub const IN_EXIT: u16 = 3;
+}
+
+/// Values of [`Range::end`].
+pub mod range_end {
+    pub const TOP: u32 = 0;
+    pub const LIMIT: u32 = 1;
+    pub const UNKNOWN_EXTENT: u32 = 2;
+    pub const PRESSURE: u32 = 3;
+}
+
+plain! {
+    /// Set before loading, so that the verifier sees constants and drops the code that is not needed.
+    pub struct Config {
+        pub filter: u32,
+        /// The inode number of the profiler's pid namespace, or zero for the initial one.
+        pub pid_namespace: u32,
+        pub max_stack: u32,
+        pub ring_size: u32,
+        pub shards: u32,
+        pub cpus_per_shard: u32,
+        pub offsets: Offsets,
+    }
+
+    /// Where fields lie in the running kernel's structures.
+    pub struct Offsets {
+        pub task_flags: u32,
+        pub task_mm: u32,
+        pub task_pid: u32,
+        pub task_tgid: u32,
+        pub task_thread_pid: u32,
+        pub task_group_leader: u32,
+        pub task_thread_pointer: u32,
+        pub task_altstack_base: u32,
+        pub task_altstack_size: u32,
+        pub mm_start_stack: u32,
+        pub mm_end_code: u32,
+        pub vma_end: u32,
+        pub pid_level: u32,
+        pub pid_numbers: u32,
+        pub upid_size: u32,
+        pub upid_nr: u32,
+        pub upid_ns: u32,
+        pub pid_namespace_inum: u32,
+    }
+
+    pub struct Header {
+        pub time: u64,
+        pub period: u64,
+        pub pid: u32,
+        pub tid: u32,
+        pub cpu: u32,
+        /// Where in the record the last [`Hole`] lies, or zero.
+        pub last_hole: u32,
+        pub event: u16,
+        pub context: u16,
+        pub kernel_frames: u32,
+        /// Unused ones have no length.
+        pub ranges: [Range; MAX_RANGES],
+        pub registers: [u64; REGISTER_WORDS],
+    }
+
+    /// A part of the thread's memory. Its start and length are multiples of 8.
+    pub struct Range {
+        pub start: u64,
+        pub len: u32,
+        pub end: u32,
+    }
+
+    /// Stands at the start of the room for bytes that could not be read, so any number of holes cost nothing.
+    pub struct Hole {
+        pub len: u32,
+        /// Where in the record the hole before this one lies, or zero.
+        pub previous: u32,
+    }
+
+    /// One for each CPU.
+    pub struct Counters {
+        pub taken: u64,
+        pub ring_full: u64,
+        pub reentered: u64,
+    }
+}

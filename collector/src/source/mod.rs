@@ -1,0 +1,3 @@
+//! Where events come from. Each source yields them in time order.
+
+pub mod live;
