@@ -37,7 +37,7 @@ struct Job {
 #[inline(always)]
 pub unsafe fn ranges(record: *mut bpf_dynptr, scratch: &mut Scratch) {
     let cursor = &mut scratch.cursor;
-    (cursor.address, cursor.end, cursor.next_range) = (0, 0, 0);
+    (cursor.end, cursor.next_range) = (0, 0);
     let mut job = Job { record, scratch };
     // SAFETY: `step` has the signature that the helper calls, and `job` outlives the loop.
     unsafe { bpf_loop(MAX_STEPS, step as *mut c_void, (&raw mut job).cast(), 0) };
@@ -99,7 +99,7 @@ fn read<const WINDOW: u32>(record: *mut bpf_dynptr, cursor: &Cursor, len: u32) -
 /// Hides what the compiler knows of a value, so that it keeps a bound that the verifier needs to see.
 #[inline(always)]
 fn opaque(mut value: u64) -> u64 {
-    // SAFETY: no instruction is emitted.
-    unsafe { core::arch::asm!("/* {} */", inout(reg) value, options(nomem, nostack)) };
+    // SAFETY: the instruction does nothing.
+    unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
     value
 }

@@ -119,7 +119,8 @@ fn deliver(program: &impl EbpfContext, scratch: &mut Scratch) -> bool {
     let size = record_size(header);
     // The reader is woken once for each eighth of the ring, and otherwise comes by itself.
     let batch = !(ring_size / 8).wrapping_sub(1);
-    let wake = if (queued ^ (queued + u64::from(size) + 8)) & batch != 0 { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+    let wake =
+        if (queued ^ (queued + u64::from(size) + 8)) & batch != 0 { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
     scratch.cursor.wake = wake;
 
     let mut record = MaybeUninit::<bpf_dynptr>::uninit();
@@ -167,6 +168,6 @@ fn shorten(header: &mut Header) {
 /// Keeps the compiler from moving memory accesses across this point. BPF has no fence instruction.
 #[inline(always)]
 fn barrier() {
-    // SAFETY: no instruction is emitted.
-    unsafe { core::arch::asm!("", options(nostack)) }
+    // SAFETY: the instruction does nothing. Without one, the line table is not valid.
+    unsafe { core::arch::asm!("goto +0", options(nostack)) }
 }

@@ -88,8 +88,9 @@ fn distance_to_mapping_end(search: &mut Search, address: u64) -> Option<u64> {
     }
     let mut lent = &mut *search;
     // SAFETY: `note_end` has the signature that the helper calls, and `lent` outlives the call.
-    let status =
-        unsafe { bpf_find_vma(bpf_get_current_task_btf(), address, note_end as *mut c_void, (&raw mut lent).cast(), 0) };
+    let status = unsafe {
+        bpf_find_vma(bpf_get_current_task_btf(), address, note_end as *mut c_void, (&raw mut lent).cast(), 0)
+    };
     (status == 0).then(|| search.found.wrapping_sub(address))
 }
 

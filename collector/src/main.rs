@@ -1,1 +1,5 @@
-fn main() {}
+//! The `stackslice` command.
+
+fn main() -> std::process::ExitCode {
+    stackslice::run_command_line(std::env::args_os()).into()
+}

@@ -86,3 +86,56 @@ impl AddressSpace {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::address::FileOffset;
+
+    const SPAN: u64 = 64;
+
+    /// What each address stands for: a file and an offset.
+    type Model = Vec<Option<(String, u64)>>;
+
+    fn look(space: &AddressSpace) -> Model {
+        let at = |address| {
+            space.find(address).map(|found| (found.file.path.display().to_string(), found.offset_of(address).0))
+        };
+        (0..SPAN).map(|address| at(RunAddress(address))).collect()
+    }
+
+    #[test]
+    fn overlays_and_forks_agree_with_a_model_of_each_address() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut spaces: Vec<(AddressSpace, Model)> = vec![(AddressSpace::default(), vec![None; SPAN as usize])];
+            for step in 0..40 {
+                let chosen = random.usize(..spaces.len());
+                let (space, model) = &mut spaces[chosen];
+                if random.u8(..10) == 0 {
+                    let child = (space.fork(), model.clone());
+                    assert_ne!(child.0.epoch(), space.epoch());
+                    spaces.push(child);
+                    continue;
+                }
+                let (start, pgoff, path) = (random.u64(..SPAN), random.u64(..1000), format!("/lib{step}"));
+                let end = SPAN.min(start + random.u64(..24));
+                let file = Arc::new(MappedFile { path: path.clone().into(), ..MappedFile::default() });
+                let (epoch, overlays) =
+                    (space.epoch(), model[start as usize..end as usize].iter().any(Option::is_some));
+                space.insert(Mapping {
+                    start: RunAddress(start),
+                    end: RunAddress(end),
+                    pgoff: FileOffset(pgoff),
+                    file,
+                });
+                (start..end)
+                    .for_each(|address| model[address as usize] = Some((path.clone(), pgoff + address - start)));
+                assert_eq!(space.epoch() != epoch, overlays, "seed {seed}");
+                for (space, model) in &spaces {
+                    assert_eq!(&look(space), model, "seed {seed}, step {step}");
+                }
+            }
+        }
+    }
+}

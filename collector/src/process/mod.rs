@@ -1,5 +1,7 @@
 //! Who had what mapped when: processes, threads and address spaces. No I/O.
 
 mod address_space;
+mod table;
 
 pub use address_space::AddressSpace;
+pub use table::{Process, ProcessTable};

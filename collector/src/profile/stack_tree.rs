@@ -60,8 +60,8 @@ impl StackTree {
     }
 
     /// Every stack but the empty one, with its caller and innermost location. Callers come first.
-    pub fn nodes(&self) -> impl Iterator<Item = (StackId, StackId, LocationId)> {
-        (1..).zip(&self.nodes).map(|(id, &(caller, location))| (StackId(id), caller, location))
+    pub fn nodes(&self) -> impl DoubleEndedIterator<Item = (StackId, StackId, LocationId)> {
+        self.nodes.iter().enumerate().map(|(index, &(caller, location))| (StackId(index as u32 + 1), caller, location))
     }
 
     pub fn len(&self) -> usize {

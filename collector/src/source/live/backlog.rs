@@ -69,8 +69,9 @@ impl<S: Sink> Backlog<S> {
             drop(queue);
             let delivered = match &item {
                 Item::Other(event) => lock(&self.sink).accept(event, Waiting::Allowed).is_ok(),
-                Item::Sample(bytes) => Record::parse(bytes)
-                    .is_some_and(|record| lock(&self.sink).accept(&record.event(&mut slices), Waiting::Allowed).is_ok()),
+                Item::Sample(bytes) => Record::parse(bytes).is_some_and(|record| {
+                    lock(&self.sink).accept(&record.event(&mut slices), Waiting::Allowed).is_ok()
+                }),
             };
             if !delivered && matches!(item, Item::Sample(_)) {
                 self.dropped.fetch_add(1, Ordering::Relaxed);

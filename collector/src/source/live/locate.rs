@@ -90,7 +90,12 @@ impl Locator {
             let by_path = views.find_map(|viewer| self.through_root(path, inode, viewer, wanted.time).ok());
             // The mapping may have been split since it was reported.
             let is_part = |region: &procfs::Region| Inode { generation: inode.generation, ..region.inode } == inode;
-            let by_part = || procfs::regions(tid).into_iter().find(is_part).and_then(|part| through_mapping((part.start, part.end)).ok());
+            let by_part = || {
+                procfs::regions(tid)
+                    .into_iter()
+                    .find(is_part)
+                    .and_then(|part| through_mapping((part.start, part.end)).ok())
+            };
             by_path.or_else(by_part).ok_or(failure)
         })
     }
@@ -100,7 +105,8 @@ impl Locator {
         let found = handle(&link)?;
         let metadata = found.metadata().map_err(failure)?;
         // Something else may be mapped there by now. Overlayfs can give `stat` other numbers than it gave the report.
-        let same_path = || std::fs::read_link(&link).is_ok_and(|now| procfs::mapped_path(now.as_os_str().as_bytes()) == path);
+        let same_path =
+            || std::fs::read_link(&link).is_ok_and(|now| procfs::mapped_path(now.as_os_str().as_bytes()) == path);
         if metadata.ino() != inode.number && (same_device(&metadata, inode) || !same_path()) {
             return Err(OpenFailure::Gone);
         }
@@ -110,8 +116,9 @@ impl Locator {
     fn through_root(&self, path: &Path, inode: Inode, viewer: Pid, mapped_at: u64) -> Outcome {
         let root = handle(&format!("/proc/{viewer}/root"))?;
         let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-        let found: File =
-            rustix::fs::openat2(&root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined).map_err(failure)?.into();
+        let found: File = rustix::fs::openat2(&root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined)
+            .map_err(failure)?
+            .into();
         let metadata = found.metadata().map_err(failure)?;
         let has_devices_of_its_own = || {
             let kind = rustix::fs::fstatfs(&found).map(|system| system.f_type as u32);
@@ -136,7 +143,8 @@ impl Locator {
             Some(file) => file,
             None => {
                 // Without blocking, or the holder of a lease on the file could keep us waiting.
-                let (path, flags) = (format!("/proc/self/fd/{}", handle.as_raw_fd()), OFlags::NONBLOCK | OFlags::CLOEXEC);
+                let (path, flags) =
+                    (format!("/proc/self/fd/{}", handle.as_raw_fd()), OFlags::NONBLOCK | OFlags::CLOEXEC);
                 let file = rustix::fs::open(path, flags, Mode::empty()).map_err(failure)?.into();
                 let file = Arc::new(OpenFile { file, stamp, root: self.foreign_root(viewer) });
                 lock(&self.known).open.insert(stamp, Arc::downgrade(&file));
@@ -170,7 +178,10 @@ impl Locator {
             return Ok(file.clone());
         }
         let owner = if is_32_bit { wanted.tid } else { std::process::id() };
-        let region = procfs::regions(owner).into_iter().find(|region| region.path == Path::new("[vdso]")).ok_or(OpenFailure::Gone)?;
+        let region = procfs::regions(owner)
+            .into_iter()
+            .find(|region| region.path == Path::new("[vdso]"))
+            .ok_or(OpenFailure::Gone)?;
         let copy = || -> io::Result<OpenFile> {
             let mut image = vec![0; region.end.0.saturating_sub(region.start.0).min(MAX_VDSO) as usize];
             File::open(format!("/proc/{owner}/mem"))?.read_exact_at(&mut image, region.start.0)?;

@@ -4,7 +4,7 @@
 //! and a sink of its own, which gets the shard's samples and all other events.
 
 mod backlog;
-mod btf;
+pub mod btf;
 mod drain;
 mod error;
 pub mod host;
@@ -119,7 +119,9 @@ impl Sampler {
 
         // Records flow before `/proc` is read, so that no change falls between the two.
         let rings = cpus.iter().map(|&cpu| SideBandRing::open(cpu, cgroup.as_ref())).collect::<Result<Vec<_>, _>>()?;
-        let clock = |ring: &SideBandRing| PerfEvent::clock(options.period(), ring.cpu, cgroup.as_ref(), programs.sampler()?, ring);
+        let clock = |ring: &SideBandRing| {
+            PerfEvent::clock(options.period(), ring.cpu, cgroup.as_ref(), programs.sampler()?, ring)
+        };
         let clocks = rings.iter().map(clock).collect::<Result<Vec<_>, _>>()?;
         let side_band = Wakeups::of(rings.iter().map(AsFd::as_fd).chain([alarm.as_fd()]))?;
         let interest = match target {
@@ -152,7 +154,8 @@ impl Sampler {
         launch: impl FnOnce(Arc<TargetSet>) -> Result<Option<Pid>, E>,
     ) -> Result<Session<S>, E> {
         let Self { programs, clocks, targets, shared, latency, drains, side_band, requests, alarm } = self;
-        let mut session = Session { programs, clocks, shared: shared.clone(), alarm, shards: Vec::new(), threads: Vec::new() };
+        let mut session =
+            Session { programs, clocks, shared: shared.clone(), alarm, shards: Vec::new(), threads: Vec::new() };
         // Until we know the command's pid, its records must stay in the rings.
         let mut tracker = lock(&shared.tracker);
         let started = (|| {
@@ -176,8 +179,9 @@ impl Sampler {
             tracker.adopt(pid);
         }
         drop(tracker);
+        started?;
         log::info!("sampling started");
-        started.map(|_| session)
+        Ok(session)
     }
 }
 

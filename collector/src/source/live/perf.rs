@@ -37,9 +37,12 @@ pub struct PerfEvent(OwnedFd);
 impl PerfEvent {
     /// Per CPU rather than per task: a task's own event starts a fresh period, and misses short processes.
     fn open(mut attributes: perf::perf_event_attr, cpu: u32, cgroup: Option<&Cgroup>) -> Result<Self, LiveError> {
-        let (scope, flags) = cgroup.map_or((-1, 0), |cgroup| (cgroup.directory.as_raw_fd(), perf::PERF_FLAG_PID_CGROUP));
+        let (scope, flags) =
+            cgroup.map_or((-1, 0), |cgroup| (cgroup.directory.as_raw_fd(), perf::PERF_FLAG_PID_CGROUP));
         // SAFETY: `attributes` is valid, and as large as it says.
-        let fd = unsafe { perf_event_open(&mut attributes, scope, cpu as i32, -1, (flags | perf::PERF_FLAG_FD_CLOEXEC).into()) };
+        let fd = unsafe {
+            perf_event_open(&mut attributes, scope, cpu as i32, -1, (flags | perf::PERF_FLAG_FD_CLOEXEC).into())
+        };
         if fd >= 0 {
             // SAFETY: the descriptor is new, and ours alone.
             return Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }));
@@ -113,7 +116,8 @@ impl SideBandRing {
         let event = PerfEvent::open(attributes, cpu, cgroup)?;
         let page = rustix::param::page_size();
         let size = SIDE_BAND_BYTES.max(page);
-        let memory = MmapOptions::new().len(page + size).map_raw(event.0.as_raw_fd()).map_err(failed("mmap of a perf ring"))?;
+        let memory =
+            MmapOptions::new().len(page + size).map_raw(event.0.as_raw_fd()).map_err(failed("mmap of a perf ring"))?;
         event.enable()?;
         Ok(Self { cpu, event, memory, size })
     }

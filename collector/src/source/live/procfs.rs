@@ -58,7 +58,8 @@ pub fn read_process(pid: Pid) -> Option<ProcessState> {
         let comm = fs::read(format!("/proc/{pid}/task/{tid}/comm")).ok()?;
         Some(String::from_utf8_lossy(comm.strip_suffix(b"\n").unwrap_or(&comm)).into())
     };
-    let threads: Vec<_> = numbered_entries(format!("/proc/{pid}/task")).filter_map(|tid| Some((tid, name(tid)?))).collect();
+    let threads: Vec<_> =
+        numbered_entries(format!("/proc/{pid}/task")).filter_map(|tid| Some((tid, name(tid)?))).collect();
     let mut views = threads.iter().take(8).map(|&(tid, _)| (tid, regions(tid)));
     let (witness, mut regions) = views.find(|(_, regions)| !regions.is_empty()).unwrap_or((pid, Vec::new()));
     if let Ok(program) = fs::read_link(format!("/proc/{witness}/exe")) {
@@ -107,7 +108,8 @@ fn unescape(text: &[u8], escape: &[u8], byte: u8) -> Vec<u8> {
 
 pub fn cgroup2_mount() -> Option<PathBuf> {
     let mounts = fs::read("/proc/self/mountinfo").ok()?;
-    let mount = mounts.split(|&byte| byte == b'\n').find(|line| memchr::memmem::find(line, b" - cgroup2 ").is_some())?;
+    let mount =
+        mounts.split(|&byte| byte == b'\n').find(|line| memchr::memmem::find(line, b" - cgroup2 ").is_some())?;
     Some(OsStr::from_bytes(&unescape(mount.split(|&byte| byte == b' ').nth(4)?, b"\\040", b' ')).into())
 }
 
@@ -118,7 +120,9 @@ pub fn cgroup_members(root: &Path) -> Vec<Pid> {
         let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
         members.extend(listed.lines().filter_map(|pid| pid.parse::<Pid>().ok()));
         let entries = fs::read_dir(&cgroup).into_iter().flatten().flatten();
-        unread.extend(entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()));
+        unread.extend(
+            entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
+        );
     }
     members
 }

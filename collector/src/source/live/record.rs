@@ -39,7 +39,7 @@ impl<'a> Record<'a> {
             context::USER => {
                 self.slices(slices);
                 let (registers, in_syscall) = registers(&header.registers);
-                UserContext::Stack(UserStack { registers, in_syscall, slices, bytes: self.bytes })
+                UserContext::Stack(UserStack { registers, in_syscall, slices, bytes: self.bytes, go: None })
             }
             context::IN_EXEC => UserContext::InExec,
             context::IN_EXIT => UserContext::InExit,
@@ -182,7 +182,8 @@ mod tests {
             for _ in 0..3 {
                 halves[random.usize(..halves.len())] = if random.bool() { random.u32(..600) } else { random.u32(..) };
             }
-            let within = |stack: &UserStack<'_>| stack.slices.iter().all(|s| (s.offset + s.len) as usize <= stack.bytes.len());
+            let within =
+                |stack: &UserStack<'_>| stack.slices.iter().all(|s| (s.offset + s.len) as usize <= stack.bytes.len());
             assert_ne!(stack_of(bytemuck::cast_slice(&words), within), Some(false));
         }
     }

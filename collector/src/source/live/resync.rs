@@ -1,7 +1,7 @@
 //! Reads processes from `/proc` again when the side-band records were not enough, and notices those that are gone.
 
-use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;

@@ -68,7 +68,11 @@ fn decode(record: &[u8], cpu: u32) -> Result<Option<Report>, bytes::TryGetError>
             let (parent_pid, parent_tid);
             (pid, parent_pid) = (body.try_get_u32_ne()?, body.try_get_u32_ne()?);
             (tid, parent_tid) = (body.try_get_u32_ne()?, body.try_get_u32_ne()?);
-            News::Plain(if kind == perf::PERF_RECORD_FORK { EventKind::Fork { parent_pid, parent_tid } } else { EventKind::Exit })
+            News::Plain(if kind == perf::PERF_RECORD_FORK {
+                EventKind::Fork { parent_pid, parent_tid }
+            } else {
+                EventKind::Exit
+            })
         }
         perf::PERF_RECORD_THROTTLE => News::Plain(EventKind::Throttle { paused: true }),
         perf::PERF_RECORD_UNTHROTTLE => News::Plain(EventKind::Throttle { paused: false }),

@@ -16,9 +16,15 @@ use crate::event::Pid;
 #[derive(Clone, Debug)]
 pub enum Target {
     /// A launched command starts with none here, and adds itself through [`TargetSet::admit_launched`].
-    Processes { pids: Vec<Pid>, children: bool },
+    Processes {
+        pids: Vec<Pid>,
+        children: bool,
+    },
     /// Some threads alone. Each must belong to one of `of`, unless that is empty.
-    Threads { tids: Vec<Pid>, of: Vec<Pid> },
+    Threads {
+        tids: Vec<Pid>,
+        of: Vec<Pid>,
+    },
     /// A cgroup and those below it.
     Cgroup(PathBuf),
     All,
@@ -107,7 +113,8 @@ impl Cgroup {
     /// Takes a folder of the cgroup file system, or a path as `/proc/PID/cgroup` shows it.
     pub fn open(asked: &Path) -> Result<Self, LiveError> {
         let below_mount = procfs::cgroup2_mount().map(|mount| mount.join(asked.strip_prefix("/").unwrap_or(asked)));
-        let path = [Some(asked.to_owned()), below_mount].into_iter().flatten().find(|path| path.join("cgroup.procs").exists());
+        let path =
+            [Some(asked.to_owned()), below_mount].into_iter().flatten().find(|path| path.join("cgroup.procs").exists());
         let refuse = |reason: String| LiveError::Cgroup { path: asked.to_owned(), reason };
         let path = path.ok_or_else(|| refuse("there is no such cgroup".into()))?;
         Ok(Self { directory: File::open(&path).map_err(|error| refuse(error.to_string()))?, path })

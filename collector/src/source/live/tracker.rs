@@ -48,7 +48,13 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn new(rings: Vec<SideBandRing>, interest: Interest, opener: Arc<Opener>, resync: Resync, shards: usize) -> Self {
+    pub fn new(
+        rings: Vec<SideBandRing>,
+        interest: Interest,
+        opener: Arc<Opener>,
+        resync: Resync,
+        shards: usize,
+    ) -> Self {
         let (tracked, inboxes) = (HashMap::default(), vec![VecDeque::new(); shards]);
         Self { rings, interest, opener, tracked, records: Vec::new(), early: Vec::new(), inboxes, stale: false, resync }
     }

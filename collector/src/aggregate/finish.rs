@@ -1,0 +1,222 @@
+//! Symbolises an aggregate into a profile, and finds the files behind its cut stacks and unnamed frames.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::sites::{Region, Site};
+use super::stacks::{Aggregate, Origin};
+use super::tally::Tally;
+use crate::address::{FileOffset, RunAddress};
+use crate::profile::{
+    FrameKind, Function, FunctionId, Label, LabelValue, Line, Location, Mapping, MappingId, Profile, StackId,
+};
+use crate::symbol::{FileSymbols, SourceFrame, Symbolizer};
+
+const KERNEL_PATH: &str = "[kernel.kallsyms]";
+
+pub struct Finished {
+    pub profile: Profile,
+    pub tally: Tally,
+    /// The frames of all samples.
+    pub frames: u64,
+    pub blame: Vec<Blame>,
+}
+
+/// What one file lacks.
+#[derive(Debug, Default)]
+pub struct Blame {
+    pub path: Arc<str>,
+    /// Samples whose stacks end in it, for want of unwind tables or of the file itself.
+    pub cut_stacks: u64,
+    pub unnamed_frames: u64,
+    pub advice: Option<String>,
+}
+
+impl Aggregate {
+    /// `profile` brings the sample types and the times.
+    pub fn finish(self, symbolizer: &mut Symbolizer, mut profile: Profile) -> Finished {
+        let order = self.regions_program_first();
+        let Self { tally, sites, stacks, mut samples, origins, .. } = { self };
+        samples.iter_mut().for_each(|sample| sample.values.resize(profile.sample_types.len(), 0));
+        profile.label_sets = labels(origins.iter().map(|(origin, _)| origin));
+        (profile.stacks, profile.samples) = (stacks, samples);
+
+        let mut builder = Builder {
+            weights: weigh(&profile, &sites.sites),
+            profile,
+            functions: HashMap::default(),
+            blame: BTreeMap::new(),
+        };
+        let mut wanted: Vec<Vec<(u64, usize)>> = vec![Vec::new(); sites.regions.len()];
+        let mut kernel = Vec::new();
+        for (id, &site) in sites.sites.iter().enumerate() {
+            let mut location = Location { kind: FrameKind::Native, mapping: None, address: 0, lines: SmallVec::new() };
+            match site {
+                Site::User(region, offset) => wanted[region as usize].push((offset.0, id)),
+                Site::Kernel(address) => kernel.push((address.0, id)),
+                Site::Unmapped(address) => location.address = address.0,
+                Site::Truncated(end) => {
+                    let name: Arc<str> = format!("[truncated: {}]", end.name()).into();
+                    location.kind = FrameKind::Truncated;
+                    location.lines.push(builder.line(SourceFrame {
+                        system_name: name.clone(),
+                        name,
+                        ..SourceFrame::default()
+                    }));
+                }
+            }
+            builder.profile.locations.push(location);
+        }
+        for region in order {
+            builder.add_user(&sites.regions[region], &mut wanted[region], symbolizer);
+        }
+        builder.add_kernel(&mut kernel, symbolizer);
+
+        let frames = builder.weights.iter().map(|weight| weight.frames).sum();
+        let blame = builder.blame.into_values().filter(|blame| blame.cut_stacks + blame.unnamed_frames > 0).collect();
+        Finished { profile: builder.profile, tally, frames, blame }
+    }
+
+    /// Region indices, beginning with those of the program that has the most samples.
+    fn regions_program_first(&self) -> Vec<usize> {
+        let mut by_program: BTreeMap<&PathBuf, u64> = BTreeMap::new();
+        let mut by_origin = vec![0; self.origins.len()];
+        self.samples.iter().for_each(|sample| by_origin[sample.labels as usize] += sample.values[0]);
+        for ((_, program), count) in self.origins.iter().zip(by_origin) {
+            program.iter().for_each(|program| *by_program.entry(&program.path).or_default() += count);
+        }
+        let main = by_program.into_iter().max_by_key(|&(_, count)| count).map(|(path, _)| path);
+        let mut order: Vec<_> = (0..self.sites.regions.len()).collect();
+        order.sort_by_key(|&region| Some(&self.sites.regions[region].mapping.file.path) != main);
+        order
+    }
+}
+
+fn labels<'a>(origins: impl Iterator<Item = &'a Origin>) -> Vec<Vec<Label>> {
+    let keys = ["pid", "tid", "process", "thread", "unwind"].map(Arc::<str>::from);
+    let of = |origin: &Origin| {
+        let values = [
+            LabelValue::Number(origin.pid.into()),
+            LabelValue::Number(origin.tid.into()),
+            LabelValue::Text(origin.process.clone()),
+            LabelValue::Text(origin.thread.clone()),
+            LabelValue::Text(origin.end.name().into()),
+        ];
+        keys.iter().cloned().zip(values).map(|(key, value)| Label { key, value }).collect()
+    };
+    origins.map(of).collect()
+}
+
+/// How often a site occurs, and how often as the last frame of a stack that its file is to blame for.
+#[derive(Clone, Copy, Default)]
+struct Weight {
+    frames: u64,
+    cut_stacks: u64,
+}
+
+fn weigh(profile: &Profile, sites: &[Site]) -> Vec<Weight> {
+    let mut through = vec![0u32; profile.stacks.len() + 1];
+    for sample in &profile.samples {
+        let count = &mut through[sample.stack.index()];
+        *count = count.saturating_add(sample.values[0].try_into().unwrap_or(u32::MAX));
+    }
+    let blames_callee = |stack| {
+        let root = profile.stacks.pop(stack).filter(|&(caller, _)| caller == StackId::EMPTY);
+        root.is_some_and(|(_, site)| matches!(sites[site as usize], Site::Truncated(end) if end.blames_last_file()))
+    };
+    let mut weights = vec![Weight::default(); sites.len()];
+    for (stack, caller, site) in profile.stacks.nodes().rev() {
+        let (count, weight) = (through[stack.index()], &mut weights[site as usize]);
+        through[caller.index()] = through[caller.index()].saturating_add(count);
+        weight.frames += u64::from(count);
+        weight.cut_stacks += if blames_callee(caller) { count.into() } else { 0 };
+    }
+    weights
+}
+
+struct Builder {
+    profile: Profile,
+    weights: Vec<Weight>,
+    functions: HashMap<Function, FunctionId>,
+    blame: BTreeMap<Arc<str>, Blame>,
+}
+
+impl Builder {
+    fn line(&mut self, SourceFrame { name, system_name, file, line }: SourceFrame) -> Line {
+        let function = *self.functions.entry(Function { name, system_name, file }).or_insert_with_key(|function| {
+            self.profile.functions.push(function.clone());
+            self.profile.functions.len() as FunctionId - 1
+        });
+        Line { function, line }
+    }
+
+    /// `wanted` pairs each file offset with its location.
+    fn add_user(
+        &mut self,
+        Region { mapping, binary, .. }: &Region,
+        wanted: &mut [(u64, usize)],
+        symbolizer: &mut Symbolizer,
+    ) {
+        wanted.sort_unstable();
+        let symbols = match binary {
+            Ok(binary) => {
+                symbolizer.user(binary, &wanted.iter().map(|&(offset, _)| FileOffset(offset)).collect::<Vec<_>>())
+            }
+            Err(unusable) => FileSymbols { advice: Some(unusable.to_string()), ..FileSymbols::default() },
+        };
+        let build_id = binary.as_ref().map_or(&mapping.file.build_id, |binary| &binary.build_id);
+        let mapping = Mapping {
+            start: mapping.start.0,
+            limit: mapping.end.0,
+            file_offset: mapping.pgoff.0,
+            path: mapping.file.path.to_string_lossy().into(),
+            build_id: build_id.as_ref().map(ToString::to_string).unwrap_or_default(),
+            ..Mapping::default()
+        };
+        self.add_mapping(mapping, FrameKind::Native, wanted, symbols);
+    }
+
+    fn add_kernel(&mut self, wanted: &mut [(u64, usize)], symbolizer: &mut Symbolizer) {
+        wanted.sort_unstable();
+        let (Some(&(start, _)), Some(&(last, _))) = (wanted.first(), wanted.last()) else { return };
+        let symbols = symbolizer.kernel(&wanted.iter().map(|&(address, _)| RunAddress(address)).collect::<Vec<_>>());
+        let mapping = Mapping {
+            start,
+            limit: last.saturating_add(1),
+            file_offset: start,
+            path: KERNEL_PATH.into(),
+            ..Mapping::default()
+        };
+        self.add_mapping(mapping, FrameKind::Kernel, wanted, symbols);
+    }
+
+    fn add_mapping(&mut self, mut mapping: Mapping, kind: FrameKind, wanted: &[(u64, usize)], symbols: FileSymbols) {
+        // Unless all have names, `pprof` should still try with a better copy of the file.
+        mapping.has_functions = !symbols.resolved.is_empty() && symbols.resolved.iter().all(|resolved| resolved.named);
+        mapping.has_lines = symbols.has_lines;
+        let (mut answers, mut cut_stacks, mut unnamed_frames) = (symbols.resolved.into_iter(), 0, 0);
+        for &(offset, id) in wanted {
+            let resolved = answers.next().unwrap_or_default();
+            cut_stacks += self.weights[id].cut_stacks;
+            unnamed_frames += if resolved.named { 0 } else { self.weights[id].frames };
+            self.profile.locations[id] = Location {
+                kind,
+                mapping: Some(self.profile.mappings.len() as MappingId),
+                address: mapping.start.wrapping_add(offset.wrapping_sub(mapping.file_offset)),
+                lines: resolved.frames.into_iter().map(|frame| self.line(frame)).collect(),
+            };
+        }
+        let blame = self.blame.entry(mapping.path.clone()).or_default();
+        *blame = Blame {
+            path: mapping.path.clone(),
+            cut_stacks: blame.cut_stacks + cut_stacks,
+            unnamed_frames: blame.unnamed_frames + unnamed_frames,
+            advice: symbols.advice.or(blame.advice.take()),
+        };
+        self.profile.mappings.push(mapping);
+    }
+}

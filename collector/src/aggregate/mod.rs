@@ -1,0 +1,103 @@
+//! Follows the events, unwinds each sample against the maps of its moment, and adds up equal stacks.
+
+mod finish;
+mod recent;
+mod sites;
+mod stacks;
+mod tally;
+
+use std::sync::Arc;
+
+pub use finish::{Blame, Finished};
+use recent::RecentStacks;
+pub use stacks::Aggregate;
+use stacks::Origin;
+pub use tally::Tally;
+
+use crate::binary::Files;
+use crate::event::{Event, EventKind, Pid, Sample, Sink, UserContext, Waiting, WouldWait};
+use crate::process::{Process, ProcessTable};
+use crate::unwind::{EndReason, Unwinder, Unwound};
+
+/// The sink that makes profiles.
+pub struct Collector {
+    files: Arc<Files>,
+    processes: ProcessTable,
+    /// Stands in for a process of which nothing is known.
+    stranger: Process,
+    unwinder: Unwinder,
+    recent: RecentStacks,
+    aggregate: Aggregate,
+    on_unknown: Box<dyn Fn(Pid) + Send>,
+}
+
+impl Collector {
+    /// `on_unknown` hears of a process that is unknown, or that ran code outside its known mappings.
+    pub fn new(files: Arc<Files>, on_unknown: impl Fn(Pid) + Send + 'static) -> Self {
+        Self {
+            unwinder: Unwinder::new(files.clone()),
+            files,
+            processes: ProcessTable::default(),
+            stranger: Process::default(),
+            recent: RecentStacks::default(),
+            aggregate: Aggregate::default(),
+            on_unknown: Box::new(on_unknown),
+        }
+    }
+
+    pub fn tally(&self) -> &Tally {
+        &self.aggregate.tally
+    }
+
+    /// The samples since the last call.
+    pub fn take(&mut self) -> Aggregate {
+        self.recent = RecentStacks::default();
+        std::mem::take(&mut self.aggregate)
+    }
+
+    fn sample(&mut self, pid: Pid, tid: Pid, sample: &Sample<'_>, waiting: Waiting) -> Result<(), WouldWait> {
+        if self.aggregate.is_full() {
+            self.aggregate.tally.no_room += 1;
+            return Ok(());
+        }
+        let known = self.processes.get(pid);
+        let process = known.unwrap_or(&self.stranger);
+        let no_frames = |end| (Unwound { frames: &[], end }, 0);
+        let (Unwound { frames, end }, stack_bytes) = match &sample.user {
+            UserContext::KernelOnly => no_frames(EndReason::Complete),
+            UserContext::InExec => no_frames(EndReason::InExec),
+            UserContext::InExit => no_frames(EndReason::InExit),
+            UserContext::Stack(stack) => {
+                let bytes = stack.slices.iter().map(|slice| u64::from(slice.len)).sum();
+                (self.unwinder.unwind(tid, stack, &process.space, waiting)?, bytes)
+            }
+        };
+        let Aggregate { sites, stacks, .. } = &mut self.aggregate;
+        let root = sites.root(end, stacks);
+        let mut stack = self.recent.intern(tid, &process.space, root, frames, stacks, |address| {
+            sites.user(address, pid, &process.space, &self.files, waiting)
+        })?;
+        for (depth, &address) in sample.kernel.iter().enumerate().rev() {
+            // All but the innermost are return addresses, which may lie past their caller's end.
+            stack = stacks.push(stack, sites.kernel(address.wrapping_sub((depth != 0).into())));
+        }
+        if known.is_none() || end == EndReason::Unmapped {
+            (self.on_unknown)(pid);
+        }
+        let origin = Origin { pid, tid, process: process.name.clone(), thread: process.thread_name(tid).clone(), end };
+        self.aggregate.add(stack, origin, sample, process.space.program());
+        self.aggregate.tally.stack_bytes += stack_bytes;
+        Ok(())
+    }
+}
+
+impl Sink for Collector {
+    fn accept(&mut self, event: &Event<'_>, waiting: Waiting) -> Result<(), WouldWait> {
+        match &event.kind {
+            EventKind::Sample(sample) => return self.sample(event.pid, event.tid, sample, waiting),
+            EventKind::Throttle { paused } => self.aggregate.tally.throttled |= paused,
+            _ => self.processes.apply(event),
+        }
+        Ok(())
+    }
+}

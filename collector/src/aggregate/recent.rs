@@ -1,0 +1,72 @@
+//! Interns a thread's frames cheaply: most of the outer ones are those of its previous sample.
+
+use crate::address::RunAddress;
+use crate::event::{Pid, WouldWait};
+use crate::process::AddressSpace;
+use crate::profile::{LocationId, StackId, StackTree};
+use crate::unwind::Frame;
+
+const THREAD_SLOTS: usize = 256;
+const ADDRESS_SLOT_BITS: u32 = 14;
+
+pub struct RecentStacks {
+    threads: Vec<Previous>,
+    /// Epoch, address and location. No space has epoch zero.
+    addresses: Vec<[u64; 3]>,
+}
+
+#[derive(Clone, Default)]
+struct Previous {
+    epoch: u64,
+    root: StackId,
+    /// Outermost first, each with the stack that ends in it.
+    frames: Vec<(RunAddress, StackId)>,
+}
+
+impl Default for RecentStacks {
+    fn default() -> Self {
+        Self { threads: vec![Previous::default(); THREAD_SLOTS], addresses: vec![[0; 3]; 1 << ADDRESS_SLOT_BITS] }
+    }
+}
+
+impl RecentStacks {
+    /// The stack of `frames` on `root`. `locate` gives an address's location, and whether that may be remembered.
+    pub fn intern(
+        &mut self,
+        tid: Pid,
+        space: &AddressSpace,
+        root: StackId,
+        frames: &[Frame],
+        stacks: &mut StackTree,
+        mut locate: impl FnMut(RunAddress) -> Result<(LocationId, bool), WouldWait>,
+    ) -> Result<StackId, WouldWait> {
+        let epoch = space.epoch();
+        let previous = &mut self.threads[tid as usize % THREAD_SLOTS];
+        if (previous.epoch, previous.root) != (epoch, root) {
+            (previous.epoch, previous.root) = (epoch, root);
+            previous.frames.clear();
+        }
+        let outermost_first = frames.iter().rev().map(|frame| frame.address);
+        let shared = outermost_first.clone().zip(&previous.frames).take_while(|(new, old)| *new == old.0).count();
+        previous.frames.truncate(shared);
+        let mut stack = previous.frames.last().map_or(root, |&(_, stack)| stack);
+        for address in outermost_first.skip(shared) {
+            let hash = (address.0 ^ epoch.rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            let slot = &mut self.addresses[(hash >> (64 - ADDRESS_SLOT_BITS)) as usize];
+            let location = if (slot[0], slot[1]) == (epoch, address.0) {
+                slot[2] as LocationId
+            } else {
+                let (location, lasting) = locate(address)?;
+                if lasting {
+                    *slot = [epoch, address.0, location.into()];
+                } else {
+                    previous.epoch = 0;
+                }
+                location
+            };
+            stack = stacks.push(stack, location);
+            previous.frames.push((address, stack));
+        }
+        Ok(stack)
+    }
+}

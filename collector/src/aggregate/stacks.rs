@@ -1,0 +1,102 @@
+//! Samples added up by stack and thread, not yet symbolised.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use smallvec::smallvec;
+
+use super::sites::Sites;
+use super::tally::Tally;
+use crate::event::{self, MappedFile, Pid};
+use crate::profile::{LabelSetId, Sample, StackId, StackTree};
+use crate::unwind::EndReason;
+
+/// Frames in the tree of stacks, plus distinct samples: about 1 GiB, and hours of a compiler on every CPU.
+const MAX_ENTRIES: usize = 1 << 26;
+
+/// What a sample is labelled with.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Origin {
+    pub pid: Pid,
+    pub tid: Pid,
+    pub process: Arc<str>,
+    pub thread: Arc<str>,
+    pub end: EndReason,
+}
+
+#[derive(Default)]
+pub struct Aggregate {
+    pub tally: Tally,
+    pub(super) sites: Sites,
+    pub(super) stacks: StackTree,
+    pub(super) samples: Vec<Sample>,
+    /// Indexed by label set, each with its process's main program.
+    pub(super) origins: Vec<(Origin, Option<Arc<MappedFile>>)>,
+    origin_ids: HashMap<Origin, LabelSetId>,
+    sample_ids: HashTable<u32>,
+    hasher: RandomState,
+}
+
+impl Aggregate {
+    pub(super) fn is_full(&self) -> bool {
+        self.stacks.len() + self.samples.len() > MAX_ENTRIES
+    }
+
+    pub(super) fn add(
+        &mut self,
+        stack: StackId,
+        origin: Origin,
+        sample: &event::Sample<'_>,
+        program: Option<&Arc<MappedFile>>,
+    ) {
+        *self.tally.by_end.entry(origin.end).or_default() += 1;
+        let labels = self.label_set(origin, program);
+        self.add_value(stack, labels, 0, 1);
+        self.add_value(stack, labels, 1 + sample.event, sample.period);
+    }
+
+    fn label_set(&mut self, origin: Origin, program: Option<&Arc<MappedFile>>) -> LabelSetId {
+        *self.origin_ids.entry(origin).or_insert_with_key(|origin| {
+            self.origins.push((origin.clone(), program.cloned()));
+            self.origins.len() as LabelSetId - 1
+        })
+    }
+
+    fn add_value(&mut self, stack: StackId, labels: LabelSetId, column: usize, value: u64) {
+        let Self { samples, sample_ids, hasher, .. } = self;
+        let key = |&id: &u32| (samples[id as usize].stack, samples[id as usize].labels);
+        let entry = sample_ids.entry(
+            hasher.hash_one((stack, labels)),
+            |id| key(id) == (stack, labels),
+            |id| hasher.hash_one(key(id)),
+        );
+        let id = *entry.or_insert(samples.len() as u32).get() as usize;
+        if id == samples.len() {
+            samples.push(Sample { stack, labels, values: smallvec![0; 2] });
+        }
+        let values = &mut samples[id].values;
+        values.resize(values.len().max(column + 1), 0);
+        values[column] = values[column].saturating_add(value);
+    }
+
+    /// Adds another shard's samples to these.
+    pub fn merge(mut self, other: Self) -> Self {
+        self.tally.absorb(&other.tally);
+        let locations = self.sites.absorb(other.sites);
+        let mut stacks = vec![StackId::EMPTY];
+        for (_, caller, location) in other.stacks.nodes() {
+            stacks.push(self.stacks.push(stacks[caller.index()], locations[location as usize]));
+        }
+        let labels: Vec<_> =
+            other.origins.into_iter().map(|(origin, program)| self.label_set(origin, program.as_ref())).collect();
+        for sample in other.samples {
+            for (column, &value) in sample.values.iter().enumerate() {
+                self.add_value(stacks[sample.stack.index()], labels[sample.labels as usize], column, value);
+            }
+        }
+        self
+    }
+}

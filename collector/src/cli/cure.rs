@@ -1,0 +1,35 @@
+//! What the user can do about an error.
+
+use crate::source::live::LiveError;
+
+/// The cause and, where one is known, the cure, on one line.
+pub fn explain(error: &anyhow::Error) -> String {
+    match error.downcast_ref() {
+        Some(live) => format!("{error:#}; {}", of(live)),
+        None => format!("{error:#}"),
+    }
+}
+
+pub fn of(error: &LiveError) -> String {
+    match error {
+        LiveError::NoSuchProcess(_) => "`ps -e` lists the running ones",
+        LiveError::NoSuchThread(_) | LiveError::ForeignThread { .. } => "`ps -T -p PID` lists a process's threads",
+        LiveError::NotAProcess { tid, pid } => {
+            return format!("pass --pid {pid}, or --tid {tid} for that thread alone");
+        }
+        LiveError::Cgroup { .. } => "pass a folder of the cgroup v2 mount, or the `0::` path in /proc/PID/cgroup",
+        LiveError::Privileges(_) => "run it as root, for instance with sudo, or in a privileged container",
+        LiveError::CanLockUp(_) => {
+            "upgrade to 6.1.36, 6.3.10 or later, or pass --allow-unsafe-kernel if yours has commit d319f344561d"
+        }
+        LiveError::Frequency { .. } => {
+            "choose another -F (the sysctl kernel.perf_event_max_sample_rate sets the limit)"
+        }
+        LiveError::RingTooSmall { .. } => "make --ring-size at least twice --max-stack",
+        LiveError::ForeignProc => "mount /proc in this pid namespace, as `unshare --mount-proc` does",
+        LiveError::Btf(_) => "use a kernel built with CONFIG_DEBUG_INFO_BTF=y, with /sys mounted",
+        LiveError::Load(_) => "it needs Linux 6.1 or later, and -v shows the verifier's log",
+        LiveError::System { .. } => "`stackslice doctor` checks this host",
+    }
+    .into()
+}

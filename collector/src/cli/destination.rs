@@ -1,0 +1,77 @@
+//! Where a result goes. An existing file is replaced only by a complete new one.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tempfile::NamedTempFile;
+
+use super::invoker::Invoker;
+
+pub enum Destination {
+    Stdout,
+    /// A device or a pipe, which must not be replaced.
+    Stream(PathBuf),
+    File(PathBuf),
+}
+
+impl Destination {
+    /// Fails now if writing would fail later.
+    pub fn check(path: &Path) -> Result<Self> {
+        if path == Path::new("-") {
+            return Ok(Self::Stdout);
+        }
+        let checked = match fs::metadata(path) {
+            Ok(existing) if existing.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
+            Ok(existing) if !existing.is_file() => Ok(Self::Stream(path.into())),
+            // Through a symbolic link, it is the link's target that is replaced.
+            Ok(_) if path.is_symlink() => fs::canonicalize(path).map(Self::File),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            Err(_) if path.as_os_str().as_encoded_bytes().ends_with(b"/") => Err(io::ErrorKind::IsADirectory.into()),
+            _ => Ok(Self::File(path.into())),
+        };
+        let checked = checked.and_then(|destination| match &destination {
+            Self::File(path) => draft(path).map(|_| destination),
+            _ => Ok(destination),
+        });
+        checked
+            .map_err(|error| anyhow::anyhow!("cannot write {}: {}; choose another path", path.display(), error.kind()))
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Stdout => None,
+            Self::Stream(path) | Self::File(path) => Some(path),
+        }
+    }
+
+    pub fn write(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        let written = match self {
+            // A reader such as `head` may stop when it has seen enough.
+            Self::Stdout => contents(&mut io::stdout().lock())
+                .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }),
+            Self::Stream(path) => File::options().write(true).open(path).and_then(|mut stream| contents(&mut stream)),
+            Self::File(path) => draft(path).and_then(|mut draft| {
+                contents(draft.as_file_mut())?;
+                draft.persist(path)?;
+                Ok(())
+            }),
+        };
+        written.with_context(|| format!("cannot write {}", self.path().unwrap_or("standard output".as_ref()).display()))
+    }
+}
+
+/// A hidden file beside `path`, with the mode and the owner that `path` should have.
+fn draft(path: &Path) -> io::Result<NamedTempFile> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
+    let mode = fs::metadata(path).map_or(0o666, |existing| existing.permissions().mode() & 0o666);
+    let draft =
+        tempfile::Builder::new().prefix(".stackslice").permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;
+    if let Some(invoker) = Invoker::through_sudo() {
+        // Some file systems have no owners to give.
+        let _ = std::os::unix::fs::fchown(draft.as_file(), Some(invoker.uid.into()), Some(invoker.gid.into()));
+    }
+    Ok(draft)
+}

@@ -1,0 +1,87 @@
+//! Starts the user's command as a target, and sees it to its end.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::sync::Arc;
+
+use rustix::process::{Resource, Rlimit, Signal};
+use tokio::process::{Child, Command};
+
+use super::invoker::Invoker;
+use crate::event::Pid;
+use crate::source::live::TargetSet;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot run {}: {}", .program.display(), self.reason())]
+pub struct NotLaunched {
+    program: OsString,
+    error: io::Error,
+}
+
+impl NotLaunched {
+    fn reason(&self) -> String {
+        match self.error.kind() {
+            io::ErrorKind::NotFound => "command not found; check its name, or give its path".into(),
+            _ => format!("{}; check that it is an executable file", self.error),
+        }
+    }
+
+    /// What a shell would give.
+    pub fn status(&self) -> u8 {
+        if self.error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+    }
+}
+
+pub struct Launched(Child);
+
+impl Launched {
+    /// `open_files` is the limit that we ourselves were started with.
+    pub fn start(
+        (program, arguments): (&OsString, &[OsString]),
+        targets: Arc<TargetSet>,
+        keep_off_stdout: bool,
+        open_files: Rlimit,
+    ) -> Result<Self, NotLaunched> {
+        let mut command = Command::new(program);
+        command.args(arguments);
+        if keep_off_stdout {
+            command.stdout(io::stderr());
+        }
+        let invoker = Invoker::through_sudo();
+        if let Some(user) = invoker.as_ref().and_then(Invoker::account) {
+            command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);
+        }
+        let identity = invoker.map(|invoker| (invoker.groups(), invoker));
+        let prepare = move || {
+            rustix::process::setrlimit(Resource::Nofile, open_files)?;
+            if let Some((groups, invoker)) = &identity {
+                nix::unistd::setgroups(groups)?;
+                nix::unistd::setgid(invoker.gid)?;
+                nix::unistd::setuid(invoker.uid)?;
+            }
+            targets.admit_launched();
+            Ok(())
+        };
+        // SAFETY: `prepare` makes only system calls and atomic stores, which are safe after `fork`.
+        unsafe { command.pre_exec(prepare) };
+        command.spawn().map(Self).map_err(|error| NotLaunched { program: program.clone(), error })
+    }
+
+    /// `None` once it has ended.
+    pub fn pid(&self) -> Option<Pid> {
+        self.0.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        if let Some(pid) = self.pid().and_then(|pid| rustix::process::Pid::from_raw(pid as i32)) {
+            let _ = rustix::process::kill_process(pid, signal);
+        }
+    }
+
+    /// Its exit status, as a shell gives it.
+    pub async fn wait(&mut self) -> io::Result<u8> {
+        let status = self.0.wait().await?;
+        Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+    }
+}

@@ -1,0 +1,95 @@
+//! The command line. Results go to a file or to standard output, and all else to standard error.
+
+/// Like `eprintln!`, but a closed terminal or pipe must not cost the user their profile.
+macro_rules! say {
+    ($($format:tt)*) => {{
+        use std::io::Write as _;
+        let _ = writeln!(std::io::stderr(), $($format)*);
+    }};
+}
+
+mod cure;
+mod destination;
+mod doctor;
+mod invoker;
+mod launch;
+mod output;
+mod progress;
+mod quantity;
+mod record;
+mod sampling;
+mod signals;
+mod summary;
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+
+use crate::text::printable;
+
+const EXAMPLES: &str = "\
+Examples:
+  stackslice --pid 1234 -d 10s                 Profile a running process
+  stackslice -F 999 -o top.txt -- ./app args   Launch a command, and write a table
+  stackslice doctor                            See what this host allows";
+
+/// A sampling profiler for Linux that gets whole stacks from unmodified binaries.
+#[derive(Parser)]
+#[command(name = "stackslice", version, args_conflicts_with_subcommands = true, arg_required_else_help = true)]
+#[command(subcommand_negates_reqs = true, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    record: record::Args,
+    /// Log what the profiler and its BPF programs do
+    #[arg(short, long, global = true, help_heading = None)]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Sample a target and write its profile (the default)
+    Record(Box<record::Args>),
+    /// Check what this host allows, what is missing, and the cure
+    Doctor,
+}
+
+/// Runs the `stackslice` command, and returns its exit status.
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let cli = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
+        Err(error) => return usage(&error),
+    };
+    let level = if cli.verbose { log::LevelFilter::Debug } else { log::LevelFilter::Warn };
+    let mut logger = env_logger::Builder::new();
+    let _ = logger.filter_module("stackslice", level).filter_module("sampler", level).try_init();
+    let outcome = match cli.command {
+        None => record::run(cli.record),
+        Some(Command::Record(args)) => record::run(*args),
+        Some(Command::Doctor) => doctor::run(),
+    };
+    outcome.unwrap_or_else(|error| {
+        say!("stackslice: {}", printable(&cure::explain(&error)));
+        error.downcast_ref::<launch::NotLaunched>().map_or(1, launch::NotLaunched::status)
+    })
+}
+
+fn usage(error: &clap::Error) -> u8 {
+    if error.kind() == clap::error::ErrorKind::ValueValidation {
+        // The first line names the flag, the value and what is allowed.
+        let text = error.to_string();
+        say!("stackslice: {}", text.lines().next().unwrap_or_default().trim_start_matches("error: "));
+    } else {
+        let _ = error.print();
+    }
+    error.exit_code() as u8
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_flags_are_consistent() {
+        <super::Cli as clap::CommandFactory>::command().debug_assert();
+    }
+}

@@ -1,0 +1,178 @@
+//! `stackslice record`: samples a target until told to stop, and writes its profile.
+
+use std::ffi::OsString;
+use std::future::pending;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result};
+use rustix::process::{PidfdFlags, Resource, Rlimit, Signal};
+use tokio::io::unix::AsyncFd;
+use tokio::time::{MissedTickBehavior, sleep};
+
+use super::launch::Launched;
+use super::output::{OutputArgs, SymbolArgs};
+use super::progress::Progress;
+use super::quantity;
+use super::sampling::{LimitArgs, TargetArgs};
+use super::signals::Signals;
+use super::summary::Summary;
+use crate::aggregate::{Aggregate, Collector, Tally};
+use crate::binary::Files;
+use crate::event::Pid;
+use crate::profile::{Profile, ValueType};
+use crate::source::live::{Sampler, Session, Target};
+use crate::symbol::Symbolizer;
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+/// Ctrl-C on a terminal reaches the command too. It gets this long to end before we pass the signal on.
+const INTERRUPT_GRACE: Duration = Duration::from_millis(500);
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// A command to launch and profile; its exit status becomes ours
+    #[arg(last = true, value_name = "COMMAND", conflicts_with_all = ["pid", "tid", "cgroup", "all"])]
+    launch: Vec<OsString>,
+    /// Samples a second, on each busy CPU
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 99, allow_negative_numbers = true)]
+    frequency: u64,
+    /// Stop after this long: 10, 10s, 1.5m, 500ms [default: at Ctrl-C or the target's end]
+    #[arg(short, long, value_name = "TIME", value_parser = quantity::duration)]
+    duration: Option<Duration>,
+    #[command(flatten)]
+    target: TargetArgs,
+    #[command(flatten)]
+    output: OutputArgs,
+    #[command(flatten)]
+    symbols: SymbolArgs,
+    #[command(flatten)]
+    limits: LimitArgs,
+}
+
+pub fn run(args: Args) -> Result<u8> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(record(args))
+}
+
+async fn record(args: Args) -> Result<u8> {
+    let command = args.launch.split_first();
+    let to_launch = command.map(|_| Target::Processes { pids: Vec::new(), children: !args.target.no_children });
+    let target =
+        args.target.target().or(to_launch).context("nothing to profile; pass --pid, --cgroup, --all or -- COMMAND")?;
+    let options = args.limits.options(target, args.frequency);
+    let output = args.output.check()?;
+    let files = Arc::new(Files::new(args.symbols.search()?));
+    let named = options.target.named_processes()?.into_iter().filter_map(watch).collect();
+
+    // Every mapped file is held open. Raising the limit may be refused.
+    let open_files = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
+    let mut signals = Signals::new()?;
+    let sampler = Sampler::attach(&options)?;
+    let (began, start) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+    let mut launched = None;
+    let mut session = sampler.start(
+        |resync| Collector::new(files.clone(), move |pid| resync.process(pid)),
+        |targets| {
+            launched = command
+                .map(|command| Launched::start(command, targets, output.uses_stdout(), open_files))
+                .transpose()?;
+            anyhow::Ok(launched.as_ref().and_then(Launched::pid))
+        },
+    )?;
+
+    let progress = Progress::new();
+    let signal = tokio::select! {
+        signal = signals.next() => Some(signal),
+        () = target_ends(launched.as_mut(), named) => None,
+        () = sleep(args.duration.unwrap_or(Duration::MAX)) => None,
+        () = show_progress(&progress, &mut session, began) => None,
+    };
+    let duration = began.elapsed();
+    let counts = session.stop()?;
+    if let (Some(launched), Some(signal @ (Signal::TERM | Signal::HUP))) = (&launched, signal) {
+        launched.signal(signal);
+    }
+
+    progress.show("Looking up symbols…".into());
+    let aggregate = session.sinks().map(|mut sink| sink.take()).reduce(Aggregate::merge).unwrap_or_default();
+    drop(session);
+    let value_type = |name: &str, unit: &str| ValueType { name: name.into(), unit: unit.into() };
+    let outline = Profile {
+        sample_types: vec![value_type("samples", "count"), value_type("cpu", "nanoseconds")],
+        default_sample_type: 1,
+        period_type: value_type("cpu", "nanoseconds"),
+        period: options.period(),
+        start,
+        duration,
+        ..Profile::default()
+    };
+    let finished = aggregate.finish(&mut Symbolizer::new(files, args.symbols.symbols), outline);
+    drop(progress);
+    output.destination.write(|out| output.format.write(&finished.profile, out))?;
+    let summary = Summary { finished: &finished, counts: &counts };
+    output.stats.iter().try_for_each(|stats| stats.write(|out| summary.write_stats(out)))?;
+    summary.print(&output, args.symbols.symbols);
+
+    match launched {
+        Some(launched) => see_out(launched, signal, &mut signals).await,
+        None => Ok(0),
+    }
+}
+
+/// Becomes readable when the process has ended, and cannot be misled by a reused pid.
+fn watch(pid: Pid) -> Option<AsyncFd<OwnedFd>> {
+    let pidfd = rustix::process::pidfd_open(rustix::process::Pid::from_raw(pid as i32)?, PidfdFlags::NONBLOCK).ok()?;
+    // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
+    unsafe { AsyncFd::register(pidfd) }.ok()
+}
+
+async fn target_ends(launched: Option<&mut Launched>, named: Vec<AsyncFd<OwnedFd>>) {
+    match launched {
+        Some(launched) => drop(launched.wait().await),
+        None if named.is_empty() => pending().await,
+        None => {
+            for process in named {
+                let _ = process.readable().await;
+            }
+        }
+    }
+}
+
+async fn show_progress(progress: &Progress, session: &mut Session<Collector>, began: Instant) {
+    if !progress.is_shown() && !log::log_enabled!(log::Level::Debug) {
+        return pending().await;
+    }
+    let mut ticks = tokio::time::interval(PROGRESS_INTERVAL);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        let counts = session.counts().unwrap_or_default();
+        if progress.is_shown() {
+            let mut tally = Tally::default();
+            session.sinks().for_each(|sink| tally.absorb(sink.tally()));
+            progress.update(began.elapsed(), &tally, &counts);
+        }
+    }
+}
+
+/// Waits for the command's status, and passes on the signals that were meant to end it.
+async fn see_out(mut launched: Launched, mut signal: Option<Signal>, signals: &mut Signals) -> Result<u8> {
+    if signal.is_none() && launched.pid().is_some() {
+        say!("Waiting for the command to end.");
+    }
+    loop {
+        tokio::select! {
+            status = launched.wait() => return Ok(status?),
+            () = sleep(INTERRUPT_GRACE), if signal == Some(Signal::INT) => {
+                launched.signal(Signal::INT);
+                signal = None;
+            }
+            next = signals.next() => match next {
+                Signal::INT => signal = Some(next),
+                _ => launched.signal(next),
+            },
+        }
+    }
+}

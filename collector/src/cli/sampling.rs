@@ -1,0 +1,70 @@
+//! The options that say what to sample, and how.
+
+use std::path::PathBuf;
+
+use super::quantity::size_within;
+use crate::event::Pid;
+use crate::source::live::options::{DEFAULT_MAX_STACK, MAX_STACK_RANGE, RING_SIZE_RANGE};
+use crate::source::live::{Options, Target};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Target")]
+pub struct TargetArgs {
+    /// Running processes, and their descendants
+    #[arg(short, long, value_name = "N[,N]", value_delimiter = ',', conflicts_with_all = ["cgroup", "all"])]
+    pid: Vec<Pid>,
+    /// These threads alone
+    #[arg(long, value_name = "N[,N]", value_delimiter = ',', conflicts_with_all = ["cgroup", "all"])]
+    tid: Vec<Pid>,
+    /// A cgroup and those below it
+    #[arg(long, value_name = "PATH", conflicts_with = "all")]
+    cgroup: Option<PathBuf>,
+    /// The whole host
+    #[arg(short, long)]
+    all: bool,
+    /// Leave out the descendants of --pid or of a command
+    #[arg(long, conflicts_with_all = ["cgroup", "all"])]
+    pub no_children: bool,
+}
+
+impl TargetArgs {
+    pub fn target(&self) -> Option<Target> {
+        if !self.tid.is_empty() {
+            Some(Target::Threads { tids: self.tid.clone(), of: self.pid.clone() })
+        } else if !self.pid.is_empty() {
+            Some(Target::Processes { pids: self.pid.clone(), children: !self.no_children })
+        } else {
+            self.cgroup.clone().map(Target::Cgroup).or(self.all.then_some(Target::All))
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub struct LimitArgs {
+    /// The most that is copied of one stack [default: 2MiB]
+    #[arg(long, value_name = "SIZE", value_parser = size_within(MAX_STACK_RANGE))]
+    max_stack: Option<u32>,
+    /// The size of each ring buffer [default: by the rate and the CPUs]
+    #[arg(long, value_name = "SIZE", value_parser = size_within(RING_SIZE_RANGE))]
+    ring_size: Option<u32>,
+    /// Sample on a kernel whose version can lock up, because yours has the fix
+    #[arg(long)]
+    allow_unsafe_kernel: bool,
+    /// Forces the number of rings and unwinding threads, to test with few CPUs what many would get.
+    #[arg(long, hide = true)]
+    shards: Option<u32>,
+}
+
+impl LimitArgs {
+    pub fn options(&self, target: Target, frequency: u64) -> Options {
+        let fitting = self.ring_size.map_or(DEFAULT_MAX_STACK, |ring| DEFAULT_MAX_STACK.min(ring / 4));
+        Options {
+            max_stack: self.max_stack.unwrap_or(fitting),
+            ring_size: self.ring_size,
+            shards: self.shards,
+            allow_unsafe_kernel: self.allow_unsafe_kernel,
+            ..Options::new(target, frequency)
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! What became of the samples: a few lines for the user, and `--stats` for programs.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use super::output::Output;
+use crate::aggregate::{Blame, Finished};
+use crate::export::Format;
+use crate::source::live::Counts;
+use crate::symbol::SymbolLevel;
+use crate::text::printable;
+use crate::unwind::EndReason;
+
+/// How many files are named for each kind of trouble.
+const BLAMED_FILES: usize = 3;
+
+/// Rounded down, so that only all of them is 100%.
+pub fn share(part: u64, whole: u64) -> String {
+    match u128::from(part) * 1000 / u128::from(whole.max(1)) {
+        0 if part > 0 => "<0.1%".into(),
+        permille => format!("{}.{}%", permille / 10, permille % 10),
+    }
+}
+
+pub struct Summary<'a> {
+    pub finished: &'a Finished,
+    pub counts: &'a Counts,
+}
+
+impl Summary<'_> {
+    fn lost(&self) -> BTreeMap<&'static str, u64> {
+        let no_room = Some(("profile-full", self.finished.tally.no_room)).filter(|&(_, count)| count > 0);
+        self.counts.lost.clone().into_iter().chain(no_room).collect()
+    }
+
+    pub fn write_stats(&self, out: &mut dyn Write) -> io::Result<()> {
+        let tally = &self.finished.tally;
+        let incomplete: BTreeMap<_, _> = tally.incomplete().map(|(end, count)| (end.name(), count)).collect();
+        let stats = serde_json::json!({
+            "taken": self.counts.taken,
+            "samples": tally.samples(),
+            "complete": tally.ending(EndReason::Complete),
+            "guessed": tally.ending(EndReason::CompleteGuessed),
+            "incomplete": incomplete,
+            "lost": self.lost(),
+            "stack_bytes": tally.stack_bytes,
+            "resyncs": self.counts.resyncs,
+        });
+        writeln!(out, "{stats:#}")
+    }
+
+    pub fn print(&self, output: &Output, level: SymbolLevel) {
+        let (tally, samples) = (&self.finished.tally, self.finished.tally.samples());
+        let (seconds, lost) = (self.finished.profile.duration.as_secs_f64(), self.lost());
+        if self.counts.taken == 0 {
+            say!("0 samples in {seconds:.1} s: the target used no CPU time, or too little to be seen at this rate.");
+        } else {
+            let complete = share(tally.ending(EndReason::Complete), samples);
+            let guessed = match tally.ending(EndReason::CompleteGuessed) {
+                0 => String::new(),
+                count => format!(", {} complete by frame pointers", share(count, samples)),
+            };
+            let noun = if samples == 1 { "sample" } else { "samples" };
+            say!(
+                "{samples} {noun} in {seconds:.1} s: {complete} complete{guessed}, {} lost.",
+                lost.values().sum::<u64>()
+            );
+        }
+        let mut incomplete: Vec<_> = tally.incomplete().collect();
+        incomplete.sort_by_key(|&(_, count)| Reverse(count));
+        for (end, count) in incomplete {
+            say!("  {} cut short: {}{}", share(count, samples), end.name(), remedy(end.name()));
+        }
+        for (cause, count) in lost {
+            say!("  {count} lost: {cause}{}", remedy(cause));
+        }
+        if tally.throttled {
+            say!("  The kernel throttled sampling, so totals are too low; lower -F.");
+        }
+        self.blame(
+            "stacks end in",
+            samples,
+            |blame| blame.cut_stacks,
+            "it has no unwind tables for that code; install its debug file",
+        );
+        if level != SymbolLevel::None {
+            self.blame(
+                "frames have no name in",
+                self.finished.frames,
+                |blame| blame.unnamed_frames,
+                "it has no symbols for that code",
+            );
+        }
+        if let Some(path) = output.destination.path().filter(|path| path.is_file()) {
+            let path = path.to_string_lossy();
+            let plain = path.chars().all(|c| c.is_alphanumeric() || "/._-+".contains(c));
+            let path = if plain { path.into_owned() } else { format!("'{}'", printable(&path).replace('\'', r"'\''")) };
+            let opener = if output.format == Format::Pprof { "go tool pprof -http=:" } else { "less -S" };
+            say!("Open it with: {opener} {path}");
+        }
+    }
+
+    /// Names the files that each account for at least 1% of `total`.
+    fn blame(&self, what: &str, total: u64, count: impl Fn(&Blame) -> u64, otherwise: &str) {
+        let mut files: Vec<_> = self.finished.blame.iter().filter(|&blame| count(blame) > total / 100).collect();
+        files.sort_by_key(|&blame| Reverse(count(blame)));
+        for blame in files.into_iter().take(BLAMED_FILES) {
+            let advice = blame.advice.as_deref().unwrap_or(otherwise);
+            say!("  {} of {what} {}: {}", share(count(blame), total), printable(&blame.path), printable(advice));
+        }
+    }
+}
+
+/// For the end reasons and causes of loss that a flag can cure.
+fn remedy(name: &str) -> &'static str {
+    match name {
+        "stack-limit" => " (raise --max-stack)",
+        "ring-pressure" | "ring-full" => " (raise --ring-size, or lower -F)",
+        "backlog-full" => " (unwinding fell behind; lower -F)",
+        "profile-full" => " (record for less time, or lower -F)",
+        _ => "",
+    }
+}

@@ -1,0 +1,168 @@
+//! The processes and threads as of the latest event.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::AddressSpace;
+use crate::event::{Event, EventKind, Pid};
+
+/// A thread runs on for a moment after its exit is reported, so this many ended ones are remembered.
+const RECENTLY_ENDED: usize = 4096;
+
+#[derive(Debug, Default)]
+pub struct Process {
+    pub name: Arc<str>,
+    pub space: AddressSpace,
+    threads: HashMap<Pid, Thread>,
+}
+
+#[derive(Debug)]
+struct Thread {
+    name: Arc<str>,
+    ended: bool,
+}
+
+impl Process {
+    pub fn thread_name(&self, tid: Pid) -> &Arc<str> {
+        self.threads.get(&tid).map_or(&self.name, |thread| &thread.name)
+    }
+
+    fn name_thread(&mut self, tid: Pid, name: Arc<str>) {
+        self.threads.insert(tid, Thread { name, ended: false });
+    }
+
+    fn with_one_thread(pid: Pid, name: Arc<str>, space: AddressSpace) -> Self {
+        let mut process = Self { name: name.clone(), space, threads: HashMap::default() };
+        process.name_thread(pid, name);
+        process
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct ProcessTable {
+    processes: HashMap<Pid, Process>,
+    ended: VecDeque<(Pid, Pid)>,
+}
+
+impl ProcessTable {
+    pub fn get(&self, pid: Pid) -> Option<&Process> {
+        self.processes.get(&pid)
+    }
+
+    pub fn apply(&mut self, event: &Event<'_>) {
+        let Event { pid, tid, .. } = *event;
+        match &event.kind {
+            EventKind::Map(mapping) => self.processes.entry(pid).or_default().space.insert(mapping.clone()),
+            &EventKind::Fork { parent_pid, parent_tid } => {
+                let parent = self.get(parent_pid);
+                let name = parent.map(|parent| parent.thread_name(parent_tid).clone()).unwrap_or_default();
+                if parent_pid == pid {
+                    self.processes.entry(pid).or_default().name_thread(tid, name);
+                } else {
+                    let space = parent.map(|parent| parent.space.fork()).unwrap_or_default();
+                    self.processes.insert(pid, Process::with_one_thread(pid, name, space));
+                }
+            }
+            // Whichever thread called it, it is now the only one and has the process's id.
+            EventKind::Exec { name } => {
+                self.processes.insert(pid, Process::with_one_thread(pid, name.clone(), AddressSpace::default()));
+            }
+            EventKind::Name { name } => {
+                let process = self.processes.entry(pid).or_default();
+                process.name_thread(tid, name.clone());
+                if tid == pid {
+                    process.name = name.clone();
+                }
+            }
+            EventKind::Snapshot(snapshot) => {
+                let mut process = Process { name: snapshot.name.clone(), ..Process::default() };
+                snapshot.threads.iter().for_each(|(tid, name)| process.name_thread(*tid, name.clone()));
+                snapshot.mappings.iter().for_each(|mapping| process.space.insert(mapping.clone()));
+                self.processes.insert(pid, process);
+            }
+            EventKind::Exit => self.end_thread(pid, tid),
+            EventKind::Gone => drop(self.processes.remove(&pid)),
+            EventKind::Sample(_) | EventKind::Throttle { .. } | EventKind::Lost { .. } => {}
+        }
+    }
+
+    fn end_thread(&mut self, pid: Pid, tid: Pid) {
+        let Some(thread) = self.processes.get_mut(&pid).and_then(|process| process.threads.get_mut(&tid)) else {
+            return;
+        };
+        thread.ended = true;
+        self.ended.push_back((pid, tid));
+        // Either id may have been given to another since, whose thread has not ended.
+        if self.ended.len() > RECENTLY_ENDED
+            && let Some((pid, tid)) = self.ended.pop_front()
+            && let Some(process) = self.processes.get_mut(&pid)
+            && process.threads.get(&tid).is_some_and(|thread| thread.ended)
+        {
+            process.threads.remove(&tid);
+            if process.threads.is_empty() {
+                self.processes.remove(&pid);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::address::{FileOffset, RunAddress};
+    use crate::event::{MappedFile, Mapping};
+
+    fn map(path: &str) -> EventKind<'static> {
+        let file = Arc::new(MappedFile { path: path.into(), ..MappedFile::default() });
+        EventKind::Map(Mapping { start: RunAddress(0x1000), end: RunAddress(0x2000), pgoff: FileOffset(0), file })
+    }
+
+    fn fork(parent: Pid) -> EventKind<'static> {
+        EventKind::Fork { parent_pid: parent, parent_tid: parent }
+    }
+
+    fn exec(name: &str) -> EventKind<'static> {
+        EventKind::Exec { name: name.into() }
+    }
+
+    fn after(events: impl IntoIterator<Item = (Pid, Pid, EventKind<'static>)>) -> ProcessTable {
+        let mut table = ProcessTable::default();
+        events.into_iter().for_each(|(pid, tid, kind)| table.apply(&Event { time: 0, cpu: 0, pid, tid, kind }));
+        table
+    }
+
+    fn mapped(table: &ProcessTable, pid: Pid) -> Option<&str> {
+        table.get(pid)?.space.find(RunAddress(0x1000))?.file.path.to_str()
+    }
+
+    #[test]
+    fn a_child_gets_a_copy_a_thread_shares_and_exec_starts_empty() {
+        let table = after([
+            (1, 1, map("/old")),
+            (2, 2, fork(1)),
+            (3, 3, fork(1)),
+            (1, 4, fork(1)),
+            (1, 4, map("/new")),
+            (3, 3, exec("other")),
+        ]);
+        assert_eq!([1, 2, 3].map(|pid| mapped(&table, pid)), [Some("/new"), Some("/old"), None]);
+    }
+
+    #[test]
+    fn a_reused_pid_inherits_nothing_from_a_process_whose_exit_was_missed() {
+        let table = after([(1, 1, exec("shell")), (2, 2, exec("old")), (2, 2, map("/old")), (2, 2, fork(1))]);
+        assert_eq!((mapped(&table, 2), &*table.get(2).unwrap().name), (None, "shell"));
+    }
+
+    #[test]
+    fn ended_processes_are_forgotten_but_not_one_that_outlives_its_main_thread_or_reuses_a_pid() {
+        let first = [(1, 1, exec("a")), (1, 1, map("/a")), (1, 2, fork(1)), (1, 1, EventKind::Exit)];
+        let reuse = [(3, 3, fork(1)), (3, 3, EventKind::Exit), (3, 3, fork(1))];
+        let churn = (10..20_000).flat_map(|pid| [(pid, pid, fork(1)), (pid, pid, EventKind::Exit)]);
+        let table = after(first.into_iter().chain(reuse).chain(churn));
+        assert_eq!((mapped(&table, 1), mapped(&table, 3)), (Some("/a"), Some("/a")));
+        assert_eq!(table.processes.len(), RECENTLY_ENDED + 2);
+    }
+}
