@@ -1,0 +1,197 @@
+//! Go programs: goroutine stacks, and the runtime's ways to and from the system stack, signal handlers and C.
+
+use anyhow::{Result, ensure};
+use stackslice_tests::chain::matches;
+use stackslice_tests::harness::Need::{Privileges, Program};
+use stackslice_tests::harness::Test;
+use stackslice_tests::profile::{Profile, Sample, describe};
+use stackslice_tests::profiler::Recorder;
+use stackslice_tests::{machine, programs, test};
+
+const PURE: &[&str] = &["go-1.19-stripped", "go-1.26-stripped"];
+const WITH_C: &[&str] = &["go-1.19-cgo-pie", "go-1.26-cgo"];
+const ALL: &[&str] = &["go-1.19-stripped", "go-1.26-stripped", "go-1.19-cgo-pie", "go-1.26-cgo"];
+
+/// Where a signal handler returns to.
+const TRAMPOLINE: &str = "*sigreturn*|__restore_rt|libc.so.6+*";
+/// Short names for parts of chains. Go's compiler puts a wrapper of the same name around some assembly functions.
+const PARTS: &[(&str, &str)] = &[
+    ("GO", "runtime.goexit runtime.main main.main"),
+    ("WRAPPER", "runtime.goexit main.*.func*|main.*.gowrap*"),
+    ("INTO_C", "main._Cfunc_* runtime.cgocall runtime.asmcgocall+ _cgo_*_Cfunc_*?"),
+    ("BACK", "c_call_back calledBack crosscall2 runtime.cgocallback runtime.cgocallbackg+ CALLED"),
+    ("CALLED", "runtime.cgocallbackg1 _cgoexp_*_calledBack main.calledBack?"),
+    ("VDSO", "*clock_gettime*|*vdso*+"),
+    ("TRAMPOLINE", TRAMPOLINE),
+];
+
+struct Scenario {
+    name: &'static str,
+    programs: &'static [&'static str],
+    /// Each must occur. A sample may also stop part of the way along one.
+    chains: &'static [&'static str],
+    /// Where the program spends the rest of its time.
+    others: &'static [&'static str],
+}
+
+const SCENARIOS: &[Scenario] = &[
+    Scenario {
+        name: "calls",
+        programs: ALL,
+        chains: &["GO main.calls main.outer main.spin"],
+        others: &["GO main.calls main.outer runtime.duffzero|runtime.memclr*"],
+    },
+    Scenario { name: "recursion", programs: PURE, chains: &["GO main.recursion main.descend{2000} main.spin"], others: &["GO main.recursion main.descend+"] },
+    Scenario {
+        name: "clock",
+        programs: ALL,
+        chains: &[
+            "GO main.clock time.Now time.*Now? time.now+ runtime.walltime? VDSO",
+            "GO main.clock time.Since time.runtimeNano? runtime.nanotime? runtime.nanotime1+ VDSO",
+        ],
+        others: &["GO main.clock time.*+ runtime.nanotime? runtime.nanotime1? VDSO", "GO main.clock time.*+ runtime.nanotime*?"],
+    },
+    Scenario {
+        name: "system",
+        programs: PURE,
+        chains: &["GO main.system runtime.ReadMemStats runtime.systemstack runtime.ReadMemStats.func1 runtime.readmemstats_m ..."],
+        others: &["GO main.system runtime.ReadMemStats ..."],
+    },
+    Scenario {
+        name: "growth",
+        programs: PURE,
+        chains: &["WRAPPER main.grow main.descend+ runtime.morestack runtime.newstack runtime.copystack ..."],
+        others: &["WRAPPER main.grow main.descend+ main.spin?", "WRAPPER main.grow runtime.chansend1 ...", "GO main.growth runtime.* ..."],
+    },
+    Scenario {
+        name: "signals",
+        programs: ALL,
+        chains: &["GO main.signals syscall.Tgkill syscall.RawSyscall syscall.RawSyscall6? *.Syscall6+ TRAMPOLINE runtime.sigtramp runtime.sigtrampgo ..."],
+        others: &["GO main.signals syscall.*|runtime.LockOSThread ..."],
+    },
+    Scenario {
+        name: "fault",
+        programs: PURE,
+        chains: &["GO main.fault main.load runtime.sigpanic runtime.panicmem? runtime.gopanic main.rescue main.spin"],
+        others: &["GO main.fault main.load runtime.sigpanic ...", "GO main.fault runtime.deferreturn"],
+    },
+    Scenario {
+        name: "neighbours",
+        programs: PURE,
+        chains: &["WRAPPER main.left main.leftWork main.spin", "WRAPPER main.right main.spin"],
+        others: &["WRAPPER main.left|main.right sync.*|runtime.* ...", "GO main.neighbours sync.*|runtime.* ..."],
+    },
+    Scenario { name: "cgo", programs: WITH_C, chains: &["GO main.intoC INTO_C c_outer c_spin"], others: &[] },
+    Scenario {
+        name: "callback",
+        programs: WITH_C,
+        chains: &[
+            "GO main.throughC INTO_C BACK INTO_C BACK main.spin",
+            "GO main.throughC INTO_C BACK INTO_C BACK INTO_C c_outer c_spin",
+        ],
+        others: &[],
+    },
+    Scenario {
+        name: "thread",
+        programs: WITH_C,
+        chains: &["THREAD c_thread BACK main.spin", "THREAD c_thread BACK INTO_C c_outer c_spin"],
+        others: &["GO main.fromCThread INTO_C c_start_thread ..."],
+    },
+    Scenario {
+        name: "crossings",
+        programs: WITH_C,
+        chains: &["GO main.crossings INTO_C BACK"],
+        others: &["GO main.crossings INTO_C c_nothing", "GO main.crossings INTO_C c_call_back calledBack _cgo_*|*pthread*|*mutex* ..."],
+    },
+];
+
+pub fn tests() -> Vec<Test> {
+    let mut tests = vec![test!(a_stripped_program_has_lines_and_inlined_calls, Privileges, Program(PURE[1]))];
+    for scenario in SCENARIOS {
+        tests.extend(scenario.programs.iter().map(|&program| {
+            let name = format!("go::{}::{program}", scenario.name);
+            Test::new(name, &[Privileges, Program(program)], move || scenario.check(program))
+        }));
+    }
+    tests.extend(ALL.iter().map(|&program| {
+        let name = format!("go::a_busy_service_has_complete_stacks::{program}");
+        Test::new(name, &[Privileges, Program(program)], move || a_busy_service_has_complete_stacks(program))
+    }));
+    tests
+}
+
+fn record(program: &str, scenario: &str, length: u32) -> Result<Profile> {
+    let cpu_time = machine::run_time() * length;
+    let mut command = programs::command(program)?;
+    command.args([scenario, &cpu_time.as_millis().to_string()]);
+    let profile = Recorder::new()?.launch(&command)?.profile;
+    let due = cpu_time.as_secs_f64() * f64::from(machine::rate());
+    ensure!(profile.total() as f64 > due / 2.0, "{} samples, where {due} were due", profile.total());
+    Ok(profile)
+}
+
+impl Scenario {
+    fn check(&self, program: &str) -> Result<()> {
+        let profile = record(program, self.name, 1)?;
+        let expand = |pattern: &&str| PARTS.iter().fold(pattern.to_string(), |text, (part, long)| text.replace(part, long));
+        let chains: Vec<_> = self.chains.iter().map(expand).collect();
+        let mut right: Vec<_> = self.others.iter().chain(&["GO main.cpuTime ..."]).map(expand).collect();
+        right.extend(chains.iter().cloned());
+        let right: Vec<_> = right.iter().flat_map(|pattern| beginnings(pattern)).collect();
+
+        let (complete, cut): (Vec<_>, Vec<_>) = profile.samples.iter().partition(|sample| sample.end() == "complete");
+        let wrong: Vec<_> = complete.iter().copied().filter(|sample| !is_right(sample, &right)).collect();
+        ensure!(wrong.is_empty(), "complete, yet none of {right:#?}:{}", describe(wrong));
+        let missed: u64 = cut.iter().map(|sample| sample.count()).sum();
+        ensure!(missed * 100 <= profile.total(), "{missed} of {} are cut:{}", profile.total(), describe(cut));
+        for chain in &chains {
+            let shown = complete.iter().any(|sample| matches(chain, &sample.names()));
+            ensure!(shown, "no sample is {chain}:{}", describe(&profile.samples));
+        }
+        Ok(())
+    }
+}
+
+/// The pattern, and each part of it from the root.
+fn beginnings(pattern: &str) -> impl Iterator<Item = &str> {
+    pattern.match_indices(' ').map(|(end, _)| &pattern[..end]).chain([pattern])
+}
+
+/// The runtime's own threads and goroutines are right with any chain that holds none of the program's functions.
+fn is_right(sample: &Sample, right: &[&str]) -> bool {
+    let names = sample.names();
+    let is_ours = |name: &&str| name.starts_with("c_") || name.starts_with("main.") && !name.starts_with("main.init");
+    let Some(last_own) = names.iter().rposition(is_ours) else { return true };
+    // Anything can be preempted or signalled, and a crossing between Go and C has bookkeeping at each step.
+    let interrupts = |name: &&str| {
+        ["runtime.asyncPreempt|runtime.morestack*|runtime.cgocall*|_cgo_*", TRAMPOLINE].iter().any(|any| matches(any, &[name]))
+    };
+    let cuts = (last_own + 1..names.len()).filter(|&at| interrupts(&names[at]));
+    cuts.chain([names.len()]).any(|end| right.iter().any(|pattern| matches(pattern, &names[..end])))
+}
+
+fn a_busy_service_has_complete_stacks(program: &str) -> Result<()> {
+    let profile = record(program, "service", 4)?;
+    let is_cut = |sample: &Sample| sample.end() != "complete";
+    let cut = profile.samples.iter().filter(|sample| is_cut(sample));
+    ensure!(profile.count(is_cut) * 200 <= profile.total(), "of {}:{}", profile.total(), describe(cut));
+    let has = |sample: &Sample, name| sample.names().contains(&name);
+    let rooted = profile.count(|sample| matches("runtime.goexit main.service.* main.handle ...", &sample.names()));
+    let working = profile.count(|sample| !is_cut(sample) && has(sample, "main.handle"));
+    ensure!(working > 0 && rooted == working, "{rooted} of {working} start right:{}", describe(&profile.samples));
+    Ok(())
+}
+
+fn a_stripped_program_has_lines_and_inlined_calls() -> Result<()> {
+    let profile = record(PURE[1], "calls", 1)?;
+    let source = include_str!("../programs/go/main.go");
+    let line_of = |text| (1..).zip(source.lines()).find(|(_, line)| line.contains(text)).map(|(number, _)| number);
+    let expected = [("main.calls", line_of("\tinlined(i)")), ("main.inlined", line_of("func inlined("))];
+    let mut callers = profile.samples.iter().flat_map(|sample| sample.user.windows(2));
+    let found = callers.find_map(|pair| (pair[1].name() == "main.outer").then(|| &pair[0].lines));
+    let mut lines: Vec<_> = found.into_iter().flatten().collect();
+    lines.sort_by_key(|line| line.line);
+    ensure!(lines.iter().map(|line| (&*line.function, Some(line.line))).eq(expected), "{lines:?}");
+    ensure!(lines.iter().all(|line| line.file.ends_with("/main.go")), "{lines:?}");
+    Ok(())
+}
