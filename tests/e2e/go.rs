@@ -189,8 +189,7 @@ fn a_stripped_program_has_lines_and_inlined_calls() -> Result<()> {
     let expected = [("main.calls", line_of("\tinlined(i)")), ("main.inlined", line_of("func inlined("))];
     let mut callers = profile.samples.iter().flat_map(|sample| sample.user.windows(2));
     let found = callers.find_map(|pair| (pair[1].name() == "main.outer").then(|| &pair[0].lines));
-    let mut lines: Vec<_> = found.into_iter().flatten().collect();
-    lines.sort_by_key(|line| line.line);
+    let lines: Vec<_> = found.into_iter().flatten().collect();
     ensure!(lines.iter().map(|line| (&*line.function, Some(line.line))).eq(expected), "{lines:?}");
     ensure!(lines.iter().all(|line| line.file.ends_with("/main.go")), "{lines:?}");
     Ok(())
