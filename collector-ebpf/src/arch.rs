@@ -7,6 +7,11 @@ mod layout {
     pub const SAVED_WORDS: usize = 21;
     pub const IP: usize = 16;
     pub const SP: usize = 19;
+    pub const FP: usize = 4;
+    /// Where Go code keeps its goroutine.
+    pub const GOROUTINE: usize = 1;
+    /// From one word of thread-local storage to the next, away from the thread pointer.
+    pub const TLS_STEP: i64 = -8;
     /// From a `ucontext`'s `uc_stack` to the stack pointer that it saved.
     pub const SIGNAL_STACK_TO_SP: u64 = 144;
 
@@ -22,6 +27,11 @@ mod layout {
     pub const SAVED_WORDS: usize = 36;
     pub const IP: usize = 32;
     pub const SP: usize = 31;
+    pub const FP: usize = 29;
+    /// Where Go code keeps its goroutine.
+    pub const GOROUTINE: usize = 28;
+    /// From one word of thread-local storage to the next, away from the thread pointer.
+    pub const TLS_STEP: i64 = 8;
     /// From a `ucontext`'s `uc_stack` to the stack pointer that it saved.
     pub const SIGNAL_STACK_TO_SP: u64 = 416;
 

@@ -13,6 +13,7 @@ macro_rules! config {
 
 mod arch;
 mod copy;
+mod goroutine;
 mod memory;
 mod ring;
 mod sample;

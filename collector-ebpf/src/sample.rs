@@ -15,7 +15,7 @@ use aya_log_ebpf::debug;
 
 use crate::memory::kernel;
 use crate::wire::{Counters, Header, MAX_KERNEL_FRAMES, PRESSED_STACK, RECORD_SLACK, context, range_end};
-use crate::{arch, copy, ring, stack, target};
+use crate::{arch, copy, goroutine, ring, stack, target};
 
 const PF_EXITING: u32 = 0x4;
 const PF_IO_WORKER: u32 = 0x10;
@@ -28,6 +28,7 @@ pub struct Scratch {
     kernel_frames: [u64; MAX_KERNEL_FRAMES],
     pub cursor: copy::Cursor,
     pub search: stack::Search,
+    pub go_search: goroutine::Search,
     busy: u64,
 }
 
@@ -73,6 +74,7 @@ fn describe_user(task: u64, scratch: &mut Scratch) {
     for range in &mut header.ranges {
         range.len = 0;
     }
+    header.go.system_sp = 0;
     // The registers saved on entry to the kernel, so that a sample taken there has its user stack too.
     // SAFETY: the destination has room for `SAVED_WORDS`, and the helpers check the source.
     unsafe {

@@ -4,10 +4,10 @@ use core::ffi::c_void;
 
 use aya_ebpf::helpers::generated::{bpf_find_vma, bpf_get_current_task_btf, bpf_loop};
 
-use crate::arch;
 use crate::memory::{kernel, user};
 use crate::sample::Scratch;
-use crate::wire::{Range, range_end};
+use crate::wire::{MAX_RANGES, Range, range_end};
+use crate::{arch, goroutine};
 
 /// Leaf functions and epilogues keep saved registers this far below the stack pointer.
 const RED_ZONE: u64 = 128;
@@ -33,6 +33,7 @@ pub fn find_ranges(task: u64, mm: u64, scratch: &mut Scratch) {
     let base: u64 = kernel(task, config!(offsets.task_altstack_base));
     if base != 0 {
         let size: u64 = kernel(task, config!(offsets.task_altstack_size));
+        goroutine::recognise(task, base, size, scratch);
         if sp.wrapping_sub(base) < size {
             set(&mut scratch.header.ranges[0], sp, base.wrapping_add(size), range_end::TOP);
             sp = interrupted_sp(&mut scratch.search, base, size);
@@ -42,12 +43,16 @@ pub fn find_ranges(task: u64, mm: u64, scratch: &mut Scratch) {
             index = 1;
         }
     }
-    bound_thread_stack(task, mm, sp, index, scratch);
+    if scratch.header.go.system_sp != 0 {
+        goroutine::bound_stacks(task, mm, sp, index, scratch);
+    } else {
+        bound_thread_stack(task, mm, sp, index, scratch);
+    }
 }
 
 /// Sets range `index` to the rest of the ordinary stack that holds `sp`.
 #[inline(never)]
-fn bound_thread_stack(task: u64, mm: u64, sp: u64, index: usize, scratch: &mut Scratch) {
+pub fn bound_thread_stack(task: u64, mm: u64, sp: u64, index: usize, scratch: &mut Scratch) {
     let Scratch { header, search, .. } = scratch;
     // The main thread's stack ends at its arguments. A C library puts any other thread's just below its TLS.
     let to_arguments = kernel::<u64>(mm, config!(offsets.mm_start_stack)).wrapping_add(8).wrapping_sub(sp);
@@ -67,7 +72,7 @@ fn bound_thread_stack(task: u64, mm: u64, sp: u64, index: usize, scratch: &mut S
             _ => (UNKNOWN_EXTENT_CAP, range_end::UNKNOWN_EXTENT),
         }
     };
-    set(&mut header.ranges[index & 1], sp, sp.wrapping_add(len), end);
+    set(&mut header.ranges[index.min(MAX_RANGES - 1)], sp, sp.wrapping_add(len), end);
 }
 
 /// Makes `range` reach from the red zone below `sp` to `top`, or to the limit.

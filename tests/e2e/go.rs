@@ -41,7 +41,12 @@ const SCENARIOS: &[Scenario] = &[
         chains: &["GO main.calls main.outer main.spin"],
         others: &["GO main.calls main.outer runtime.duffzero|runtime.memclr*"],
     },
-    Scenario { name: "recursion", programs: PURE, chains: &["GO main.recursion main.descend{2000} main.spin"], others: &["GO main.recursion main.descend+"] },
+    Scenario {
+        name: "recursion",
+        programs: PURE,
+        chains: &["GO main.recursion main.descend{2000} main.spin"],
+        others: &["GO main.recursion main.descend+"],
+    },
     Scenario {
         name: "clock",
         programs: ALL,
@@ -49,24 +54,35 @@ const SCENARIOS: &[Scenario] = &[
             "GO main.clock time.Now time.*Now? time.now+ runtime.walltime? VDSO",
             "GO main.clock time.Since time.runtimeNano? runtime.nanotime? runtime.nanotime1+ VDSO",
         ],
-        others: &["GO main.clock time.*+ runtime.nanotime? runtime.nanotime1? VDSO", "GO main.clock time.*+ runtime.nanotime*?"],
+        others: &[
+            "GO main.clock time.*+ runtime.nanotime? runtime.nanotime1? VDSO",
+            "GO main.clock time.*+ runtime.nanotime*?",
+        ],
     },
     Scenario {
         name: "system",
         programs: PURE,
-        chains: &["GO main.system runtime.ReadMemStats runtime.systemstack runtime.ReadMemStats.func1 runtime.readmemstats_m ..."],
+        chains: &[
+            "GO main.system runtime.ReadMemStats runtime.systemstack runtime.ReadMemStats.func1 runtime.readmemstats_m ...",
+        ],
         others: &["GO main.system runtime.ReadMemStats ..."],
     },
     Scenario {
         name: "growth",
         programs: PURE,
         chains: &["WRAPPER main.grow main.descend+ runtime.morestack runtime.newstack runtime.copystack ..."],
-        others: &["WRAPPER main.grow main.descend+ main.spin?", "WRAPPER main.grow runtime.chansend1 ...", "GO main.growth runtime.* ..."],
+        others: &[
+            "WRAPPER main.grow main.descend+ main.spin?",
+            "WRAPPER main.grow runtime.chansend1 ...",
+            "GO main.growth runtime.* ...",
+        ],
     },
     Scenario {
         name: "signals",
         programs: ALL,
-        chains: &["GO main.signals syscall.Tgkill syscall.RawSyscall syscall.RawSyscall6? *.Syscall6+ TRAMPOLINE runtime.sigtramp runtime.sigtrampgo ..."],
+        chains: &[
+            "GO main.signals syscall.Tgkill syscall.RawSyscall syscall.RawSyscall6? *.Syscall6+ TRAMPOLINE runtime.sigtramp runtime.sigtrampgo ...",
+        ],
         others: &["GO main.signals syscall.*|runtime.LockOSThread ..."],
     },
     Scenario {
@@ -101,7 +117,10 @@ const SCENARIOS: &[Scenario] = &[
         name: "crossings",
         programs: WITH_C,
         chains: &["GO main.crossings INTO_C BACK"],
-        others: &["GO main.crossings INTO_C c_nothing", "GO main.crossings INTO_C c_call_back calledBack _cgo_*|*pthread*|*mutex* ..."],
+        others: &[
+            "GO main.crossings INTO_C c_nothing",
+            "GO main.crossings INTO_C c_call_back calledBack _cgo_*|*pthread*|*mutex* ...",
+        ],
     },
 ];
 
@@ -133,7 +152,8 @@ fn record(program: &str, scenario: &str, length: u32) -> Result<Profile> {
 impl Scenario {
     fn check(&self, program: &str) -> Result<()> {
         let profile = record(program, self.name, 1)?;
-        let expand = |pattern: &&str| PARTS.iter().fold(pattern.to_string(), |text, (part, long)| text.replace(part, long));
+        let expand =
+            |pattern: &&str| PARTS.iter().fold(pattern.to_string(), |text, (part, long)| text.replace(part, long));
         let chains: Vec<_> = self.chains.iter().map(expand).collect();
         let mut right: Vec<_> = self.others.iter().chain(&["GO main.cpuTime ..."]).map(expand).collect();
         right.extend(chains.iter().cloned());
@@ -164,7 +184,9 @@ fn is_right(sample: &Sample, right: &[&str]) -> bool {
     let Some(last_own) = names.iter().rposition(is_ours) else { return true };
     // Anything can be preempted or signalled, and a crossing between Go and C has bookkeeping at each step.
     let interrupts = |name: &&str| {
-        ["runtime.asyncPreempt|runtime.morestack*|runtime.cgocall*|_cgo_*", TRAMPOLINE].iter().any(|any| matches(any, &[name]))
+        ["runtime.asyncPreempt|runtime.morestack*|runtime.cgocall*|_cgo_*", TRAMPOLINE]
+            .iter()
+            .any(|any| matches(any, &[name]))
     };
     let cuts = (last_own + 1..names.len()).filter(|&at| interrupts(&names[at]));
     cuts.chain([names.len()]).any(|end| right.iter().any(|pattern| matches(pattern, &names[..end])))

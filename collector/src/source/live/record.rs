@@ -2,8 +2,8 @@
 
 use bytes::{BufMut, BytesMut};
 
-use super::wire::{Header, Hole, PRESSED_STACK, REGISTER_WORDS, context, range_end};
-use crate::event::{Arch, Event, EventKind, Registers, Sample, SliceEnd, StackSlice, UserContext, UserStack};
+use super::wire::{Go, Header, Hole, PRESSED_STACK, REGISTER_WORDS, context, range_end};
+use crate::event::{Arch, Event, EventKind, GoThread, Registers, Sample, SliceEnd, StackSlice, UserContext, UserStack};
 
 /// A record whose parts are all there.
 #[derive(Clone, Copy)]
@@ -39,7 +39,13 @@ impl<'a> Record<'a> {
             context::USER => {
                 self.slices(slices);
                 let (registers, in_syscall) = registers(&header.registers);
-                UserContext::Stack(UserStack { registers, in_syscall, slices, bytes: self.bytes, go: None })
+                UserContext::Stack(UserStack {
+                    registers,
+                    in_syscall,
+                    slices,
+                    bytes: self.bytes,
+                    go: go_thread(header.go),
+                })
             }
             context::IN_EXEC => UserContext::InExec,
             context::IN_EXIT => UserContext::InExit,
@@ -98,6 +104,11 @@ impl<'a> Record<'a> {
         out.put_slice(bytemuck::bytes_of(&header));
         out.put_slice(&self.bytes[size_of::<Header>()..prefix + len as usize]);
     }
+}
+
+fn go_thread(go: Go) -> Option<GoThread> {
+    let Go { system_sp, g, low, high, saved_sp, saved_ip, saved_link } = go;
+    (system_sp != 0).then_some(GoThread { system_sp, g, low, high, saved_sp, saved_ip, saved_link })
 }
 
 fn slice_end(end: u32) -> SliceEnd {

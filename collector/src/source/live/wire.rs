@@ -100,6 +100,18 @@ plain! {
         /// Unused ones have no length.
         pub ranges: [Range; MAX_RANGES],
         pub registers: [u64; REGISTER_WORDS],
+        pub go: Go,
+    }
+
+    /// The fields of `event::GoThread`. They mean nothing while `system_sp` is zero.
+    pub struct Go {
+        pub system_sp: u64,
+        pub g: u64,
+        pub low: u64,
+        pub high: u64,
+        pub saved_sp: u64,
+        pub saved_ip: u64,
+        pub saved_link: u64,
     }
 
     /// A part of the thread's memory. Its start and length are multiples of 8.
