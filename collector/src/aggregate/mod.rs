@@ -10,8 +10,7 @@ use std::sync::Arc;
 
 pub use finish::{Blame, Finished};
 use recent::RecentStacks;
-pub use stacks::Aggregate;
-use stacks::Origin;
+pub use stacks::{Aggregate, Origin};
 pub use tally::Tally;
 
 use crate::binary::Files;
@@ -84,7 +83,14 @@ impl Collector {
         if known.is_none() || end == EndReason::Unmapped {
             (self.on_unknown)(pid);
         }
-        let origin = Origin { pid, tid, process: process.name.clone(), thread: process.thread_name(tid).clone(), end };
+        let origin = Origin {
+            pid,
+            tid,
+            cgroup: sample.cgroup,
+            process: process.name.clone(),
+            thread: process.thread_name(tid).clone(),
+            end,
+        };
         self.aggregate.add(stack, origin, sample, process.space.program());
         self.aggregate.tally.stack_bytes += stack_bytes;
         Ok(())

@@ -100,14 +100,16 @@ impl Sites {
     }
 
     /// Takes in another's sites, and returns the id that each now has.
-    pub fn absorb(&mut self, other: Self) -> Vec<LocationId> {
-        let regions =
-            other.regions.into_iter().map(|region| self.intern_region(region.key, &region.mapping, region.binary));
+    pub fn absorb(&mut self, other: &Self) -> Vec<LocationId> {
+        let regions = other
+            .regions
+            .iter()
+            .map(|region| self.intern_region(region.key.clone(), &region.mapping, region.binary.clone()));
         let regions: Vec<_> = regions.collect();
         let moved = |site| match site {
             Site::User(region, offset) => Site::User(regions[region as usize], offset),
             other => other,
         };
-        other.sites.into_iter().map(|site| self.intern(moved(site))).collect()
+        other.sites.iter().map(|&site| self.intern(moved(site))).collect()
     }
 }

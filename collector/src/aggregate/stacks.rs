@@ -22,6 +22,7 @@ const MAX_ENTRIES: usize = 1 << 26;
 pub struct Origin {
     pub pid: Pid,
     pub tid: Pid,
+    pub cgroup: u64,
     pub process: Arc<str>,
     pub thread: Arc<str>,
     pub end: EndReason,
@@ -34,7 +35,7 @@ pub struct Aggregate {
     pub(super) stacks: StackTree,
     pub(super) samples: Vec<Sample>,
     /// Indexed by label set, each with its process's main program.
-    pub(super) origins: Vec<(Origin, Option<Arc<MappedFile>>)>,
+    pub origins: Vec<(Origin, Option<Arc<MappedFile>>)>,
     origin_ids: HashMap<Origin, LabelSetId>,
     sample_ids: HashTable<u32>,
     hasher: RandomState,
@@ -82,17 +83,17 @@ impl Aggregate {
         values[column] = values[column].saturating_add(value);
     }
 
-    /// Adds another shard's samples to these.
-    pub fn merge(mut self, other: Self) -> Self {
+    /// Adds the samples of another shard or period to these.
+    pub fn merge(mut self, other: &Self) -> Self {
         self.tally.absorb(&other.tally);
-        let locations = self.sites.absorb(other.sites);
+        let locations = self.sites.absorb(&other.sites);
         let mut stacks = vec![StackId::EMPTY];
         for (_, caller, location) in other.stacks.nodes() {
             stacks.push(self.stacks.push(stacks[caller.index()], locations[location as usize]));
         }
         let labels: Vec<_> =
-            other.origins.into_iter().map(|(origin, program)| self.label_set(origin, program.as_ref())).collect();
-        for sample in other.samples {
+            other.origins.iter().map(|(origin, program)| self.label_set(origin.clone(), program.as_ref())).collect();
+        for sample in &other.samples {
             for (column, &value) in sample.values.iter().enumerate() {
                 self.add_value(stacks[sample.stack.index()], labels[sample.labels as usize], column, value);
             }

@@ -18,7 +18,7 @@ use super::quantity;
 use super::sampling::{LimitArgs, TargetArgs};
 use super::signals::Signals;
 use super::summary::Summary;
-use crate::aggregate::{Aggregate, Collector, Tally};
+use crate::aggregate::{Collector, Tally};
 use crate::binary::Files;
 use crate::event::Pid;
 use crate::profile::{Profile, ValueType};
@@ -96,7 +96,8 @@ async fn record(args: Args) -> Result<u8> {
     }
 
     progress.show("Looking up symbols…".into());
-    let aggregate = session.sinks().map(|mut sink| sink.take()).reduce(Aggregate::merge).unwrap_or_default();
+    let aggregate =
+        session.sinks().map(|mut sink| sink.take()).reduce(|all, shard| all.merge(&shard)).unwrap_or_default();
     drop(session);
     let value_type = |name: &str, unit: &str| ValueType { name: name.into(), unit: unit.into() };
     let outline = Profile {

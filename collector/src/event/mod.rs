@@ -62,6 +62,8 @@ pub struct Sample<'a> {
     pub event: usize,
     /// How much of that event the sample stands for.
     pub period: u64,
+    /// The id of the thread's cgroup, or zero when the source does not tell.
+    pub cgroup: u64,
     /// The kernel's call chain, innermost first: an instruction pointer, then return addresses.
     pub kernel: &'a [u64],
     pub user: UserContext<'a>,

@@ -51,7 +51,7 @@ impl<'a> Record<'a> {
             context::IN_EXIT => UserContext::InExit,
             context::KERNEL_ONLY | _ => UserContext::KernelOnly,
         };
-        let sample = Sample { event: header.event.into(), period: header.period, kernel: self.kernel, user };
+        let sample = Sample { event: header.event.into(), period: header.period, cgroup: 0, kernel: self.kernel, user };
         Event { time: header.time, cpu: header.cpu, pid: header.pid, tid: header.tid, kind: EventKind::Sample(sample) }
     }
 
