@@ -1,13 +1,31 @@
 //! End-to-end tests: the real profiler, on the real kernel, with programs whose stacks are known.
 
+mod bad_input;
+mod endings;
+mod files;
 mod go;
+mod maps;
+mod output;
+mod sampling;
 mod stacks;
+mod symbols;
+mod whole_host;
+mod workloads;
 
 fn main() -> std::process::ExitCode {
     #[rustfmt::skip]
     let topics = [
+        bad_input::tests(),
+        endings::tests(),
+        files::tests(),
         go::tests(),
+        maps::tests(),
+        output::tests(),
+        sampling::tests(),
         stacks::tests(),
+        symbols::tests(),
+        whole_host::tests(),
+        workloads::tests(),
     ];
     stackslice_tests::harness::run(topics.into_iter().flatten())
 }

@@ -1,20 +1,33 @@
 //! One test for each hard case of unwinding.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use stackslice_tests::cases::{self, Case};
-use stackslice_tests::harness::Need::{Privileges, Program};
+use stackslice_tests::chain::Expected;
+use stackslice_tests::harness::Need::{Host, Privileges, Program};
 use stackslice_tests::harness::Test;
-use stackslice_tests::machine;
+use stackslice_tests::profile::describe;
 use stackslice_tests::profiler::Recorder;
+use stackslice_tests::{machine, programs, test};
 
 pub fn tests() -> Vec<Test> {
     let test = |case: &'static Case| {
-        Test::new(format!("stacks::{}", case.name), &[Privileges, Program(case.program)], || has_its_chains(case))
+        let mut needs = vec![Privileges, Program(case.program)];
+        needs.extend(case.heavy.then_some(Host));
+        Test::new(format!("stacks::{}", case.name), &needs, || has_its_chains(case))
     };
-    cases::ALL.iter().map(test).collect()
+    let worker = test!(io_uring_worker_has_kernel_frames_alone, Privileges, Program("io-uring"));
+    cases::ALL.iter().map(test).chain([worker]).collect()
 }
 
 fn has_its_chains(case: &Case) -> Result<()> {
-    let recording = Recorder::new()?.args(case.options).attach(&mut case.command(machine::run_time())?)?;
-    case.expected.check(&recording.profile)
+    let (time, rate) = if case.heavy { (machine::run_time() * 4, 99) } else { (machine::run_time(), machine::rate()) };
+    let recording = Recorder::new()?.rate(rate).args(case.options).attach(&mut case.command(time)?)?;
+    ensure!(recording.stats.total_lost() * 100 <= recording.stats.taken, "samples were lost: {}", recording.stats.json);
+    case.expected.check_at_least(&recording.profile, machine::least_samples(time, rate))
+}
+
+fn io_uring_worker_has_kernel_frames_alone() -> Result<()> {
+    let profile = Recorder::new()?.attach(&mut programs::command("io-uring")?)?.profile;
+    ensure!(profile.samples.iter().all(|s| s.user.len() + s.kernel.len() > 0), "empty:{}", describe(&profile.samples));
+    Expected::chains(&[""]).on_the_way(&["MAIN ..."]).under_kernel("io_sq_thread").check(&profile)
 }

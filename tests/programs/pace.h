@@ -10,11 +10,19 @@
 #include <unistd.h>
 
 // A function that keeps its name and a frame of its own.
+#ifdef __clang__
+#define FRAME __attribute__((noinline))
+#else
 #define FRAME __attribute__((noipa))
+#endif
 
 // Uses a fraction of a millisecond, without a call.
 #define BURN() \
-    for (unsigned turn = 0; turn < 400000; turn++) __asm__ volatile("" : "+r"(turn))
+    for (unsigned turn = 0; turn < 1000000; turn++) __asm__ volatile("" : "+r"(turn))
+
+// The bounds of a function in assembly.
+#define BEGIN(name) ".text\n.balign 16\n.globl " #name "\n.type " #name ", %function\n" #name ":\n"
+#define END(name) ".size " #name ", . - " #name "\n"
 
 #define CHECK(condition) \
     do { \

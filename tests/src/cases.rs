@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::chain::Expected;
+use crate::machine::Arch;
 use crate::programs;
 
 #[derive(Debug)]
@@ -16,12 +17,26 @@ pub struct Case {
     arguments: &'static [&'static str],
     /// What stackslice is given beyond its defaults.
     pub options: &'static [&'static str],
+    /// Whether its stack is so large that a test samples it at a lower rate, and not under emulation.
+    pub heavy: bool,
     pub expected: Expected,
 }
 
 impl Case {
     const fn new(name: &'static str, program: &'static str, expected: Expected) -> Self {
-        Self { name, program, arguments: &[], options: &[], expected }
+        Self { name, program, arguments: &[], options: &[], heavy: false, expected }
+    }
+
+    const fn arguments(self, arguments: &'static [&'static str]) -> Self {
+        Self { arguments, ..self }
+    }
+
+    const fn options(self, options: &'static [&'static str]) -> Self {
+        Self { options, ..self }
+    }
+
+    const fn heavy(self) -> Self {
+        Self { heavy: true, ..self }
     }
 
     /// The program, set to use this much CPU time.
@@ -42,8 +57,110 @@ impl Case {
     }
 }
 
-/// What `chain.c` does.
-pub const CHAIN: Expected = Expected::chains(&["MAIN outer middle leaf"]);
+const fn chains(chains: &'static [&'static str]) -> Expected {
+    Expected::chains(chains)
+}
 
-pub const ALL: &[Case] =
-    &[Case::new("no_frame_pointers", "chain", CHAIN), Case::new("static_executable", "chain-static", CHAIN)];
+/// What `chain.c` does.
+pub const CHAIN: Expected = chains(&["MAIN outer middle leaf"]);
+
+/// For stacks that pass through code without unwind tables.
+const WHOLE: &[&str] = &["complete", "complete-guessed"];
+/// The vDSO of aarch64 has no unwind tables.
+const THROUGH_VDSO: &[&str] = if matches!(Arch::HOST, Arch::Aarch64) { WHOLE } else { &["complete"] };
+
+/// musl's start-up code has no unwind tables, and makes tail calls.
+const MUSL: Expected = chains(&["_start? *? * main outer middle leaf"]).ends(WHOLE);
+// The frame before a handler is the kernel's or the C library's trampoline.
+const HANDLER: Expected = chains(&["MAIN outer trap * handler leaf"]);
+const NESTED: Expected = chains(&["MAIN outer trap * first_handler trap * handler leaf"]);
+const EDGES: Expected = chains(&["MAIN spin first", "MAIN spin first second", "MAIN spin first second third"]);
+const EXPRESSION: Expected = chains(&["MAIN by_expression leaf"]);
+const CORRUPT: Expected = chains(&["victim leaf"]).ends(&["corrupt-stack"]);
+
+#[rustfmt::skip]
+pub const ALL: &[Case] = &[
+    Case::new("no_frame_pointers", "chain", CHAIN),
+    Case::new("cpp", "shapes",
+        chains(&["MAIN shapes::measure* shapes::Circle::area* *shapes::integrate<double>*"])),
+    Case::new("rust", "traits",
+        chains(&["MAIN std::rt::lang_start_internal ... traits::main traits::outer *Count*Job>::run traits::leaf*"])),
+    Case::new("static_executable", "chain-static", CHAIN),
+    Case::new("non_pie", "chain-non-pie", CHAIN),
+    Case::new("musl", "chain-musl", MUSL),
+    Case::new("musl_static", "chain-musl-static", MUSL),
+    Case::new("no_eh_frame_hdr", "chain-no-header", CHAIN),
+    Case::new("only_debug_frame", "chain-debug-frame", CHAIN),
+    Case::new("eh_frame_and_debug_frame", "both-tables", CHAIN),
+    Case::new("linked_by_gold", "chain-gold", CHAIN),
+    Case::new("linked_by_lld", "chain-lld", CHAIN),
+    Case::new("linked_by_mold", "chain-mold", CHAIN),
+    Case::new("offset_differs_from_address", "chain-moved-text", CHAIN),
+    Case::new("segments_share_a_page", "chain-shared-page", CHAIN),
+    Case::new("linked_for_16k_pages", "chain-16k", CHAIN),
+    Case::new("linked_for_64k_pages", "chain-64k", CHAIN),
+    Case::new("signed_return_addresses", "chain-signed", CHAIN),
+    Case::new("signed_leaf_with_b_key", "chain-signed-leaf", CHAIN),
+
+    Case::new("two_thousand_frames", "recursion", chains(&["MAIN descend{2000} leaf"])).arguments(&["2000", "8"]),
+    Case::new("stack_of_over_1_mib", "recursion", chains(&["MAIN descend{1100} leaf"]))
+        .arguments(&["1100", "1000"]).heavy(),
+    Case::new("stack_of_3_mib_within_a_raised_limit", "recursion", chains(&["MAIN descend{3000} leaf"]))
+        .arguments(&["3000", "1000"]).options(&["--max-stack", "4MiB"]).heavy(),
+    Case::new("stack_past_the_default_limit", "recursion",
+        chains(&["descend{1900} descend+ leaf"]).ends(&["stack-limit"])).arguments(&["3000", "1000"]).heavy(),
+    Case::new("stack_past_a_lowered_limit", "recursion", chains(&["descend{50} descend+ leaf"]).ends(&["stack-limit"]))
+        .arguments(&["200", "1000"]).options(&["--max-stack", "64KiB"]),
+    Case::new("untouched_stack_pages", "untouched", chains(&["MAIN outer_buffer inner_buffer leaf"])),
+
+    Case::new("signal_handler", "handler", HANDLER),
+    Case::new("signal_handler_on_alternate_stack", "handler-alternate", HANDLER),
+    Case::new("nested_signal_handlers", "handler-nested", NESTED),
+    Case::new("nested_signal_handlers_on_alternate_stack", "handler-nested-alternate", NESTED),
+    Case::new("signal_during_a_system_call", "raise", chains(&["MAIN outer syscall * handler leaf"])
+        .on_the_way(&["MAIN outer syscall *", "MAIN outer *plt*"])),
+
+    Case::new("realigned_frame_and_alloca", "realigned",
+        chains(&["MAIN realigned variable leaf", "MAIN realigned leaf"])),
+    Case::new("cfa_in_another_register", "cfa-register", chains(&["MAIN in_register overwrites leaf"])),
+    Case::new("cfa_by_expression", "cfa-expression", EXPRESSION),
+    Case::new("rule_reads_constant_data", "cfa-expression", EXPRESSION).arguments(&["constant"]),
+    Case::new("rule_reads_the_heap", "cfa-expression",
+        chains(&["by_expression leaf"]).on_the_way(&["MAIN"]).ends(&["unreadable-stack"])).arguments(&["heap"]),
+    Case::new("plt_stub", "plt", chains(&["MAIN caller abs@plt|plt+0x*", "MAIN caller abs|*_abs", "MAIN caller"])),
+    Case::new("first_and_last_instructions", "edges", EDGES),
+    Case::new("first_and_last_instructions_with_frame_pointers", "edges-framed", EDGES),
+    Case::new("red_zone", "red-zone", chains(&["MAIN variable in_red_zone"])),
+    Case::new("call_as_last_instruction", "last-call", chains(&["MAIN ends_in_call never_returns leaf"])),
+
+    Case::new("vdso", "vdso", chains(&["MAIN ask_time *clock_gettime* *clock_gettime*|*vdso* *vdso*?"])
+        .on_the_way(&["MAIN ask_time *plt*|vdso+0x*"]).ends(THROUGH_VDSO)),
+    Case::new("system_call", "system-call",
+        chains(&["MAIN reader *read"]).on_the_way(&["MAIN reader *plt*"]).under_kernel("vfs_read")),
+    Case::new("page_fault", "page-fault",
+        chains(&["MAIN toucher", "MAIN *madvise"]).on_the_way(&["MAIN *plt*"]).under_kernel("handle_mm_fault")),
+    Case::new("vfork", "vfork", chains(&["MAIN spawn *vfork", "MAIN spawn *waitpid? *wait4"])
+        .on_the_way(&["MAIN spawn _exit|_Exit"]).under_kernel("kernel_clone").with_execs_and_exits()),
+    Case::new("clone", "clone", chains(&["MAIN spawn *pthread_create* create_thread *clone_internal? *clone*"])
+        .on_the_way(&["MAIN spawn *pthread_create*|*pthread_join|*pthread_clockjoin_ex ...",
+            "*clone*|thread_start", "*clone*|thread_start start_thread ..."])
+        .under_kernel("kernel_clone").with_execs_and_exits().at_least_percent(5)),
+    Case::new("execve", "execve",
+        chains(&["MAIN attempt *execve"]).on_the_way(&["MAIN attempt? *plt*|__errno_location"]).under_kernel("*execve*")),
+
+    Case::new("fibers", "fibers", chains(&["*? low_fiber low_leaf", "*? high_fiber high_leaf"])
+        .on_the_way(&["MAIN", "MAIN *swapcontext|*plt*", "*? low_fiber|high_fiber *swapcontext|*plt*"])),
+    Case::new("coroutine", "coroutine", chains(&["enter body leaf"])),
+    Case::new("assembly_without_tables", "no-tables", chains(&["MAIN outer framed callback leaf"]).ends(WHOLE))
+        .arguments(&["file"]),
+    Case::new("jit_with_frame_pointers", "no-tables",
+        chains(&["MAIN outer * callback leaf"]).ends(&["complete-guessed"])).arguments(&["jit"]),
+    Case::new("jit_without_frame_pointers", "no-tables",
+        chains(&["* callback leaf"]).on_the_way(&["MAIN outer?"]).ends(&["no-unwind-info"])).arguments(&["bare"]),
+    Case::new("return_address_of_zero", "corrupt", CORRUPT).arguments(&["0"]),
+    Case::new("return_address_overwritten", "corrupt", CORRUPT).arguments(&["0x4141414141414141"]),
+    Case::new("cycle_of_frames", "corrupt", chains(&["victim? victim leaf"]).ends(&["corrupt-stack"])),
+    Case::new("process_of_32_bits", "chain-32-bit", chains(&["leaf"])
+        .on_the_way(&["main|outer|middle|running|*clock_gettime*|*vsyscall|*vdso*|*read|*write"])
+        .ends(&["unsupported-architecture"])),
+];

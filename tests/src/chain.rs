@@ -55,23 +55,33 @@ fn glob(pattern: &str, text: &str) -> bool {
     })
 }
 
-/// Where `pace.h` reads the clock and waits for the test.
-const PACING: &str = "... main|*::main|worker running|*::running ...";
+/// Where a program reads the clock and waits for the test.
+const PACING: &str = "running|running()|*::running";
+
+/// Whether the kernel was replacing or tearing down the address space, which leaves no user stack to unwind.
+pub fn is_in_exec_or_exit(sample: &Sample) -> bool {
+    matches!(sample.end(), "in-exec" | "in-exit") && !sample.kernel.is_empty()
+}
 
 /// What the samples of a program must be.
 #[derive(Clone, Copy, Debug)]
 pub struct Expected {
-    /// The chains that the program exists to show. Each must occur, and together they are most of the samples.
+    /// The chains that the program exists to show. Each must occur.
     pub chains: &'static [&'static str],
     /// The chains on the way to those, which are right too.
     pub on_the_way: &'static [&'static str],
     /// The end reasons that `chains` may have.
     pub ends: &'static [&'static str],
+    /// The share of the samples that `chains` must make up together.
+    least_percent: u64,
+    /// A kernel function that must show on top of one of `chains`.
+    kernel: Option<&'static str>,
+    execs_and_exits: bool,
 }
 
 impl Expected {
     pub const fn chains(chains: &'static [&'static str]) -> Self {
-        Self { chains, on_the_way: &[], ends: &["complete"] }
+        Self { chains, on_the_way: &[], ends: &["complete"], least_percent: 50, kernel: None, execs_and_exits: false }
     }
 
     pub const fn on_the_way(self, on_the_way: &'static [&'static str]) -> Self {
@@ -82,26 +92,38 @@ impl Expected {
         Self { ends, ..self }
     }
 
+    pub const fn at_least_percent(self, least_percent: u64) -> Self {
+        Self { least_percent, ..self }
+    }
+
+    pub const fn under_kernel(self, function: &'static str) -> Self {
+        Self { kernel: Some(function), ..self }
+    }
+
+    /// The program execs or exits while it is sampled, so [`is_in_exec_or_exit`] is a right result too.
+    pub const fn with_execs_and_exits(self) -> Self {
+        Self { execs_and_exits: true, least_percent: 25, ..self }
+    }
+
     /// Whether the program can have this chain of user frames, root first and without inlined calls. A chain that
     /// stops in a caller of the expected leaf is right as well, since callers run a few instructions of their own.
     pub fn admits(&self, names: &[impl AsRef<str>]) -> bool {
-        self.chains.iter().chain(self.on_the_way).any(|pattern| matches(pattern, names))
-            || matches(PACING, names)
-            || self.is_in_caller(names)
+        let pacing = names.iter().position(|name| Step::parse(PACING).admits(name.as_ref()));
+        let names = &names[..pacing.map_or(names.len(), |at| at.max(1))];
+        self.chains.iter().chain(self.on_the_way).any(|pattern| matches(pattern, names)) || self.is_in_caller(names)
     }
 
     fn is_in_caller(&self, names: &[impl AsRef<str>]) -> bool {
         self.chains.iter().any(|pattern| {
             let words: Vec<_> = pattern.split_whitespace().collect();
             let named = |last: usize| !["THREAD", "...", "*"].contains(&words[last]) && !words[last].ends_with('?');
-            (0..words.len() - 1).any(|last| named(last) && matches(&words[..=last].join(" "), names))
+            (0..words.len().saturating_sub(1)).any(|last| named(last) && matches(&words[..=last].join(" "), names))
         })
     }
 
     /// Checks all the samples of a program that ran for [`machine::run_time`] at [`machine::rate`].
     pub fn check(&self, profile: &Profile) -> Result<()> {
-        let due = machine::run_time().as_secs_f64() * f64::from(machine::rate());
-        self.check_at_least(profile, (due * 0.7) as u64)
+        self.check_at_least(profile, machine::least_samples(machine::run_time(), machine::rate()))
     }
 
     /// At least 99% of all the samples are right, and none that claims to be complete is wrong.
@@ -111,12 +133,16 @@ impl Expected {
         ensure!(total >= least, "{total} samples, where at least {least} were due:{}", all());
 
         let ends_well = |sample: &Sample| self.ends.contains(&sample.end());
-        let (mut shown, mut wrong) = (vec![0; self.chains.len()], Vec::new());
+        let (mut shown, mut wrong, mut kernel_shown) = (vec![0; self.chains.len()], Vec::new(), false);
         for sample in &profile.samples {
             let names = sample.names();
             match self.chains.iter().position(|pattern| matches(pattern, &names)) {
-                Some(index) if ends_well(sample) => shown[index] += sample.count(),
+                Some(index) if ends_well(sample) => {
+                    shown[index] += sample.count();
+                    kernel_shown |= self.kernel.is_none_or(|name| sample.kernel.iter().any(|f| glob(name, f.name())));
+                }
                 None if self.admits(&names) && (ends_well(sample) || sample.end() == "complete") => {}
+                _ if self.execs_and_exits && is_in_exec_or_exit(sample) => {}
                 _ => wrong.push(sample),
             }
         }
@@ -125,8 +151,9 @@ impl Expected {
         ensure!(false_claims.is_empty(), "complete, yet not {wanted}:{}", describe(false_claims));
         let missed: u64 = wrong.iter().map(|sample| sample.count()).sum();
         ensure!(missed * 100 <= total, "{missed} of {total} samples are not {wanted}:{}", describe(wrong));
-        let most = shown.iter().sum::<u64>() * 2 > total;
-        ensure!(most && !shown.contains(&0), "only {shown:?} of {total} samples are {wanted}:{}", all());
+        let enough = shown.iter().sum::<u64>() * 100 >= total * self.least_percent;
+        ensure!(enough && !shown.contains(&0), "only {shown:?} of {total} samples are {wanted}:{}", all());
+        ensure!(kernel_shown, "no sample is in the kernel's {:?}:{}", self.kernel, all());
         Ok(())
     }
 }

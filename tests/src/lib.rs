@@ -11,3 +11,4 @@ pub mod profiler;
 pub mod programs;
 pub mod stats;
 pub mod target;
+pub mod workloads;

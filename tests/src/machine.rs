@@ -36,6 +36,11 @@ pub fn run_time() -> Duration {
     Duration::from_millis(if in_guest() { 700 } else { 400 })
 }
 
+/// The fewest samples that this much CPU time yields, however the scheduler slices it.
+pub fn least_samples(cpu_time: Duration, rate: u32) -> u64 {
+    (cpu_time.as_secs_f64() * f64::from(rate) * 0.7) as u64
+}
+
 /// Cargo's folder for this build, such as `target/debug`.
 pub fn build_dir() -> PathBuf {
     let mut dir = env::current_exe().expect("/proc is mounted");

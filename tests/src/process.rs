@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
@@ -27,6 +28,13 @@ pub fn wait_until<T>(what: &str, mut check: impl FnMut() -> Result<Option<T>>) -
 /// Runs a command to its end, whatever its status.
 pub fn run(command: &mut Command) -> Result<Finished> {
     Process::spawn(command)?.finish()
+}
+
+/// A shell that runs `script` with these as `$1` and so on, and paces programs as [`crate::programs::command`] does.
+pub fn shell(script: &str, arguments: &[&Path]) -> Command {
+    let mut command = crate::programs::command_at(Path::new("sh"));
+    command.args(["-ec", script, "sh"]).args(arguments);
+    command
 }
 
 pub struct Process {
@@ -114,6 +122,14 @@ impl Process {
         };
         ensure!(read, "cannot read the CPU time of {}", self.name);
         Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+    }
+
+    /// The id of its first child.
+    pub fn child(&self) -> Result<u32> {
+        let parent = format!("\nPPid:\t{}\n", self.pid());
+        let pids = fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        let is_child = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|s| s.contains(&parent));
+        pids.filter(is_child).min().with_context(|| format!("{} has no child", self.name))
     }
 
     /// Closes its input and waits for its end.

@@ -127,6 +127,12 @@ impl Profile {
         self.samples.iter().filter(|sample| wanted(sample)).map(Sample::count).sum()
     }
 
+    /// Parts the samples into those that are wanted and the rest.
+    pub fn partition(&self, wanted: impl Fn(&Sample) -> bool) -> (Self, Self) {
+        let (samples, rest) = self.samples.iter().cloned().partition(wanted);
+        (Self { samples, ..self.clone() }, Self { samples: rest, ..self.clone() })
+    }
+
     /// Decodes gzipped pprof, and checks its references and that cut stacks, and only those, are marked as cut.
     pub fn parse(gzipped: &[u8]) -> Result<Self> {
         let mut bytes = Vec::new();

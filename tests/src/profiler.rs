@@ -28,6 +28,13 @@ pub fn command() -> Command {
     command
 }
 
+/// `inner`, run by way of a program such as `unshare`. `words` are that program and its own arguments.
+pub fn wrapped(words: &[&str], inner: &Command) -> Command {
+    let mut outer = Command::new(words[0]);
+    append_command(outer.args(&words[1..]), inner);
+    outer
+}
+
 /// Appends `inner` to the arguments of `outer`, which takes on its environment and folder.
 pub fn append_command(outer: &mut Command, inner: &Command) {
     outer.arg(inner.get_program()).args(inner.get_args());

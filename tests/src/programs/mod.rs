@@ -123,7 +123,12 @@ pub fn command(name: &str) -> Result<Command> {
     Ok(command_at(&path(name)?))
 }
 
-/// The same for a copy of a program.
+/// Copies the program to a new file at `to`.
+pub fn copy(name: &str, to: &Path) -> Result<()> {
+    fs::copy(path(name)?, to).map(drop).with_context(|| format!("cannot copy {name} to {}", to.display()))
+}
+
+/// [`command`] for a copy of a program.
 pub fn command_at(path: &Path) -> Command {
     let mut command = Command::new(path);
     command.env("PACE_MS", machine::run_time().as_millis().to_string());

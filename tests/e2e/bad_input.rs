@@ -1,0 +1,122 @@
+//! Bad input gets one clear line and a non-zero status, before any sampling starts.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use stackslice_tests::harness::Need::{Host, Privileges};
+use stackslice_tests::harness::Test;
+use stackslice_tests::process::run;
+use stackslice_tests::{machine, profiler, test};
+use tempfile::TempDir;
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        test!(no_such_pid, Privileges, Host),
+        test!(no_such_cgroup, Privileges, Host),
+        test!(a_rate_out_of_range, Privileges, Host),
+        test!(an_unwritable_output, Privileges, Host),
+        test!(a_command_that_cannot_be_run, Privileges, Host),
+        test!(no_privileges, Host),
+        test!(doctor_names_the_missing_privileges, Host),
+        test!(malformed_options_are_usage_errors, Host),
+    ]
+}
+
+/// Leaves a file behind if it is ever started.
+const COMMAND: &str = "-- touch started";
+
+/// Runs `record` in a folder that holds an earlier profile, which must be left just as it was. Gives standard error.
+fn refused(mut command: Command, arguments: &str) -> Result<String> {
+    let dir = TempDir::new()?;
+    fs::set_permissions(&dir, fs::Permissions::from_mode(0o777))?;
+    let earlier = dir.path().join("profile.pb.gz");
+    fs::write(&earlier, "earlier")?;
+    fs::set_permissions(&earlier, fs::Permissions::from_mode(0o666))?;
+    let finished = run(command.arg("record").args(arguments.split_whitespace()).current_dir(&dir))?;
+    ensure!(finished.status.code().is_some_and(|code| code != 0 && code != 101), "{arguments}: {finished:?}");
+    ensure!(finished.stdout.is_empty(), "{arguments} wrote to standard output");
+    let left: Vec<_> = fs::read_dir(&dir)?.flatten().map(|entry| entry.file_name()).collect();
+    ensure!(left.len() == 1 && fs::read(&earlier)? == b"earlier", "{arguments} left {left:?}: {}", finished.stderr);
+    Ok(finished.stderr)
+}
+
+fn check_one_line(arguments: &str, naming: &str) -> Result<()> {
+    let message = refused(profiler::command(), arguments)?;
+    ensure!(message.lines().count() == 1 && message.contains(naming), "{arguments}: {message}");
+    Ok(())
+}
+
+fn no_such_pid() -> Result<()> {
+    // The kernel gives out no id above 2^22.
+    check_one_line("--pid 4200000", "4200000")?;
+    check_one_line(&format!("--pid {},4200000", std::process::id()), "4200000")
+}
+
+fn no_such_cgroup() -> Result<()> {
+    check_one_line("--cgroup /no/such/cgroup", "/no/such/cgroup")?;
+    check_one_line("--cgroup /proc", "/proc")
+}
+
+fn a_rate_out_of_range() -> Result<()> {
+    check_one_line(&format!("-F 0 {COMMAND}"), "0")?;
+    check_one_line(&format!("-F 99000000 {COMMAND}"), "99000000")
+}
+
+fn an_unwritable_output() -> Result<()> {
+    check_one_line(&format!("-o missing/out.pb.gz {COMMAND}"), "missing/out.pb.gz")?;
+    check_one_line(&format!("-o /proc/out.pb.gz {COMMAND}"), "/proc/out.pb.gz")?;
+    check_one_line(&format!("--format pprof -o /usr {COMMAND}"), "/usr")?;
+    check_one_line(&format!("--stats missing/stats.json {COMMAND}"), "missing/stats.json")
+}
+
+fn a_command_that_cannot_be_run() -> Result<()> {
+    check_one_line("-- no-such-command", "no-such-command")?;
+    check_one_line("-- /etc/passwd", "/etc/passwd")
+}
+
+/// The profiler as an ordinary user, who may be unable to reach the folder that it was built in.
+fn unprivileged(dir: &TempDir) -> Result<Command> {
+    if !machine::is_privileged() {
+        return Ok(profiler::command());
+    }
+    fs::set_permissions(dir, fs::Permissions::from_mode(0o755))?;
+    fs::copy(profiler::path(), dir.path().join("stackslice"))?;
+    let mut command = Command::new(dir.path().join("stackslice"));
+    command.uid(65534).gid(65534).current_dir(dir).env("PATH", "/usr/bin:/bin");
+    Ok(command)
+}
+
+fn no_privileges() -> Result<()> {
+    let dir = TempDir::new()?;
+    let message = refused(unprivileged(&dir)?, COMMAND)?;
+    ensure!(message.lines().count() == 1 && message.contains("sudo"), "{message}");
+    Ok(())
+}
+
+fn doctor_names_the_missing_privileges() -> Result<()> {
+    let dir = TempDir::new()?;
+    let finished = run(unprivileged(&dir)?.arg("doctor"))?;
+    let report = finished.stdout_text();
+    ensure!(finished.status.code() == Some(1) && report.contains("sudo"), "{}: {report}", finished.status);
+    Ok(())
+}
+
+fn malformed_options_are_usage_errors() -> Result<()> {
+    for (options, naming) in [
+        ("-d soon", "soon"),
+        ("-F fast", "fast"),
+        ("--format nonsense", "nonsense"),
+        ("--symbols most", "most"),
+        ("--max-stack big", "big"),
+        ("--pid 4200000", "--pid"),
+    ] {
+        let message = refused(profiler::command(), &format!("{options} {COMMAND}"))?;
+        ensure!(message.contains(naming), "{options}: {message}");
+    }
+    let message = refused(profiler::command(), "")?;
+    ensure!(message.contains("--pid"), "without a target: {message}");
+    Ok(())
+}

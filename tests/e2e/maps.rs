@@ -1,0 +1,187 @@
+//! Each sample is resolved against the mappings that its own process had at that moment.
+
+use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use stackslice_tests::cases::CHAIN;
+use stackslice_tests::chain::{self, Expected};
+use stackslice_tests::harness::Need::{self, Alone, Guest, Host, Privileges, Program};
+use stackslice_tests::harness::Test;
+use stackslice_tests::process::Process;
+use stackslice_tests::profile::{Profile, describe};
+use stackslice_tests::profiler::{Recorder, Session};
+use stackslice_tests::target::Target;
+use stackslice_tests::{machine, programs, test};
+use tempfile::TempDir;
+
+const PLUGINS: Need = Program("first.so");
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        test!(a_new_mapping_covers_the_middle_of_an_old_one, Privileges, Program("overlay"), PLUGINS),
+        test!(libraries_take_turns_at_one_address, Privileges, Program("reload"), PLUGINS),
+        test!(a_child_has_a_copy_and_a_thread_shares, Privileges, Program("fork"), PLUGINS),
+        test!(exec_starts_afresh, Privileges, Program("exec")),
+        test!(a_thread_other_than_the_main_one_execs, Privileges, Program("exec")),
+        test!(the_main_thread_has_already_exited, Privileges, Program("leaderless")),
+        test!(the_main_thread_exits_meanwhile, Privileges, Program("leaderless")),
+        test!(short_lived_processes_get_their_share, Privileges, Program("spawner")),
+        test!(lost_map_records_prompt_a_resync, Privileges, Program("flood"), PLUGINS),
+        test!(a_missed_exit_still_ends_the_recording, Privileges, Program("flood"), PLUGINS),
+        test!(sixty_thousand_mappings, Privileges, Host, Program("mappings")),
+        test!(more_mappings_than_the_usual_limit, Privileges, Guest, Alone, Program("mappings")),
+    ]
+}
+
+fn with_plugins(program: &str) -> Result<Command> {
+    let mut command = programs::command(program)?;
+    command.args([programs::path("first.so")?, programs::path("second.so")?]);
+    Ok(command)
+}
+
+fn a_new_mapping_covers_the_middle_of_an_old_one() -> Result<()> {
+    let profile = Recorder::new()?.attach(&mut with_plugins("overlay")?)?.profile;
+    let chains = &["MAIN first_low", "MAIN second_middle", "MAIN first_high"];
+    Expected::chains(chains).on_the_way(&["MAIN cover ..."]).check(&profile)
+}
+
+fn libraries_take_turns_at_one_address() -> Result<()> {
+    let profile = Recorder::new()?.attach(&mut with_plugins("reload")?)?.profile;
+    let chains = &["MAIN use_first first_low", "MAIN use_second second_low"];
+    Expected::chains(chains).on_the_way(&["MAIN load ..."]).check(&profile)
+}
+
+fn a_child_has_a_copy_and_a_thread_shares() -> Result<()> {
+    const EXPECTED: Expected = Expected::chains(&["MAIN in_child work first_low", "THREAD in_thread work second_low"])
+        .on_the_way(&[
+            "MAIN load|*fork*|*pthread_*|*wait*|*read|*write|getenv|*plt*|_dl_*|ld-linux* ...",
+            "MAIN in_child work? *read|_exit|*clock_gettime*|getenv|*plt*|_dl_*|ld-linux*|*strto* ...",
+            "THREAD in_thread work? *pthread_*|*clock_gettime*|getenv|*plt*|_dl_*|ld-linux*|*strto* ...",
+            "*clone*|libc.so.6+* start_thread|libc.so.6+*? *madvise|__*|libc.so.6+*?",
+        ]);
+    EXPECTED.with_execs_and_exits().check(&Recorder::new()?.attach(&mut with_plugins("fork")?)?.profile)
+}
+
+/// Every stack is whole, or was taken while there was none.
+fn check_whole(profile: &Profile) -> Result<()> {
+    let (_, cut) = profile.partition(|sample| sample.end() == "complete" || chain::is_in_exec_or_exit(sample));
+    ensure!(cut.total() * 100 <= profile.total(), "of {} samples:{}", profile.total(), describe(&cut.samples));
+    Ok(())
+}
+
+/// Both programs are linked at the same address, so a stale mapping would give a name from the wrong one.
+fn check_exec(caller: &str, before: &str) -> Result<()> {
+    let mut command = programs::command("exec")?;
+    command.arg(caller).arg(programs::path("chain-non-pie")?).env("PACE_GATED", "1");
+    let mut process = Process::spawn(&mut command)?;
+    process.wait_for("waiting\n")?;
+    let recording = Recorder::new()?.pid(process.pid()).during(|| {
+        process.send("\n\n")?;
+        process.wait_for("done\n")
+    })?;
+    let profile = recording.profile;
+    check_whole(&profile)?;
+    let least = machine::least_samples(machine::run_time(), machine::rate());
+    for (name, pattern) in [("exec", before), ("chain-non-pie", "MAIN outer middle leaf")] {
+        let leaf = pattern.rsplit(' ').next();
+        let (own, _) = profile.partition(|sample| sample.names().last().copied() == leaf);
+        let right = own.count(|sample| chain::matches(pattern, &sample.names()) && sample.label("process") == name);
+        ensure!(right == own.total() && right >= least, "{name}:{}", describe(&profile.samples));
+    }
+    Ok(())
+}
+
+fn exec_starts_afresh() -> Result<()> {
+    check_exec("main", "MAIN replace before_exec")
+}
+
+fn a_thread_other_than_the_main_one_execs() -> Result<()> {
+    check_exec("thread", "THREAD replace before_exec")
+}
+
+fn the_main_thread_has_already_exited() -> Result<()> {
+    let profile = Recorder::new()?.attach(&mut programs::command("leaderless")?)?.profile;
+    Expected::chains(&["THREAD worker leaf"]).check(&profile)
+}
+
+fn the_main_thread_exits_meanwhile() -> Result<()> {
+    let profile = Recorder::new()?.attach(programs::command("leaderless")?.arg("later"))?.profile;
+    let on_the_way = &["MAIN ...", "THREAD worker *pthread_join|*plt*|_dl_*|ld-linux* ...", "*clone*|libc.so.6+* *?"];
+    Expected::chains(&["THREAD worker leaf"]).on_the_way(on_the_way).with_execs_and_exits().check(&profile)
+}
+
+fn short_lived_processes_get_their_share() -> Result<()> {
+    // Under emulation, starting a process takes far longer than its work.
+    let (count, least_in_leaf) = if machine::in_guest() { ("100", 10) } else { ("600", 150) };
+    let mut command = programs::command("spawner")?;
+    let mut target = Target::start(command.arg(count).arg(programs::path("chain")?).env("PACE_MS", "4"))?;
+    let spawner = target.pid().to_string();
+    let recording = Recorder::new()?.rate(99).pid(target.pid()).during(|| target.work())?;
+    let due = Duration::from_micros(target.process.stderr()?.parse()?).as_secs_f64() * 99.0;
+    let (_, children) = recording.profile.partition(|sample| sample.label("pid") == spawner);
+    ensure!((children.total() as f64 / due - 1.0).abs() < 0.25, "{} samples, where {due} were due", children.total());
+    check_whole(&recording.profile)?;
+
+    let (working, rest) = children.partition(|sample| sample.names().last() == Some(&"leaf"));
+    CHAIN.check_at_least(&working, least_in_leaf)?;
+    let unnamed = rest.count(|sample| sample.names().iter().any(|name| *name == "?" || name.starts_with("chain+")));
+    ensure!(unnamed * 100 <= children.total(), "unnamed frames:{}", describe(&rest.samples));
+    Ok(())
+}
+
+/// Stops the profiler, and has the program overflow the buffer for map records before it loads its library.
+fn overflow_map_records(dir: &TempDir) -> Result<(Process, Session)> {
+    // A long path makes each record large.
+    let deep = dir.path().join(format!("{}/", "x".repeat(250)).repeat(15));
+    fs::create_dir_all(&deep)?;
+    fs::write(deep.join("file"), [0; 4096])?;
+    let mut command = programs::command("flood")?;
+    command.arg(deep.join("file")).arg(programs::path("first.so")?).env("PACE_GATED", "1");
+    let mut process = Process::spawn(&mut command)?;
+    process.wait_for("waiting\n")?;
+    let mut session = Recorder::new()?.pid(process.pid()).start()?;
+    session.process.signal(libc::SIGSTOP)?;
+    process.send("\n")?;
+    process.wait_for("ready\n")?;
+    Ok((process, session))
+}
+
+fn lost_map_records_prompt_a_resync() -> Result<()> {
+    let dir = TempDir::new()?;
+    let (process, mut session) = overflow_map_records(&dir)?;
+    session.process.signal(libc::SIGCONT)?;
+    let mut target = Target { process };
+    target.work()?;
+    let recording = session.interrupt()?;
+    ensure!(recording.stats.json["resyncs"].as_u64() > Some(0), "no resync: {}", recording.stats.json);
+    let expected = Expected::chains(&["MAIN first_low"]).on_the_way(&["MAIN flood|load|*open*|*read|*write ..."]);
+    expected.at_least_percent(20).check(&recording.profile)
+}
+
+fn a_missed_exit_still_ends_the_recording() -> Result<()> {
+    let dir = TempDir::new()?;
+    let (process, mut session) = overflow_map_records(&dir)?;
+    process.finish()?.success()?;
+    session.process.signal(libc::SIGCONT)?;
+    let profile = session.finish()?.success()?.profile;
+    // The library's record is lost and its process is gone: those samples count, but must not claim to be whole.
+    let least = machine::least_samples(machine::run_time(), machine::rate());
+    let unmapped = profile.count(|sample| sample.end() == "unmapped");
+    ensure!(unmapped >= least, "{}", describe(&profile.samples));
+    Ok(())
+}
+
+fn check_mappings(count: &str) -> Result<()> {
+    Expected::chains(&["MAIN leaf"]).check(&Recorder::new()?.attach(programs::command("mappings")?.arg(count))?.profile)
+}
+
+fn sixty_thousand_mappings() -> Result<()> {
+    check_mappings("60000")
+}
+
+fn more_mappings_than_the_usual_limit() -> Result<()> {
+    fs::write("/proc/sys/vm/max_map_count", "200000")?;
+    check_mappings("128000")
+}

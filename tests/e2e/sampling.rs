@@ -1,0 +1,172 @@
+//! The right threads are sampled, each for its share of the time.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use stackslice_tests::cases::CHAIN;
+use stackslice_tests::chain::Expected;
+use stackslice_tests::harness::Need::{Cgroups, Host, Privileges, Program};
+use stackslice_tests::harness::Test;
+use stackslice_tests::process::{Process, shell};
+use stackslice_tests::profile::describe;
+use stackslice_tests::profiler::Recorder;
+use stackslice_tests::target::Target;
+use stackslice_tests::{machine, programs, test};
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        test!(a_split_of_three_to_one_comes_out, Privileges, Host, Program("split")),
+        test!(samples_times_period_is_the_cpu_time, Privileges, Host, Program("chain")),
+        test!(threads_that_start_later_are_seen, Privileges, Program("threads")),
+        test!(thousands_of_threads_are_followed, Privileges, Host, Program("threads")),
+        test!(tid_selects_one_thread, Privileges, Program("threads")),
+        test!(pid_selects_each_process_listed_and_no_other, Privileges, Program("chain"), Program("impostor")),
+        test!(children_that_already_run_are_included, Privileges, Program("chain")),
+        test!(no_children_leaves_them_out, Privileges, Program("fork"), Program("first.so"), Program("second.so")),
+        test!(cgroup_selects_its_subtree_and_no_other, Privileges, Cgroups, Program("chain"), Program("impostor")),
+        test!(a_full_ring_is_counted_as_loss, Privileges, Program("recursion")),
+    ]
+}
+
+const THREADS: Expected = Expected::chains(&["THREAD early leaf", "THREAD late leaf", "MAIN leaf"]).on_the_way(&[
+    "MAIN spawn|*pthread_barrier_wait|*clock_gettime*|*plt*|_dl_runtime_resolve*|ld-linux* ...",
+    "THREAD early|late *pthread_*|*plt*|_dl_runtime_resolve*|ld-linux* ...",
+    "*clone*|libc.so.6+* start_thread|libc.so.6+*? *madvise|__*|libc.so.6+*?",
+]);
+
+fn a_split_of_three_to_one_comes_out() -> Result<()> {
+    let profile = Recorder::new()?.attach(programs::command("split")?.env("PACE_MS", "2000"))?.profile;
+    let share = |name| profile.count(|sample| sample.names().contains(&name)) as f64 / profile.total() as f64;
+    let (heavy, light) = (share("heavy"), share("light"));
+    ensure!(profile.total() > 1500, "only {} samples", profile.total());
+    ensure!((heavy - 0.75).abs() <= 0.05 && (light - 0.25).abs() <= 0.05, "the shares are {heavy} and {light}");
+    Ok(())
+}
+
+fn samples_times_period_is_the_cpu_time() -> Result<()> {
+    let mut target = Target::start(programs::command("chain")?.env("PACE_MS", "2000"))?;
+    let before = target.process.cpu_time()?;
+    let profile = Recorder::new()?.pid(target.pid()).during(|| target.work())?.profile;
+    let used = target.process.cpu_time()? - before;
+    ensure!(profile.sample_types == ["samples/count", "cpu/nanoseconds"], "{:?}", profile.sample_types);
+    let summed = profile.samples.iter().map(|sample| sample.values[1]).sum();
+    for seen in [profile.total() * profile.period, summed].map(Duration::from_nanos) {
+        ensure!((seen.div_duration_f64(used) - 1.0).abs() <= 0.05, "{seen:?} in the profile, {used:?} used");
+    }
+    Ok(())
+}
+
+fn threads_that_start_later_are_seen() -> Result<()> {
+    let profile = Recorder::new()?.attach(&mut programs::command("threads")?)?.profile;
+    THREADS.with_execs_and_exits().check(&profile)?;
+    for name in ["early", "late"] {
+        let (own, _) = profile.partition(|sample| sample.names().ends_with(&[name, "leaf"]));
+        let labelled = own.count(|sample| sample.label("thread") == name && sample.label("tid") != sample.label("pid"));
+        ensure!(labelled == own.total(), "{name} is labelled {:?}", own.samples[0].labels);
+    }
+    Ok(())
+}
+
+fn thousands_of_threads_are_followed() -> Result<()> {
+    let recording = Recorder::new()?.attach(programs::command("threads")?.arg("3000"))?;
+    THREADS.with_execs_and_exits().check(&recording.profile)
+}
+
+fn tid_selects_one_thread() -> Result<()> {
+    let mut target = Target::start(&mut programs::command("threads")?)?;
+    let pid = target.pid().to_string();
+    let mut tids = fs::read_dir(format!("/proc/{pid}/task"))?.flatten().map(|entry| entry.file_name());
+    let early = tids.find(|tid| *tid != *pid).context("no second thread")?;
+    let recorder = Recorder::new()?.pid(target.pid()).args(["--tid".as_ref(), early.as_os_str()]);
+    let profile = recorder.during(|| target.work())?.profile;
+    ensure!(profile.samples.iter().all(|sample| early == sample.label("tid")), "{}", describe(&profile.samples));
+    let expected = Expected::chains(&["THREAD early leaf"]).on_the_way(THREADS.on_the_way).with_execs_and_exits();
+    expected.check_at_least(&profile, machine::least_samples(machine::run_time() / 8, machine::rate()))
+}
+
+/// A busy process that no recording should see.
+fn bystander() -> Result<Process> {
+    Process::spawn(programs::command("impostor")?.env("PACE_MS", "3000"))
+}
+
+fn pid_selects_each_process_listed_and_no_other() -> Result<()> {
+    let mut targets =
+        [Target::start(&mut programs::command("chain")?)?, Target::start(&mut programs::command("chain")?)?];
+    let pids = targets.each_ref().map(|target| target.pid().to_string());
+    let recording = Recorder::new()?.args(["--pid", &pids.join(",")]).during(|| {
+        let _bystander = bystander()?;
+        targets.iter_mut().try_for_each(Target::work)
+    })?;
+    let (first, second) = recording.profile.partition(|sample| sample.label("pid") == pids[0]);
+    ensure!(second.samples.iter().all(|sample| sample.label("pid") == pids[1]), "{}", describe(&second.samples));
+    CHAIN.check(&first)?;
+    CHAIN.check(&second)
+}
+
+fn children_that_already_run_are_included() -> Result<()> {
+    let mut grandparent = shell(r#"sh -c '"$0"; true' "$1"; true"#, &[&programs::path("chain")?]);
+    CHAIN.check(&Recorder::new()?.attach(&mut grandparent)?.profile)
+}
+
+fn no_children_leaves_them_out() -> Result<()> {
+    let libraries = [programs::path("first.so")?, programs::path("second.so")?];
+    let mut target = Target::start(programs::command("fork")?.args(libraries))?;
+    let pid = target.pid();
+    let profile = Recorder::new()?.pid(pid).args(["--no-children"]).during(|| target.work())?.profile;
+    let least = machine::least_samples(machine::run_time() / 2, machine::rate());
+    let own = profile.count(|sample| sample.label("pid") == pid.to_string());
+    ensure!(own == profile.total() && own >= least, "{}", describe(&profile.samples));
+    Ok(())
+}
+
+struct Cgroup(PathBuf);
+
+impl Cgroup {
+    fn create(path: PathBuf) -> Result<Self> {
+        fs::create_dir(&path).with_context(|| format!("cannot create {}", path.display()))?;
+        Ok(Self(path))
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.0);
+    }
+}
+
+fn cgroup_selects_its_subtree_and_no_other() -> Result<()> {
+    let root = machine::cgroup_root().context("no cgroups")?;
+    let outer = Cgroup::create(root.join(format!("stackslice-test-{}", std::process::id())))?;
+    let inner = Cgroup::create(outer.0.join("inner"))?;
+    let mut member = Target::start(&mut programs::command("chain")?)?;
+    let mut newcomer = Target::start(&mut programs::command("chain")?)?;
+    fs::write(outer.0.join("cgroup.procs"), member.pid().to_string())?;
+    let recording = Recorder::new()?.args(["--cgroup".as_ref(), outer.0.as_os_str()]).during(|| {
+        let _bystander = bystander()?;
+        fs::write(inner.0.join("cgroup.procs"), newcomer.pid().to_string())?;
+        member.work()?;
+        newcomer.work()
+    })?;
+    let (first, second) = recording.profile.partition(|sample| sample.label("pid") == member.pid().to_string());
+    CHAIN.check(&first).context("the member")?;
+    CHAIN.check(&second).context("the process that joined later")
+}
+
+fn a_full_ring_is_counted_as_loss() -> Result<()> {
+    let mut target = Target::start(programs::command("recursion")?.args(["30", "1000"]))?;
+    let options = ["--ring-size", "256KiB", "--max-stack", "64KiB"];
+    let mut session = Recorder::new()?.pid(target.pid()).args(options).start()?;
+    session.process.signal(libc::SIGSTOP)?;
+    target.work()?;
+    session.process.signal(libc::SIGCONT)?;
+    let recording = session.interrupt()?;
+    let stats = &recording.stats;
+    let least = machine::least_samples(machine::run_time(), machine::rate());
+    ensure!(stats.taken >= least && stats.samples > 0 && stats.total_lost() > 0, "{}", stats.json);
+    ensure!(recording.stderr.contains("lost"), "the summary does not tell of the loss:\n{}", recording.stderr);
+    let (whole, cut) = recording.profile.partition(|sample| sample.end() == "complete");
+    ensure!(cut.samples.iter().all(|sample| sample.end() == "ring-pressure"), "{}", describe(&cut.samples));
+    Expected::chains(&["MAIN descend{30} leaf"]).check_at_least(&whole, 1)
+}

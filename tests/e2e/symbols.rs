@@ -1,0 +1,106 @@
+//! Names and lines for live processes.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use stackslice_tests::cases::CHAIN;
+use stackslice_tests::chain::{self, Expected};
+use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool};
+use stackslice_tests::harness::Test;
+use stackslice_tests::process::{run, shell};
+use stackslice_tests::profile::{Profile, Sample, describe};
+use stackslice_tests::profiler::{Recorder, wrapped};
+use stackslice_tests::{programs, test};
+use tempfile::TempDir;
+
+/// The build id that `chain` and `chain-stripped` are linked with, and where a debug folder has its file.
+const BUILD_ID: &str = "00112233445566778899";
+const DEBUG_FILE: &str = ".build-id/00/112233445566778899.debug";
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        test!(inlined_calls_have_their_own_lines, Privileges, Program("inlined")),
+        test!(level_names_leaves_lines_out, Privileges, Host, Program("inlined")),
+        test!(level_none_keeps_what_later_symbolising_needs, Privileges, Host, Program("chain")),
+        test!(stripped_code_does_not_borrow_a_neighbours_name, Privileges, Program("hidden")),
+        test!(the_summary_blames_the_stripped_file, Privileges, Host, Program("chain-stripped")),
+        test!(a_debug_dir_names_a_stripped_file, Privileges, Host, Program("chain-stripped")),
+        test!(a_debug_file_is_found_in_the_targets_own_root, Privileges, Tool("unshare"), Program("chain-stripped")),
+    ]
+}
+
+fn commonest(profile: &Profile) -> Result<&Sample> {
+    profile.samples.iter().max_by_key(|sample| sample.count()).context("no samples")
+}
+
+fn inlined_calls_have_their_own_lines() -> Result<()> {
+    let profile = Recorder::new()?.attach(&mut programs::command("inlined")?)?.profile;
+    Expected::chains(&["MAIN real"]).check(&profile)?;
+    let sample = commonest(&profile)?;
+    let names = sample.names_with_inlined();
+    ensure!(chain::matches("... main real inner innermost", &names), "{names:?}");
+    let source: Vec<_> = include_str!("../programs/inlined.c").lines().collect();
+    for line in sample.user.iter().flat_map(|frame| &frame.lines).skip(names.len() - 4) {
+        let text = source.get((line.line as usize).wrapping_sub(1)).unwrap_or(&"");
+        ensure!(line.file.ends_with("/inlined.c") && text.ends_with(&format!("// in {}", line.function)), "{line:?}");
+    }
+    Ok(())
+}
+
+fn level_names_leaves_lines_out() -> Result<()> {
+    let profile = Recorder::new()?.args(["--symbols", "names"]).attach(&mut programs::command("inlined")?)?.profile;
+    Expected::chains(&["MAIN real"]).check(&profile)?;
+    let frames = &commonest(&profile)?.user;
+    ensure!(frames.iter().all(|frame| frame.lines.len() == 1 && frame.lines[0].line == 0), "{frames:?}");
+    Ok(())
+}
+
+fn level_none_keeps_what_later_symbolising_needs() -> Result<()> {
+    let profile = Recorder::new()?.args(["--symbols", "none"]).attach(&mut programs::command("chain")?)?.profile;
+    let main = &profile.mappings[0];
+    ensure!(*programs::path("chain")? == *main.path && main.build_id == BUILD_ID, "{main:?}");
+    let frames = &commonest(&profile)?.user;
+    ensure!(frames.len() == 7 && frames.iter().all(|frame| frame.lines.is_empty()), "{frames:?}");
+    ensure!(frames[3..].iter().all(|frame| (main.start..main.limit).contains(&frame.address)), "{frames:?}");
+    Ok(())
+}
+
+fn stripped_code_does_not_borrow_a_neighbours_name() -> Result<()> {
+    let profile = Recorder::new()?.attach(&mut programs::command("hidden")?)?.profile;
+    let pacing = &["MAIN hidden+0x* ..."];
+    Expected::chains(&["MAIN exported hidden+0x*"]).on_the_way(pacing).check(&profile)?;
+    let address = run(programs::command("hidden")?.env("PRINT_ADDRESS", "1"))?.success()?.stdout_text();
+    let address = u64::from_str_radix(address.trim_start_matches("0x"), 16)?;
+    let main = &profile.mappings[0];
+    let expected = format!("hidden+{:#x}", address - main.start + main.file_offset);
+    ensure!(commonest(&profile)?.names().last() == Some(&&*expected), "not {expected}:{}", describe(&profile.samples));
+    Ok(())
+}
+
+fn the_summary_blames_the_stripped_file() -> Result<()> {
+    let stderr = Recorder::new()?.attach(&mut programs::command("chain-stripped")?)?.stderr;
+    let blames = stderr.lines().any(|line| line.contains("chain-stripped") && line.contains("--debug-dir"));
+    ensure!(blames, "no line names the file and the cure:\n{stderr}");
+    Ok(())
+}
+
+fn debug_dir() -> Result<TempDir> {
+    let dir = TempDir::new()?;
+    fs::create_dir_all(dir.path().join(".build-id/00"))?;
+    programs::copy("chain", &dir.path().join(DEBUG_FILE))?;
+    Ok(dir)
+}
+
+fn a_debug_dir_names_a_stripped_file() -> Result<()> {
+    let dir = debug_dir()?;
+    let recorder = Recorder::new()?.args(["--debug-dir".as_ref(), dir.path().as_os_str()]);
+    CHAIN.check(&recorder.attach(&mut programs::command("chain-stripped")?)?.profile)
+}
+
+fn a_debug_file_is_found_in_the_targets_own_root() -> Result<()> {
+    let (debug, upper) = (debug_dir()?, TempDir::new()?);
+    // An overlay adds /usr/lib/debug even where the host has no such folder to mount on.
+    let script = r#"cp -r "$1" "$2/debug"; mount -t overlay -o "lowerdir=$2:/usr/lib" none /usr/lib; exec "$3""#;
+    let inside = shell(script, &[debug.path(), upper.path(), &programs::path("chain-stripped")?]);
+    CHAIN.check(&Recorder::new()?.attach(&mut wrapped(&["unshare", "-m"], &inside))?.profile)
+}
