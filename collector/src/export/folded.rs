@@ -70,7 +70,7 @@ fn fold(profile: &Profile, names: &mut FrameNames) -> (StackTree, HashMap<StackI
     // What each stack became, and under which root, so that shared callers are folded once.
     let mut folded = vec![None; profile.stacks.len() + 1];
     let mut pending = Vec::new();
-    for sample in profile.samples.iter().filter(|sample| sample.values[column] > 0) {
+    for sample in profile.samples.iter().filter(|sample| sample.values[profile.default_sample_type] > 0) {
         let root = match processes[sample.labels as usize] {
             Some(process) => tree.push(StackId::EMPTY, process),
             None if sample.stack == StackId::EMPTY => tree.push(StackId::EMPTY, no_frames),
@@ -94,15 +94,10 @@ fn fold(profile: &Profile, names: &mut FrameNames) -> (StackTree, HashMap<StackI
     (tree, counts)
 }
 
-/// The number of samples while all weigh the same. Otherwise only their weights keep the shares true.
+/// CPU time is sampled evenly, so its samples are counted. Those of other events may differ widely in weight.
 fn counted_column(profile: &Profile) -> usize {
-    let weighed = profile.default_sample_type;
-    let pairs = profile.samples.iter().map(|sample| (sample.values[0], sample.values[weighed]));
-    let mut pairs = pairs.map(|(count, weight)| (u128::from(count), u128::from(weight)));
-    let even = pairs
-        .find(|&pair| pair != (0, 0))
-        .is_none_or(|(count, weight)| count > 0 && pairs.all(|other| other.0 * weight == other.1 * count));
-    if even && profile.sample_types[0].name == "samples" { 0 } else { weighed }
+    let name = |column: usize| &*profile.sample_types[column].name;
+    if (name(0), name(profile.default_sample_type)) == ("samples", "cpu") { 0 } else { profile.default_sample_type }
 }
 
 fn process(labels: &[Label]) -> Option<&str> {

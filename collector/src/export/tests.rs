@@ -168,9 +168,11 @@ fn folded_lines_are_in_byte_order_and_lose_no_sample() {
 }
 
 #[test]
-fn folded_stacks_carry_weights_when_samples_differ_in_weight() {
+fn folded_stacks_count_samples_of_cpu_time_and_weigh_those_of_other_events() {
     let mut profile = profile(&[("", &["a"], 1), ("", &[], 1)]);
     profile.samples[0].values[1] = 5;
+    assert_eq!(text(Format::Folded, &profile), "[no frames] 1\na 1\n");
+    profile.sample_types[1].name = "cycles".into();
     assert_eq!(text(Format::Folded, &profile), "[no frames] 10000000\na 5\n");
 }
 
