@@ -14,6 +14,7 @@ mod layout {
     pub const TLS_STEP: i64 = -8;
     /// From a `ucontext`'s `uc_stack` to the stack pointer that it saved.
     pub const SIGNAL_STACK_TO_SP: u64 = 144;
+    pub const SIGNAL_STACK_TO_FP: u64 = 104;
 
     /// Whether the code segment is `__USER32_CS`.
     #[inline(always)]
@@ -34,6 +35,7 @@ mod layout {
     pub const TLS_STEP: i64 = 8;
     /// From a `ucontext`'s `uc_stack` to the stack pointer that it saved.
     pub const SIGNAL_STACK_TO_SP: u64 = 416;
+    pub const SIGNAL_STACK_TO_FP: u64 = 400;
 
     /// Whether `pstate` has `PSR_MODE32_BIT`.
     #[inline(always)]

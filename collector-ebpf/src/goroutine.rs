@@ -135,7 +135,7 @@ fn left_at(scratch: &Scratch) -> u64 {
     let stack = go.low..go.high;
     let saved = if stack.contains(&go.saved_sp) { go.saved_sp } else { go.high };
     // A call of the vDSO saves nothing in the `g`, but the frame pointers lead back.
-    let mut frame = scratch.header.registers[arch::FP];
+    let mut frame = scratch.search.fp;
     for _ in 0..VDSO_DEPTH {
         if go.g == 0 || !is_pointer(frame) {
             break;

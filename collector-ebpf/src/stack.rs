@@ -24,6 +24,8 @@ pub struct Search {
     altstack_base: u64,
     altstack_size: u64,
     found: u64,
+    /// The frame pointer that goes with the stack pointer being bounded.
+    pub fp: u64,
 }
 
 #[inline(always)]
@@ -33,6 +35,7 @@ pub fn find_ranges(task: u64, mm: u64, scratch: &mut Scratch) {
     let base: u64 = kernel(task, config!(offsets.task_altstack_base));
     if base != 0 {
         let size: u64 = kernel(task, config!(offsets.task_altstack_size));
+        scratch.search.fp = scratch.header.registers[arch::FP];
         goroutine::recognise(task, base, size, scratch);
         if sp.wrapping_sub(base) < size {
             set(&mut scratch.header.ranges[0], sp, base.wrapping_add(size), range_end::TOP);
@@ -112,9 +115,10 @@ fn interrupted_sp(search: &mut Search, base: u64, size: u64) -> u64 {
             return 0;
         }
         search.found = user(address.wrapping_add(arch::SIGNAL_STACK_TO_SP));
+        search.fp = user(address.wrapping_add(arch::SIGNAL_STACK_TO_FP));
         1
     }
-    *search = Search { altstack_base: base, altstack_size: size, found: 0 };
+    *search = Search { altstack_base: base, altstack_size: size, found: 0, fp: 0 };
     let mut lent = &mut *search;
     // SAFETY: `look` has the signature that the helper calls, and `lent` outlives the loop.
     unsafe { bpf_loop(SIGNAL_FRAME_REACH / 16, look as *mut c_void, (&raw mut lent).cast(), 0) };

@@ -21,6 +21,7 @@ const PARTS: &[(&str, &str)] = &[
     ("INTO_C", "main._Cfunc_* runtime.cgocall runtime.asmcgocall+ _cgo_*_Cfunc_*?"),
     ("BACK", "c_call_back calledBack crosscall2 runtime.cgocallback runtime.cgocallbackg+ CALLED"),
     ("CALLED", "runtime.cgocallbackg1 _cgoexp_*_calledBack main.calledBack?"),
+    ("PANIC", "runtime.panicmem? runtime.gopanic runtime.runOpenDeferFrame? runtime.deferCallSave?"),
     ("VDSO", "*clock_gettime*|*vdso*+"),
     ("TRAMPOLINE", TRAMPOLINE),
 ];
@@ -81,14 +82,14 @@ const SCENARIOS: &[Scenario] = &[
         name: "signals",
         programs: ALL,
         chains: &[
-            "GO main.signals syscall.Tgkill syscall.RawSyscall syscall.RawSyscall6? *.Syscall6+ TRAMPOLINE runtime.sigtramp runtime.sigtrampgo ...",
+            "GO main.signals syscall.Tgkill syscall.RawSyscall syscall.RawSyscall6? *.Syscall6+ TRAMPOLINE runtime.sigtramp|runtime.cgoSigtramp ...",
         ],
         others: &["GO main.signals syscall.*|runtime.LockOSThread ..."],
     },
     Scenario {
         name: "fault",
         programs: PURE,
-        chains: &["GO main.fault main.load runtime.sigpanic runtime.panicmem? runtime.gopanic main.rescue main.spin"],
+        chains: &["GO main.fault main.load runtime.sigpanic PANIC main.rescue main.spin"],
         others: &["GO main.fault main.load runtime.sigpanic ...", "GO main.fault runtime.deferreturn"],
     },
     Scenario {
@@ -143,7 +144,9 @@ fn record(program: &str, scenario: &str, length: u32) -> Result<Profile> {
     let cpu_time = machine::run_time() * length;
     let mut command = programs::command(program)?;
     command.args([scenario, &cpu_time.as_millis().to_string()]);
-    let profile = Recorder::new()?.launch(&command)?.profile;
+    let mut profile = Recorder::new()?.launch(&command)?.profile;
+    // There is no Go program yet, or no longer.
+    profile.samples.retain(|sample| !["in-exec", "in-exit"].contains(&sample.end()));
     let due = cpu_time.as_secs_f64() * f64::from(machine::rate());
     ensure!(profile.total() as f64 > due / 2.0, "{} samples, where {due} were due", profile.total());
     Ok(profile)
@@ -180,7 +183,7 @@ fn beginnings(pattern: &str) -> impl Iterator<Item = &str> {
 /// The runtime's own threads and goroutines are right with any chain that holds none of the program's functions.
 fn is_right(sample: &Sample, right: &[&str]) -> bool {
     let names = sample.names();
-    let is_ours = |name: &&str| name.starts_with("c_") || name.starts_with("main.") && !name.starts_with("main.init");
+    let is_ours = |name: &&str| name.starts_with("c_") || name.starts_with("main.") && !name.contains(".init");
     let Some(last_own) = names.iter().rposition(is_ours) else { return true };
     // Anything can be preempted or signalled, and a crossing between Go and C has bookkeeping at each step.
     let interrupts = |name: &&str| {

@@ -37,6 +37,8 @@ enum Role {
     CalledByC,
     /// Takes a call from C to the goroutine's stack.
     Callback,
+    /// What that calls once it is there.
+    CallbackBody,
     /// Moves the stack pointer to call the vDSO or the C library, but leaves the frame pointer.
     Realigned,
     /// A signal handler made it look as if the interrupted code had called this.
@@ -65,7 +67,7 @@ pub fn classify(binary: &Binary, address: LinkAddress, position: Position, shape
             ordinary(shapes)
         }
         Some(role) => Some(Rule::Go(Special { role, frame_size: size.try_into().ok()? })),
-        None if function.is_top_frame() => Some(Rule::Root),
+        None if function.is_top_frame() || is_entry_point(name) => Some(Rule::Root),
         // A call before there is a frame is the one that asks for more stack.
         None if function.writes_stack_pointer() && (size > 0 || position != Position::InCall) => {
             Some(Rule::FramePointer)
@@ -78,6 +80,7 @@ pub fn classify(binary: &Binary, address: LinkAddress, position: Position, shape
 fn role(name: &[u8], is_assembly: bool) -> Option<Role> {
     Some(match (name.strip_prefix(b"runtime.").unwrap_or(name), is_assembly) {
         (b"execute", false) => Role::Execute,
+        (b"cgocallbackg", false) => Role::CallbackBody,
         (b"sigpanic", false) | (b"sigpanic0" | b"asyncPreempt" | b"debugCallV2", true) => Role::Injected,
         (_, false) => return None,
         (b"systemstack", _) => Role::SystemStack,
@@ -93,6 +96,11 @@ fn role(name: &[u8], is_assembly: bool) -> Option<Role> {
         (b"clone", _) => Role::Clone,
         _ => return None,
     })
+}
+
+/// These lack the flag that marks other roots.
+fn is_entry_point(name: &[u8]) -> bool {
+    matches!(name, b"_rt0_amd64_linux" | b"_rt0_amd64" | b"_rt0_arm64_linux")
 }
 
 /// There the frame pointer may be the caller's, and the stack pointer is where the table says.

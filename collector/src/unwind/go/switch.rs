@@ -17,6 +17,8 @@ pub struct Progress {
     outer_system_sp: Option<u64>,
     /// The thread's goroutine may no longer be the one that entered the system stack.
     rescheduled: bool,
+    /// A call back from C has reached the goroutine's stack.
+    in_callback: bool,
 }
 
 pub fn step(special: Special, cursor: &mut Cursor, stack: &UserStack<'_>) -> Result<Step, Failure> {
@@ -36,6 +38,7 @@ impl Frame<'_> {
     fn step(&mut self, role: Role) -> Result<Step, Failure> {
         let sp = self.cursor.sp();
         let aarch64 = self.cursor.arch == Arch::Aarch64;
+        let in_call = self.cursor.position == Position::InCall;
         match role {
             Role::SystemStack if sp == self.system_sp()? => self.leave_from(self.saved_sp()?)?,
             Role::SystemStack => self.leave_from(sp)?,
@@ -54,7 +57,15 @@ impl Frame<'_> {
             Role::Resume => self.leave_frameless()?,
             Role::CallC => self.leave_from(self.sp_before_calling_c()?)?,
             Role::CalledByC => self.return_to_c()?,
+            // A thread of C's is not recognised as Go's while the runtime adopts it or lets it go.
+            Role::Callback if self.stack.go.is_none() && in_call && !self.cursor.go.in_callback => {
+                self.leave_from(sp)?
+            }
             Role::Callback => self.leave_callback()?,
+            Role::CallbackBody => {
+                self.cursor.go.in_callback = true;
+                self.leave_from(sp)?;
+            }
             Role::Realigned => {
                 let fp = self.cursor.get(frame_pointer(self.cursor.arch))?;
                 self.leave_from(fp.wrapping_add(8).wrapping_sub(if aarch64 { 0 } else { self.size }))?;
@@ -129,7 +140,7 @@ impl Frame<'_> {
         const AARCH64: [[u64; 3]; 1] = [[16, 0, 8]];
         const ALIGNMENT: u64 = 16;
 
-        let (sp, thread) = (self.cursor.sp(), self.thread()?);
+        let (sp, thread) = (self.cursor.sp(), self.stack.go.unwrap_or_default());
         if thread.holds(sp) {
             return Ok(sp);
         }
