@@ -13,6 +13,8 @@ mod memo;
 mod rule;
 mod shape;
 mod signal;
+#[cfg(test)]
+mod tests;
 mod walk;
 
 use std::sync::Arc;

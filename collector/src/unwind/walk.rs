@@ -136,7 +136,9 @@ impl Walk<'_> {
             }
             Rule::Full => return self.rules.full_step(&self.process, &mut self.cursor, self.stack),
             Rule::Proven(shape) | Rule::Prologue(shape) => match self.try_shape(self.rules.shapes.get(shape)) {
-                Ok(()) => self.cursor.guessed |= matches!(rule, Rule::Prologue(_)),
+                Ok(()) if matches!(rule, Rule::Proven(_)) => {}
+                // A root's return address is in one place on the stack, so to land on it bears the prologue out.
+                Ok(()) => self.cursor.guessed |= self.rules.at(&self.process, &self.cursor)? != Some(Rule::Root),
                 Err(Failure::End(EndReason::NoUnwindInfo)) => self.follow_frame_pointer(EndReason::NoUnwindInfo)?,
                 Err(failure) => return Err(failure),
             },

@@ -23,7 +23,7 @@ const MAX_PREAMBLE: usize = 6;
 const MAX_STORES: usize = 16;
 
 /// A register's value where the search began, plus an amount.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Sum(u8, i32);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,14 +48,14 @@ struct Path {
     at: u64,
     registers: [Value; 32],
     stores: SmallVec<[(Sum, Value); 8]>,
-    /// The stack pointer at the last call that was passed.
-    sp_at_call: Value,
+    /// The highest that the stack pointer was at any call passed.
+    sp_at_call: Option<Sum>,
 }
 
 impl Path {
     fn new(arch: Arch, at: u64) -> Self {
         let registers = std::array::from_fn(|register| Value::Is(Sum(register as u8, 0)));
-        Self { arch, at, registers, stores: SmallVec::new(), sp_at_call: Value::Unknown }
+        Self { arch, at, registers, stores: SmallVec::new(), sp_at_call: None }
     }
 
     fn get(&self, register: u8) -> Value {
@@ -92,7 +92,7 @@ impl Path {
     }
 
     fn pass_call(&mut self) {
-        self.sp_at_call = self.get(stack_pointer(self.arch));
+        self.sp_at_call = self.sp_at_call.max(self.get(stack_pointer(self.arch)).plus(0));
         self.apply(Effect::Clobber(!(callee_saved(self.arch) | 1 << stack_pointer(self.arch))));
     }
 
@@ -101,9 +101,9 @@ impl Path {
         let (sp, fp) = (stack_pointer(self.arch), frame_pointer(self.arch));
         let Sum(base, offset) = self.get(sp).plus(0).filter(|cfa| [sp, fp].contains(&cfa.0))?;
         // A call that never returns may be followed by another function. The path through that one gives itself away:
-        // on x86_64 by a frame of a size that breaks the stack's alignment, on aarch64 by an unknown link register.
-        if matches!(self.sp_at_call, Value::Is(Sum(register, at_call)) if register == base && (offset ^ at_call) & 15 != 0)
-        {
+        // a true frame lies above the stack pointer of each of its calls, by a multiple of the stack's alignment.
+        let fits = |Sum(register, at_call)| register != base || offset > at_call && (offset ^ at_call) & 15 == 0;
+        if !self.sp_at_call.is_none_or(fits) {
             return None;
         }
         let saved = |own: u8| match self.get(own) {
@@ -120,7 +120,7 @@ impl Path {
     fn shape_here(&self) -> Option<Shape> {
         let (sp, fp) = (stack_pointer(self.arch), frame_pointer(self.arch));
         let entry = Shape::at_entry(self.arch);
-        let from_entry = |register| self.get(register).plus(0).filter(|sum| sum.0 == sp && sum.1 < 0);
+        let from_entry = |register| self.get(register).plus(0).filter(|sum| sum.0 == sp && sum.1 <= 0);
         let saved = |own: u8| {
             let original = Value::Is(Sum(own, 0));
             match self.stores.iter().find(|(address, value)| address.0 == sp && *value == original) {

@@ -38,6 +38,7 @@ pub fn could_start_function(before: [u8; 8], first: [u8; 1]) -> bool {
     let ends = matches!(
         before,
         [.., 0xc3 | 0xcc | 0x90 | 0xf4]
+            | [0, 0, 0, 0, 0, 0, 0, 0]
             | [.., 0xeb, _]
             | [.., 0x0f, 0x0b]
             | [.., 0xff, 0xe0..=0xe7]
@@ -48,7 +49,7 @@ pub fn could_start_function(before: [u8; 8], first: [u8; 1]) -> bool {
             | [.., 0x0f, 0x1f, 0x80, 0, 0, 0, 0]
             | [0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0]
     );
-    ends && !matches!(first, [0x0f | 0x66 | 0x90 | 0xcc])
+    ends && !matches!(first, [0 | 0x0f | 0x66 | 0x90 | 0xcc])
 }
 
 /// The second operand of a ModRM byte.
