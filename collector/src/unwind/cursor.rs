@@ -124,10 +124,15 @@ impl Cursor {
         }
     }
 
+    #[inline]
+    pub fn unsigned(&self, return_address: u64) -> u64 {
+        return_address & self.address_mask
+    }
+
     /// Moves to the caller, of whose registers only these are known.
     #[inline]
     pub fn enter_caller(&mut self, return_address: u64, sp: u64, fp: Option<u64>) {
-        self.ip = return_address & self.address_mask;
+        self.ip = self.unsigned(return_address);
         self.position = Position::InCall;
         self.sp_is_loose = false;
         self.known = 0;

@@ -10,6 +10,7 @@ mod fast;
 mod full;
 mod go;
 mod memo;
+mod recall;
 mod rule;
 mod shape;
 mod signal;
@@ -45,17 +46,18 @@ pub struct Unwinder {
     files: Arc<Files>,
     /// Made for the architecture of the first stack, since a source has only one.
     rules: Option<classify::Rules>,
+    recall: recall::Recall,
     trail: walk::Trail,
 }
 
 impl Unwinder {
     pub fn new(files: Arc<Files>) -> Self {
-        Self { files, rules: None, trail: walk::Trail::default() }
+        Self { files, rules: None, recall: recall::Recall::new(), trail: walk::Trail::default() }
     }
 
     pub fn unwind(
         &mut self,
-        _tid: Pid,
+        tid: Pid,
         stack: &UserStack<'_>,
         space: &AddressSpace,
         waiting: Waiting,
@@ -70,7 +72,10 @@ impl Unwinder {
             self.rules.take_if(|rules| rules.arch() != arch || rules.shapes.is_full());
             let rules = self.rules.get_or_insert_with(|| classify::Rules::new(arch));
             let process = classify::Process { files: &self.files, space, waiting };
-            walk::walk(rules, &mut self.trail, process, stack)?
+            self.recall.begin(tid, space.epoch());
+            let end = walk::walk(rules, &mut self.recall, &mut self.trail, process, stack)?;
+            self.recall.finish();
+            end
         };
         Ok(Unwound { frames: &self.trail.frames, end })
     }

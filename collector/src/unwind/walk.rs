@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::classify::{Process, Rules};
 use super::cursor::{Cursor, Failure, Position, Step, frame_pointer};
+use super::recall::Recall;
 use super::rule::{Preceding, Rule};
 use super::shape::Shape;
 use super::{EndReason, Frame, go, signal};
@@ -36,13 +37,15 @@ impl Trail {
 
 pub fn walk(
     rules: &mut Rules,
+    recall: &mut Recall,
     trail: &mut Trail,
     process: Process<'_>,
     stack: &UserStack<'_>,
 ) -> Result<EndReason, WouldWait> {
     let cursor = Cursor::new(stack, address_mask(stack.registers.arch, &process));
     let checkpoint = Checkpoint { cursor: cursor.clone(), frames: 0, runs: 0, run_start: cursor.sp() };
-    let mut walk = Walk { rules, trail, process, stack, run_start: cursor.sp(), cursor, checkpoint, in_full_until: 0 };
+    let mut walk =
+        Walk { rules, recall, trail, process, stack, run_start: cursor.sp(), cursor, checkpoint, in_full_until: 0 };
     match walk.run() {
         Ok(()) if walk.cursor.guessed => Ok(EndReason::CompleteGuessed),
         Ok(()) => Ok(EndReason::Complete),
@@ -60,6 +63,7 @@ fn address_mask(arch: Arch, process: &Process<'_>) -> u64 {
 
 struct Walk<'a> {
     rules: &'a mut Rules,
+    recall: &'a mut Recall,
     trail: &'a mut Trail,
     process: Process<'a>,
     stack: &'a UserStack<'a>,
@@ -89,13 +93,18 @@ impl Walk<'_> {
         }
         let max_frames = self.stack.bytes.len() / 8 + SPARE_FRAMES;
         while self.trail.frames.len() < max_frames {
-            let (sp, position) = (self.cursor.sp(), self.cursor.position);
+            if self.trail.frames.len() >= self.in_full_until && self.trail.runs.is_empty() {
+                self.recall.repeat(&mut self.cursor, self.stack, &mut self.trail.frames);
+            }
+            let (ip, sp, position) = (self.cursor.ip, self.cursor.sp(), self.cursor.position);
             let Some(rule) = self.rules.at(&self.process, &self.cursor)? else { return self.stop_outside_code() };
             self.trail.frames.push(Frame { address: self.cursor.address(), sp });
             let stepped_fast = matches!(rule, Rule::Ordinary(shape)
                 if self.trail.frames.len() > self.in_full_until.max(usize::from(self.may_be_new_thread()))
                     && self.rules.shapes.step(shape, &mut self.cursor, self.stack));
-            if !stepped_fast {
+            if let (true, Rule::Ordinary(shape), Position::InCall) = (stepped_fast, rule, position) {
+                self.recall.note(ip, sp, self.rules.shapes.get(shape), &self.cursor, false);
+            } else if !stepped_fast {
                 match self.step(rule) {
                     Ok(Step::Moved) => {}
                     Ok(Step::Root) => return Ok(()),
@@ -135,14 +144,7 @@ impl Walk<'_> {
                 }
             }
             Rule::Full => return self.rules.full_step(&self.process, &mut self.cursor, self.stack),
-            Rule::Proven(shape) | Rule::Prologue(shape) => match self.try_shape(self.rules.shapes.get(shape)) {
-                Ok(()) if matches!(rule, Rule::Proven(_)) => {}
-                // A root's return address is in one place on the stack, so to land on it bears the prologue out.
-                Ok(()) => self.cursor.guessed |= self.rules.at(&self.process, &self.cursor)? != Some(Rule::Root),
-                Err(Failure::End(EndReason::NoUnwindInfo)) => self.follow_frame_pointer(EndReason::NoUnwindInfo)?,
-                Err(failure) => return Err(failure),
-            },
-            Rule::FramePointer => self.follow_frame_pointer(EndReason::NoUnwindInfo)?,
+            Rule::Proven(_) | Rule::Prologue(_) | Rule::FramePointer => self.step_without_tables(rule)?,
             Rule::FileUnavailable => self.follow_frame_pointer(EndReason::FileUnavailable)?,
             Rule::SignalReturn => {
                 self.look_up_at_ip();
@@ -180,6 +182,30 @@ impl Walk<'_> {
         Ok(self.trail.frames.len() == 1
             && self.may_be_new_thread()
             && self.process.inspect(&self.cursor, |code, ip| code.is_after_clone(ip))? == Some(true))
+    }
+
+    fn step_without_tables(&mut self, rule: Rule) -> Result<(), Failure> {
+        let (ip, sp) = (self.cursor.ip, self.cursor.sp());
+        let repeatable = self.cursor.position == Position::InCall && !self.cursor.sp_is_loose;
+        let (shape, guessed) = if let Rule::Proven(id) | Rule::Prologue(id) = rule {
+            let shape = self.rules.shapes.get(id);
+            match self.try_shape(shape) {
+                Err(Failure::End(EndReason::NoUnwindInfo)) => {
+                    return self.follow_frame_pointer(EndReason::NoUnwindInfo);
+                }
+                outcome => outcome?,
+            }
+            // A root's return address is in one place on the stack, so to land on it bears a prologue out.
+            (shape, rule == Rule::Prologue(id) && self.rules.at(&self.process, &self.cursor)? != Some(Rule::Root))
+        } else {
+            self.follow_frame_pointer(EndReason::NoUnwindInfo)?;
+            (Shape::frame_record(self.cursor.arch), true)
+        };
+        self.cursor.guessed |= guessed;
+        if repeatable && !self.cursor.sp_is_loose {
+            self.recall.note(ip, sp, shape, &self.cursor, guessed);
+        }
+        Ok(())
     }
 
     /// Applies a shape that no table vouches for, provided that it leads up the stack to a place where a call was made.

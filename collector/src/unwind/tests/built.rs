@@ -9,6 +9,7 @@ use super::{mapped, output_of, unwinder};
 use crate::address::{FileOffset, RunAddress};
 use crate::event::{Arch, Mapping, Registers, SliceEnd, StackSlice, UserStack, Waiting, WouldWait};
 use crate::process::AddressSpace;
+use crate::unwind::recall::Recall;
 use crate::unwind::{EndReason, Unwinder};
 
 const LIBRARY: u64 = 0x7f00_0000_0000;
@@ -216,6 +217,39 @@ fn a_refusal_to_wait_is_not_remembered() {
     }
     bench.waiting = Waiting::Forbidden;
     bench.check(&[(0, "1")], "in_root", "after_clone in_root-", EndReason::Complete);
+}
+
+#[test]
+fn the_previous_stack_never_changes_the_result() {
+    let mut random = fastrand::Rng::with_seed(5);
+    for (arch, callers, fp) in [
+        (Arch::X86_64, ["in_plain", "in_framed", "jit", "in_by_rbx", "in_plain", "in_root"], RBP),
+        (Arch::Aarch64, ["in_plain", "signed:in_plain", "jit", "in_no_tables", "in_by_x19", "in_root"], 29),
+    ] {
+        let (mut bench, mut forgetful) = (Bench::new(arch), unwinder());
+        let (leaf, callers) = (bench.value("leaf"), callers.map(|caller| bench.value(caller)));
+        // Odd words are return addresses and even ones point a little way up. Each round changes two.
+        let word = |random: &mut fastrand::Rng, at: u64| match at % 2 == u64::from(arch == Arch::Aarch64) {
+            true => callers[random.usize(..callers.len())],
+            false => SP + 8 * (at + 2 * random.u64(1..3)),
+        };
+        let mut words: Vec<_> = (0..40).map(|at| word(&mut random, at)).collect();
+        let mut deepest = 0;
+        for _ in 0..5000 {
+            for at in [random.u64(..40), random.u64(..40)] {
+                words[at as usize] = word(&mut random, at);
+            }
+            let mut general = [callers[0]; 32];
+            general[fp] = word(&mut random, u64::from(arch == Arch::X86_64));
+            let recalled = bench.unwind(leaf, general, &words).unwrap();
+            std::mem::swap(&mut bench.unwinder, &mut forgetful);
+            bench.unwinder.recall = Recall::new();
+            assert_eq!(bench.unwind(leaf, general, &words).unwrap(), recalled);
+            std::mem::swap(&mut bench.unwinder, &mut forgetful);
+            deepest = deepest.max(recalled.0.len());
+        }
+        assert!(deepest > 8);
+    }
 }
 
 #[test]
