@@ -1,4 +1,4 @@
-//! The BPF programs: one takes samples, one follows the target's forks.
+//! The BPF programs: one takes samples, and the others follow the target's forks, execs and exits.
 
 #![no_std]
 #![no_main]
@@ -15,6 +15,7 @@ mod arch;
 mod copy;
 mod goroutine;
 mod memory;
+mod notice;
 mod ring;
 mod sample;
 mod stack;
@@ -47,6 +48,18 @@ fn on_sample(context: PerfEventContext) -> u32 {
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn on_fork(context: RawTracePointContext) -> u32 {
     target::inherit(context.arg(0), context.arg(1));
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exec")]
+fn on_exec(_: RawTracePointContext) -> u32 {
+    notice::arguments();
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exit")]
+fn on_exit(_: RawTracePointContext) -> u32 {
+    notice::exit_status();
     0
 }
 

@@ -13,10 +13,11 @@ use recent::RecentStacks;
 pub use stacks::{Aggregate, Origin};
 pub use tally::Tally;
 
+use crate::address::RunAddress;
 use crate::binary::Files;
 use crate::event::{Event, EventKind, Pid, Sample, Sink, UserContext, Waiting, WouldWait};
 use crate::process::{Process, ProcessTable};
-use crate::unwind::{EndReason, Unwinder, Unwound};
+use crate::unwind::{EndReason, Frame, Unwinder, Unwound};
 
 /// The sink that makes profiles.
 pub struct Collector {
@@ -25,6 +26,7 @@ pub struct Collector {
     /// Stands in for a process of which nothing is known.
     stranger: Process,
     unwinder: Unwinder,
+    chain: Vec<Frame>,
     recent: RecentStacks,
     aggregate: Aggregate,
     on_unknown: Box<dyn Fn(Pid) + Send>,
@@ -38,6 +40,7 @@ impl Collector {
             files,
             processes: ProcessTable::default(),
             stranger: Process::default(),
+            chain: Vec::new(),
             recent: RecentStacks::default(),
             aggregate: Aggregate::default(),
             on_unknown: Box::new(on_unknown),
@@ -66,6 +69,12 @@ impl Collector {
             UserContext::KernelOnly => no_frames(EndReason::Complete),
             UserContext::InExec => no_frames(EndReason::InExec),
             UserContext::InExit => no_frames(EndReason::InExit),
+            UserContext::Chain(chain) => {
+                self.chain.clear();
+                let frame = |(depth, &address)| Frame { address: RunAddress(lookup_address(address, depth)), sp: 0 };
+                self.chain.extend(chain.iter().enumerate().map(frame));
+                (Unwound { frames: &self.chain, end: EndReason::NoStackCopy }, 0)
+            }
             UserContext::Stack(stack) => {
                 let bytes = stack.slices.iter().map(|slice| u64::from(slice.len)).sum();
                 (self.unwinder.unwind(tid, stack, &process.space, waiting)?, bytes)
@@ -77,8 +86,7 @@ impl Collector {
             sites.user(address, pid, &process.space, &self.files, waiting)
         })?;
         for (depth, &address) in sample.kernel.iter().enumerate().rev() {
-            // All but the innermost are return addresses, which may lie past their caller's end.
-            stack = stacks.push(stack, sites.kernel(address.wrapping_sub((depth != 0).into())));
+            stack = stacks.push(stack, sites.kernel(lookup_address(address, depth)));
         }
         if known.is_none() || end == EndReason::Unmapped {
             (self.on_unknown)(pid);
@@ -95,6 +103,11 @@ impl Collector {
         self.aggregate.tally.stack_bytes += stack_bytes;
         Ok(())
     }
+}
+
+/// All but the innermost of a call chain are return addresses, which may lie past their caller's end.
+fn lookup_address(address: u64, depth: usize) -> u64 {
+    address.wrapping_sub((depth != 0).into())
 }
 
 impl Sink for Collector {

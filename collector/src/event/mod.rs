@@ -24,6 +24,7 @@ pub struct Event<'a> {
 }
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly all events are samples, which must not allocate")]
 pub enum EventKind<'a> {
     Sample(Sample<'a>),
     Map(Mapping),
@@ -42,6 +43,10 @@ pub enum EventKind<'a> {
     },
     /// The thread ended.
     Exit,
+    /// The arguments of the program that the process has just begun, as far as they were kept.
+    Arguments(Arc<[String]>),
+    /// The process's last thread is ending, with this status as `wait` gives it.
+    ExitStatus(i32),
     /// The whole state of a process, which replaces what was known of it.
     Snapshot(Arc<Snapshot>),
     /// The process is known to be gone, whether or not its exit was seen.
@@ -71,6 +76,7 @@ pub struct Sample<'a> {
 
 /// What a sample holds of the thread's life outside the kernel.
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly all are stacks, which must not allocate")]
 pub enum UserContext<'a> {
     /// A kernel thread or an io_uring worker, which has none.
     KernelOnly,
@@ -79,6 +85,9 @@ pub enum UserContext<'a> {
     /// The thread has given up its address space to exit.
     InExit,
     Stack(UserStack<'a>),
+    /// What another recorder found without a copy of the stack: an instruction pointer, then return addresses.
+    /// It may be just the first, or empty.
+    Chain(&'a [u64]),
 }
 
 /// A range of an address space, and what backs it.
@@ -106,6 +115,9 @@ impl Mapping {
 pub struct Snapshot {
     pub name: Arc<str>,
     pub threads: Vec<(Pid, Arc<str>)>,
+    /// `None` or empty unless the source was asked for them.
+    pub parent: Option<Pid>,
+    pub arguments: Arc<[String]>,
     /// The executable mappings, the main program's first.
     pub mappings: Vec<Mapping>,
 }

@@ -84,7 +84,7 @@ impl ProcessTable {
             }
             EventKind::Exit => self.end_thread(pid, tid),
             EventKind::Gone => drop(self.processes.remove(&pid)),
-            EventKind::Sample(_) | EventKind::Throttle { .. } | EventKind::Lost { .. } => {}
+            _ => {}
         }
     }
 

@@ -43,6 +43,7 @@ end_reasons! {
     GoStackSwitch = "go-stack-switch",
     CorruptStack = "corrupt-stack",
     UnsupportedArchitecture = "unsupported-architecture",
+    NoStackCopy = "no-stack-copy",
 }
 
 impl EndReason {

@@ -61,6 +61,7 @@ struct Shared {
     tracker: Mutex<Tracker>,
     opener: Arc<Opener>,
     resync: Resync,
+    lifecycle: bool,
     resyncs: AtomicU64,
     /// No more samples will come.
     stopped: AtomicBool,
@@ -108,7 +109,7 @@ impl Sampler {
             cpus_per_shard: sizes.cpus_per_shard,
             offsets: btf::kernel_offsets()?,
         };
-        let programs = Programs::load(&config, target.follows_forks())?;
+        let programs = Programs::load(&config, target.follows_forks(), options.lifecycle)?;
         let alarm = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).map_err(failed("eventfd"))?;
         let drain = |shard| {
             let map = programs.ring(shard)?;
@@ -129,11 +130,15 @@ impl Sampler {
             _ if target.follows_forks() => Interest::AdoptedAndChildren,
             _ => Interest::Adopted,
         };
+        let notices =
+            || SampleRing::map(programs.notices()?, program::NOTICE_RING_SIZE as usize, 2 * wire::MAX_ARGUMENTS);
+        let notices = options.lifecycle.then(notices).transpose()?;
         let (opener, (resync, requests)) = (Arc::<Opener>::default(), Resync::new());
         let shared = Arc::new(Shared {
-            tracker: Mutex::new(Tracker::new(rings, interest, opener.clone(), resync.clone(), drains.len())),
+            tracker: Mutex::new(Tracker::new(rings, notices, interest, opener.clone(), resync.clone(), drains.len())),
             opener,
             resync,
+            lifecycle: options.lifecycle,
             resyncs: AtomicU64::new(0),
             stopped: AtomicBool::new(false),
             finished: AtomicBool::new(false),

@@ -28,6 +28,8 @@ pub struct Options {
     pub shards: Option<u32>,
     /// How long an event may sit in a ring that is not filling up.
     pub latency: Duration,
+    /// Also tell of arguments and exit statuses.
+    pub lifecycle: bool,
     /// Sample even on a kernel that is known to lock up.
     pub allow_unsafe_kernel: bool,
 }
@@ -44,7 +46,16 @@ pub(super) struct Sizes {
 impl Options {
     pub fn new(target: Target, frequency: u64) -> Self {
         let (max_stack, latency) = (DEFAULT_MAX_STACK, Duration::from_millis(100));
-        Self { target, frequency, max_stack, ring_size: None, shards: None, latency, allow_unsafe_kernel: false }
+        Self {
+            target,
+            frequency,
+            max_stack,
+            ring_size: None,
+            shards: None,
+            latency,
+            lifecycle: false,
+            allow_unsafe_kernel: false,
+        }
     }
 
     /// Nanoseconds of CPU time between samples.

@@ -2,11 +2,12 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::wire::MAX_ARGUMENTS;
 use crate::address::{FileOffset, RunAddress};
 use crate::event::{Inode, Pid};
 
@@ -24,6 +25,8 @@ pub struct Region {
 pub struct ProcessState {
     pub name: Arc<str>,
     pub threads: Vec<(Pid, Arc<str>)>,
+    pub parent: Option<Pid>,
+    pub arguments: Arc<[String]>,
     /// A thread through which the address space can be seen: the main one's view is empty once it has exited.
     pub witness: Pid,
     /// The main program's first.
@@ -53,7 +56,7 @@ pub fn parent_of(pid: Pid) -> Option<Pid> {
     String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
 }
 
-pub fn read_process(pid: Pid) -> Option<ProcessState> {
+pub fn read_process(pid: Pid, with_lineage: bool) -> Option<ProcessState> {
     let name = |tid| -> Option<Arc<str>> {
         let comm = fs::read(format!("/proc/{pid}/task/{tid}/comm")).ok()?;
         Some(String::from_utf8_lossy(comm.strip_suffix(b"\n").unwrap_or(&comm)).into())
@@ -66,7 +69,18 @@ pub fn read_process(pid: Pid) -> Option<ProcessState> {
         let program = mapped_path(program.as_os_str().as_bytes());
         regions.sort_by_key(|region| region.path != program);
     }
-    Some(ProcessState { name: name(pid)?, threads, witness, regions })
+    let (mut parent, mut text) = (None, Vec::new());
+    if with_lineage {
+        parent = parent_of(pid);
+        let file = fs::File::open(format!("/proc/{witness}/cmdline"));
+        let _ = file.and_then(|file| file.take(MAX_ARGUMENTS as u64).read_to_end(&mut text));
+    }
+    Some(ProcessState { name: name(pid)?, threads, parent, arguments: split_arguments(&text), witness, regions })
+}
+
+/// From the bytes of `/proc/PID/cmdline`, where each ends in a NUL unless it was cut.
+pub fn split_arguments(text: &[u8]) -> Arc<[String]> {
+    String::from_utf8_lossy(text).split_terminator('\0').map(String::from).collect()
 }
 
 pub fn regions(tid: Pid) -> Vec<Region> {
@@ -153,9 +167,10 @@ mod tests {
 
     #[test]
     fn our_own_process_is_read_with_its_program_first() {
-        let state = read_process(std::process::id()).unwrap();
+        let state = read_process(std::process::id(), true).unwrap();
+        assert_eq!(*state.arguments, std::env::args().collect::<Vec<_>>());
         assert_eq!(state.regions[0].path, std::env::current_exe().unwrap());
         assert!(state.regions.iter().any(|region| region.path == Path::new("[vdso]")));
-        assert_eq!(parent_of(std::process::id()), Some(std::os::unix::process::parent_id()));
+        assert_eq!(state.parent, Some(std::os::unix::process::parent_id()));
     }
 }

@@ -15,6 +15,9 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/sampler-x86_64.
 #[cfg(target_arch = "aarch64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/sampler-aarch64.o");
 
+/// Room for the arguments of 500 programs.
+pub const NOTICE_RING_SIZE: u32 = 2 << 20;
+
 // SAFETY: it is plain data, as its `bytemuck::Pod` shows.
 unsafe impl aya::Pod for Config {}
 // SAFETY: it is plain data, as its `bytemuck::Pod` shows.
@@ -44,7 +47,7 @@ fn missing(name: &str) -> LiveError {
 }
 
 impl Programs {
-    pub fn load(config: &Config, follow_forks: bool) -> Result<Self, LiveError> {
+    pub fn load(config: &Config, follow_forks: bool, notices: bool) -> Result<Self, LiveError> {
         let verbose = log::log_enabled!(log::Level::Debug);
         // Zero lets the verifier drop the logging code.
         let log_level = if verbose { u8::MAX } else { 0 };
@@ -58,14 +61,18 @@ impl Programs {
         for ring in &rings {
             loader.map_max_entries(ring, config.ring_size);
         }
+        if notices {
+            loader.map_max_entries("NOTICES", NOTICE_RING_SIZE);
+        }
         let mut loaded = loader.load(OBJECT).map_err(refused)?;
 
         let sampler: &mut PerfEvent = program(&mut loaded, "on_sample")?.try_into().map_err(refused)?;
         sampler.load().map_err(refused)?;
-        if follow_forks {
-            let follower: &mut RawTracePoint = program(&mut loaded, "on_fork")?.try_into().map_err(refused)?;
+        for (moment, _) in [("fork", follow_forks), ("exec", notices), ("exit", notices)].iter().filter(|hook| hook.1) {
+            let follower: &mut RawTracePoint =
+                program(&mut loaded, &format!("on_{moment}"))?.try_into().map_err(refused)?;
             follower.load().map_err(refused)?;
-            follower.attach("sched_process_fork").map_err(refused)?;
+            follower.attach(&format!("sched_process_{moment}")).map_err(refused)?;
         }
         let counters = loaded.take_map("COUNTERS").ok_or_else(|| missing("COUNTERS"))?.try_into().map_err(refused)?;
         let messages = verbose.then(|| EbpfLogger::init(&mut loaded)).transpose().map_err(refused)?;
@@ -78,6 +85,10 @@ impl Programs {
 
     pub fn ring(&self, shard: u32) -> Result<BorrowedFd<'_>, LiveError> {
         self.map(&ring_name(shard))
+    }
+
+    pub fn notices(&self) -> Result<BorrowedFd<'_>, LiveError> {
+        self.map("NOTICES")
     }
 
     pub fn targets(&self) -> Result<BorrowedFd<'_>, LiveError> {

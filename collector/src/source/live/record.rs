@@ -49,7 +49,8 @@ impl<'a> Record<'a> {
             }
             context::IN_EXEC => UserContext::InExec,
             context::IN_EXIT => UserContext::InExit,
-            context::KERNEL_ONLY | _ => UserContext::KernelOnly,
+            context::KERNEL_ONLY => UserContext::KernelOnly,
+            _ => UserContext::Chain(&[]),
         };
         let sample = Sample { event: header.event.into(), period: header.period, cgroup: 0, kernel: self.kernel, user };
         Event { time: header.time, cpu: header.cpu, pid: header.pid, tid: header.tid, kind: EventKind::Sample(sample) }

@@ -51,7 +51,7 @@ impl Resync {
 pub(super) fn read(shared: &Shared, pid: Pid) {
     let began = now();
     lock(&shared.tracker).adopt(pid);
-    if let Some(state) = procfs::read_process(pid) {
+    if let Some(state) = procfs::read_process(pid, shared.lifecycle) {
         lock(&shared.tracker).inject(began, pid, News::State(state));
     }
 }

@@ -1,4 +1,4 @@
-//! Decodes perf's side-band records, as `perf_event_open(2)` lays them out.
+//! Decodes perf's side-band records, as `perf_event_open(2)` lays them out, and our own notices.
 
 use std::sync::Arc;
 
@@ -6,6 +6,7 @@ use bytes::Buf;
 use perf_event_open_sys::bindings as perf;
 
 use super::procfs::{self, ProcessState, Region};
+use super::wire::{Notice, notice};
 use crate::address::{FileOffset, RunAddress};
 use crate::event::{EventKind, Inode, Pid};
 
@@ -23,6 +24,7 @@ pub struct Report {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "reports are few, and are soon turned into events")]
 pub enum News {
     Mapped(Region),
     /// What `/proc` showed in a reading that began at the report's time.
@@ -83,6 +85,17 @@ fn decode(record: &[u8], cpu: u32) -> Result<Option<Report>, bytes::TryGetError>
         _ => return Ok(None),
     };
     Ok(Some(Report { time, cpu, pid, tid, news }))
+}
+
+pub fn decode_notice(record: &[u8]) -> Option<Report> {
+    let (notice, text) = record.split_at_checked(size_of::<Notice>())?;
+    let Notice { time, pid, tid, kind, value } = bytemuck::pod_read_unaligned(notice);
+    let kind = match kind {
+        notice::ARGUMENTS => EventKind::Arguments(procfs::split_arguments(text.get(..value as usize)?)),
+        notice::EXIT_STATUS => EventKind::ExitStatus(value as i32),
+        _ => return None,
+    };
+    Some(Report { time, cpu: 0, pid, tid, news: News::Plain(kind) })
 }
 
 fn until_nul(text: &[u8]) -> &[u8] {

@@ -9,6 +9,7 @@ use super::opener::Opener;
 use super::perf::SideBandRing;
 use super::procfs::Region;
 use super::resync::Resync;
+use super::sample_ring::{Next, SampleRing};
 use super::side_band::{self, News, Report};
 use crate::event::{Event, EventKind, Mapping, Pid, Snapshot};
 
@@ -35,6 +36,7 @@ struct Tracked {
 /// Does no I/O, so the threads that drain the rings may use it.
 pub struct Tracker {
     rings: Vec<SideBandRing>,
+    notices: Option<SampleRing>,
     interest: Interest,
     opener: Arc<Opener>,
     tracked: HashMap<Pid, Tracked>,
@@ -50,13 +52,25 @@ pub struct Tracker {
 impl Tracker {
     pub fn new(
         rings: Vec<SideBandRing>,
+        notices: Option<SampleRing>,
         interest: Interest,
         opener: Arc<Opener>,
         resync: Resync,
         shards: usize,
     ) -> Self {
         let (tracked, inboxes) = (HashMap::default(), vec![VecDeque::new(); shards]);
-        Self { rings, interest, opener, tracked, records: Vec::new(), early: Vec::new(), inboxes, stale: false, resync }
+        Self {
+            rings,
+            notices,
+            interest,
+            opener,
+            tracked,
+            records: Vec::new(),
+            early: Vec::new(),
+            inboxes,
+            stale: false,
+            resync,
+        }
     }
 
     pub fn adopt(&mut self, pid: Pid) {
@@ -78,6 +92,12 @@ impl Tracker {
         for ring in &mut self.rings {
             self.stale |= ring.take(&mut self.records);
             self.early.extend(side_band::decode_all(&self.records, ring.cpu));
+        }
+        while let Some(ring) = &mut self.notices
+            && let Next::Record(record) = ring.peek()
+        {
+            self.early.extend(side_band::decode_notice(record));
+            ring.release();
         }
         let mut reports = std::mem::take(&mut self.early);
         reports.sort_by_key(|report| report.time);
@@ -127,6 +147,8 @@ impl Tracker {
                     return self.tracked.remove(&pid).map(|_| EventKind::Gone);
                 }
             }
+            // Notices also come from outside a target cgroup.
+            News::Plain(EventKind::Arguments(_) | EventKind::ExitStatus(_)) => {}
             _ if self.interest == Interest::Everyone => self.adopt(pid),
             _ => {}
         }
@@ -143,7 +165,13 @@ impl Tracker {
             News::State(_) | News::Plain(EventKind::Gone) if process.changed > time => None,
             News::State(state) => {
                 let mappings = state.regions.into_iter().map(|region| open(region, state.witness)).collect();
-                Some(EventKind::Snapshot(Arc::new(Snapshot { name: state.name, threads: state.threads, mappings })))
+                Some(EventKind::Snapshot(Arc::new(Snapshot {
+                    name: state.name,
+                    threads: state.threads,
+                    parent: state.parent,
+                    arguments: state.arguments,
+                    mappings,
+                })))
             }
             News::Mapped(region) => {
                 if region.inode.number != 0 {

@@ -28,6 +28,16 @@ pub const TARGET_WORDS: u32 = (4 << 20) / 64;
 /// That word holds the pid of a launched command, which is not sampled before its `exec`.
 pub const LAUNCHED_WORD: u32 = TARGET_WORDS;
 
+/// How many bytes of a program's arguments are kept. One less than a power of two.
+pub const MAX_ARGUMENTS: usize = 4095;
+
+/// Values of [`Notice::kind`].
+pub mod notice {
+    /// The value is the length of the arguments, which follow.
+    pub const ARGUMENTS: u32 = 0;
+    pub const EXIT_STATUS: u32 = 1;
+}
+
 /// Values of [`Config::filter`].
 pub mod filter {
     pub const NONE: u32 = 0;
@@ -75,6 +85,11 @@ plain! {
         pub task_thread_pointer: u32,
         pub task_altstack_base: u32,
         pub task_altstack_size: u32,
+        pub task_signal: u32,
+        pub task_exit_code: u32,
+        pub signal_live: u32,
+        pub mm_arg_start: u32,
+        pub mm_arg_end: u32,
         pub mm_start_stack: u32,
         pub mm_end_code: u32,
         pub vma_end: u32,
@@ -126,6 +141,15 @@ plain! {
         pub len: u32,
         /// Where in the record the hole before this one lies, or zero.
         pub previous: u32,
+    }
+
+    /// A record in the ring `NOTICES`.
+    pub struct Notice {
+        pub time: u64,
+        pub pid: u32,
+        pub tid: u32,
+        pub kind: u32,
+        pub value: u32,
     }
 
     /// One for each CPU.
