@@ -6,6 +6,7 @@ mod binary;
 mod cli;
 mod event;
 mod export;
+mod http;
 mod process;
 mod profile;
 mod source;

@@ -74,7 +74,7 @@ impl<'a> DebugFinder<'a> {
     /// The binary's separate debug file on this machine, by build id or else by debuglink.
     pub fn separate(&mut self) -> Option<Located> {
         let id = self.binary.elf.build_id.as_ref();
-        id.and_then(|id| self.by_build_id(id)).or_else(|| self.by_debuglink())
+        id.and_then(|id| self.by_build_id(id)).or_else(|| self.by_debuglink()).or_else(|| self.by_name(id?))
     }
 
     /// The dwz file that `holder` refers to, on this machine.
@@ -112,6 +112,20 @@ impl<'a> DebugFinder<'a> {
     /// The file at a path of our own, if it has this build id.
     pub fn at(&mut self, path: PathBuf, id: &BuildId) -> Option<Located> {
         self.first(vec![Place { root: None, path }], |elf| elf.build_id.as_ref() == Some(id))
+    }
+
+    pub fn has_build_id(path: &Path, id: &BuildId) -> bool {
+        let elf = open::regular_file(None, path).and_then(|file| Elf::parse(file.into()));
+        elf.is_ok_and(|elf| elf.build_id.as_ref() == Some(id))
+    }
+
+    /// An unstripped copy or a `.debug` file, which a user can put in a debug directory without arranging anything.
+    fn by_name(&mut self, id: &BuildId) -> Option<Located> {
+        let name = Path::new(self.binary.path.file_name()?);
+        let mut places = self.in_directories(&name.with_added_extension("debug"));
+        places.extend(self.in_directories(name));
+        places.retain(|place| place.path != self.binary.path);
+        self.first(places, |elf| elf.build_id.as_ref() == Some(id))
     }
 
     fn by_build_id(&mut self, id: &BuildId) -> Option<Located> {

@@ -3,6 +3,7 @@
 pub mod cfi;
 mod contents;
 mod debug_file;
+mod debuginfod;
 mod elf;
 mod files;
 pub mod go;
@@ -22,6 +23,7 @@ use bytes::Bytes;
 
 pub use contents::Contents;
 pub use debug_file::{DebugFinder, Located, mini_debug_info};
+pub use debuginfod::{Debuginfod, FetchFailure};
 pub use elf::{Elf, Section};
 pub use files::Files;
 pub use section::SectionData;

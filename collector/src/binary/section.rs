@@ -1,11 +1,15 @@
 //! A section's bytes, read only as far as they are asked for, whether or not they are compressed.
 
-use std::io::Read;
+use std::io::{self, BufRead, BufReader, Read};
 
 use bytes::Bytes;
+use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 use super::Unusable;
 use super::contents::{Contents, MAX_SECTION};
+
+/// How much is unpacked at a time, and how far back a read may go without starting over.
+const STEP: u64 = 32 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Compression {
@@ -20,7 +24,75 @@ pub struct SectionData {
 
 enum Source {
     Plain(Contents),
-    Compressed { decoder: Box<dyn Read + Send>, unpacked: Vec<u8> },
+    Compressed(Box<Unpacker>),
+}
+
+/// Keeps only the latest bytes while reads move forward. After the first that goes back, it keeps them all.
+struct Unpacker {
+    stream: Contents,
+    compression: Compression,
+    /// Made at the first read, as many sections are never read.
+    decoder: Option<Box<dyn Read + Send>>,
+    kept: Vec<u8>,
+    kept_from: u64,
+    keeps_all: bool,
+}
+
+impl Unpacker {
+    fn read(&mut self, offset: u64, end: u64) -> io::Result<&[u8]> {
+        if offset < self.kept_from {
+            (self.decoder, self.kept_from, self.keeps_all) = (None, 0, true);
+            self.kept.clear();
+        }
+        let decoder = match &mut self.decoder {
+            Some(decoder) => decoder,
+            None => self.decoder.insert(decoder(self.stream.clone(), self.compression)?),
+        };
+        while self.kept_from + (self.kept.len() as u64) < end {
+            if !self.keeps_all {
+                let passed = offset.saturating_sub(self.kept_from + STEP).min(self.kept.len() as u64);
+                self.kept.drain(..passed as usize);
+                self.kept_from += passed;
+            }
+            self.kept.reserve(STEP as usize);
+            if decoder.take(STEP).read_to_end(&mut self.kept)? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(&self.kept[(offset - self.kept_from) as usize..(end - self.kept_from) as usize])
+    }
+}
+
+fn decoder(stream: Contents, compression: Compression) -> io::Result<Box<dyn Read + Send>> {
+    Ok(match compression {
+        Compression::Zlib => {
+            Box::new(BufReader::with_capacity(STEP as usize, flate2::bufread::ZlibDecoder::new(stream.stream())))
+        }
+        Compression::Zstd => Box::new(ZstdFrames { stream: Box::new(stream.stream()), frame: FrameDecoder::new() }),
+    })
+}
+
+/// lld and mold compress a section in parallel, as one frame after another.
+struct ZstdFrames {
+    stream: Box<dyn BufRead + Send>,
+    frame: FrameDecoder,
+}
+
+impl Read for ZstdFrames {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.frame.can_collect() == 0 {
+            if !self.frame.is_finished() {
+                self.frame
+                    .decode_blocks(&mut self.stream, BlockDecodingStrategy::UptoBlocks(1))
+                    .map_err(io::Error::other)?;
+            } else if self.stream.fill_buf()?.is_empty() {
+                return Ok(0);
+            } else {
+                self.frame.reset(&mut self.stream).map_err(io::Error::other)?;
+            }
+        }
+        self.frame.read(buffer)
+    }
 }
 
 impl From<Contents> for SectionData {
@@ -35,12 +107,9 @@ impl SectionData {
         if size > MAX_SECTION || size / 1032 > stream.size() {
             return Err(Unusable::TooLarge);
         }
-        let stream = stream.stream();
-        let decoder: Box<dyn Read + Send> = match compression {
-            Compression::Zlib => Box::new(flate2::bufread::ZlibDecoder::new(stream)),
-            Compression::Zstd => Box::new(ruzstd::decoding::StreamingDecoder::new(stream).map_err(|_| CORRUPT)?),
-        };
-        Ok(Self { size, source: Source::Compressed { decoder, unpacked: Vec::new() } })
+        let unpacker =
+            Unpacker { stream, compression, decoder: None, kept: Vec::new(), kept_from: 0, keeps_all: false };
+        Ok(Self { size, source: Source::Compressed(Box::new(unpacker)) })
     }
 
     pub fn size(&self) -> u64 {
@@ -51,11 +120,14 @@ impl SectionData {
         let end = offset.checked_add(size).filter(|&end| end <= self.size).ok_or(Unusable::Truncated)?;
         match &mut self.source {
             Source::Plain(contents) => contents.read(offset, size),
-            Source::Compressed { decoder, unpacked } => {
-                let missing = end.saturating_sub(unpacked.len() as u64);
-                decoder.take(missing).read_to_end(unpacked).map_err(|_| CORRUPT)?;
-                unpacked.get(offset as usize..end as usize).map(Bytes::copy_from_slice).ok_or(CORRUPT)
-            }
+            Source::Compressed(unpacker) => match unpacker.read(offset, end) {
+                Ok(bytes) => Ok(Bytes::copy_from_slice(bytes)),
+                Err(_) => {
+                    // A decoder is not asked again after an error.
+                    self.size = 0;
+                    Err(Unusable::Malformed("a compressed section is corrupt"))
+                }
+            },
         }
     }
 
@@ -63,5 +135,3 @@ impl SectionData {
         self.read(0, self.size)
     }
 }
-
-const CORRUPT: Unusable = Unusable::Malformed("a compressed section is corrupt");

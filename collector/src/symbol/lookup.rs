@@ -1,29 +1,37 @@
 //! Answers one batch of addresses in one binary, from the best source that has each.
 
-use std::ops::Range;
 use std::sync::Arc;
 
+use super::advice::Lacks;
 use super::demangle::Demangler;
-use super::plt::{self, Target};
+use super::names::{self, Names};
 use super::wanted::Wanted;
-use super::{FileSymbols, Resolved, SourceFrame, SymbolLevel, table};
-use crate::address::{FileOffset, LinkAddress};
-use crate::binary::{Binary, DebugFinder, DebugSearch, Elf, Located, SymbolTable, Unusable, mini_debug_info, watchdog};
+use super::{FileSymbols, Resolved, SourceFrame, SymbolLevel, dwarf, go};
+use crate::address::FileOffset;
+use crate::binary::{Binary, DebugFinder, DebugSearch, Debuginfod, Located, SymbolTable, Unusable, watchdog};
+use crate::event::BuildId;
+
+pub struct Settings {
+    pub search: Arc<DebugSearch>,
+    pub debuginfod: Debuginfod,
+    pub level: SymbolLevel,
+}
 
 /// When the file cannot be read, the error holds names made from offsets, and the reason.
 pub fn resolve(
     binary: &Arc<Binary>,
-    search: &Arc<DebugSearch>,
-    level: SymbolLevel,
+    settings: &Arc<Settings>,
     offsets: &[FileOffset],
 ) -> Result<FileSymbols, FileSymbols> {
-    let job = (binary.clone(), search.clone(), offsets.to_vec());
+    let job = (binary.clone(), settings.clone(), offsets.to_vec());
     let outcome = watchdog::watch(binary.file.elf.contents.device(), move || {
-        let (binary, search, offsets) = job;
-        Lookup { binary: &binary, finder: DebugFinder::new(&binary.file, &search), level, fault: None }.run(&offsets)
+        let (binary, settings, offsets) = job;
+        let finder = DebugFinder::new(&binary.file, &settings.search);
+        Lookup { binary: &binary, settings: &settings, finder, lacks: Lacks::default() }.run(&offsets)
     });
+    let unnamed = |&offset| Resolved { frames: vec![frame(unnamed(binary, offset))], named: false };
     outcome.flatten().map_err(|reason| FileSymbols {
-        resolved: offsets.iter().map(|&offset| unnamed(binary, offset)).collect(),
+        resolved: offsets.iter().map(unnamed).collect(),
         has_lines: false,
         advice: Some(reason.to_string()),
     })
@@ -31,114 +39,100 @@ pub fn resolve(
 
 struct Lookup<'a> {
     binary: &'a Binary,
+    settings: &'a Settings,
     finder: DebugFinder<'a>,
-    level: SymbolLevel,
-    /// The first thing that could not be read. The other sources are still used.
-    fault: Option<Unusable>,
+    lacks: Lacks,
 }
-
-type Names = Vec<Option<Arc<str>>>;
 
 impl Lookup<'_> {
     fn run(mut self, offsets: &[FileOffset]) -> Result<FileSymbols, Unusable> {
         let binary = self.binary;
-        let elf = &*binary.file.elf;
-        let links = offsets.iter().filter_map(|&offset| Some(binary.link_address(offset)?.0));
-        let wanted = Wanted::new(links);
-        let has_symbols = matches!(SymbolTable::full(elf), Ok(Some(_)));
-        let needs_debug_file = !has_symbols || self.level == SymbolLevel::Lines && !elf.has_dwarf();
-        let debug_file = needs_debug_file.then(|| self.finder.separate()).flatten();
+        let links: Vec<_> = offsets.iter().map(|&offset| binary.link_address(offset)).collect();
+        let in_go = go::resolve(
+            binary,
+            &links.iter().map(|link| link.unwrap_or_default()).collect::<Vec<_>>(),
+            self.settings.level,
+        );
+        let native = links.iter().zip(&in_go).filter_map(|(link, go)| link.filter(|_| go.is_none()));
+        let wanted = Wanted::new(native.map(|link| link.0));
+        let (names, mut calls) = if wanted.is_empty() { Default::default() } else { self.read(&wanted)? };
 
-        let names = self.names(debug_file.as_ref(), &wanted);
         let mut demangler = Demangler::default();
-        let resolved: Vec<_> = (offsets.iter())
-            .map(|&offset| {
-                let index = binary.link_address(offset).map(|address| wanted.first_from(address.0));
-                let Some(name) = index.and_then(|index| names[index].as_ref()) else { return unnamed(binary, offset) };
-                let frame =
-                    SourceFrame { name: demangler.demangle(name), system_name: name.clone(), ..SourceFrame::default() };
-                Resolved { frames: vec![frame], named: true }
-            })
-            .collect();
-        for file in debug_file.iter().chain([&binary.file]) {
-            file.elf.contents.check_unchanged()?;
+        let no_file = Arc::<str>::default();
+        let mut resolved = Vec::with_capacity(offsets.len());
+        for ((&offset, link), go) in offsets.iter().zip(links).zip(in_go) {
+            if let Some(frames) = go {
+                resolved.push(Resolved { frames, named: true });
+                continue;
+            }
+            let index = link.map(|link| wanted.first_from(link.0));
+            let mut calls = index.and_then(|index| calls.get_mut(index)).map(std::mem::take).unwrap_or_default();
+            // The symbol table's name wins, so that a function is called the same at every level.
+            let mut function = calls.pop().unwrap_or_default();
+            let name = index.and_then(|index| names[index].clone()).or(function.name);
+            let named = name.is_some();
+            function.name = name.or_else(|| Some(unnamed(binary, offset)));
+            let frames = calls.into_iter().chain([function]).map(|call| {
+                let system_name = call.name.unwrap_or_else(|| "[inlined]".into());
+                let file = call.file.unwrap_or_else(|| no_file.clone());
+                SourceFrame { name: demangler.demangle(&system_name), system_name, file, line: call.line }
+            });
+            resolved.push(Resolved { frames: frames.collect(), named });
         }
-        Ok(FileSymbols { resolved, has_lines: false, advice: self.fault.map(|fault| fault.to_string()) })
+        let has_lines = resolved.iter().flat_map(|at| &at.frames).any(|frame| frame.line > 0);
+        self.lacks.names = resolved.iter().any(|at| !at.named);
+        self.lacks.ignored = self.finder.ignored;
+        Ok(FileSymbols { resolved, has_lines, advice: self.lacks.advice(binary.path()) })
     }
 
-    fn names(&mut self, debug_file: Option<&Located>, wanted: &Wanted) -> Names {
-        let elf = &*self.binary.file.elf;
-        let stubs = plt::targets(elf, wanted);
-        let pickers = stubs.iter().filter_map(|(_, target)| match target {
-            Target::PickedBy(address) => Some(*address),
-            Target::Named(_) => None,
-        });
-        let all = Wanted::new(wanted.addresses().iter().copied().chain(pickers));
-        let found = self.names_in_tables(debug_file, &all);
-        let name_at = |address| found[all.first_from(address)].clone();
-        let mut names: Names = wanted.addresses().iter().map(|&address| name_at(address)).collect();
-        for (index, target) in stubs {
-            let target = match target {
-                Target::Named(name) => Some(name.into()),
-                Target::PickedBy(address) => name_at(address),
-            };
-            names[index] = target.map(|target| format!("{target}@plt").into());
-        }
-        names
-    }
-
-    fn names_in_tables(&mut self, debug_file: Option<&Located>, wanted: &Wanted) -> Names {
-        let elf = &*self.binary.file.elf;
-        let mut names = vec![None; wanted.len()];
-        for elf in [elf].into_iter().chain(debug_file.map(|file| &*file.elf)) {
-            self.add_names(&mut names, elf, SymbolTable::full(elf), wanted);
-        }
-        self.add_names(&mut names, elf, SymbolTable::dynamic(elf), wanted);
-        if names.contains(&None)
-            && let Some(mini) = self.note(mini_debug_info(elf)).flatten()
-        {
-            self.add_names(&mut names, &mini, SymbolTable::full(&mini), wanted);
-        }
-        names
-    }
-
-    fn add_names(
-        &mut self,
-        names: &mut Names,
-        elf: &Elf,
-        table: Result<Option<SymbolTable>, Unusable>,
-        wanted: &Wanted,
-    ) {
-        let Some(table) = self.note(table).flatten() else { return };
-        let missing = wanted.addresses().iter().zip(&*names).filter(|(_, name)| name.is_none());
-        let missing = Wanted::new(missing.map(|(&address, _)| address));
-        if missing.is_empty() {
-            return;
-        }
+    fn read(&mut self, wanted: &Wanted) -> Result<(Names, Vec<Vec<dwarf::Frame>>), Unusable> {
         let binary = self.binary;
-        let found = self.note(table::names(elf, &table, &missing, &|address| function_at(binary, address)));
-        for (&address, name) in missing.addresses().iter().zip(found.unwrap_or_default()) {
-            names[wanted.first_from(address)] = name;
+        let elf = &*binary.file.elf;
+        let wants_lines = self.settings.level == SymbolLevel::Lines;
+        let lacks_lines = wants_lines && !elf.has_dwarf();
+        let is_stripped = !matches!(SymbolTable::full(elf), Ok(Some(_)));
+        let mut debug_file = (is_stripped || lacks_lines).then(|| self.finder.separate()).flatten();
+        let (mut names, mut fault) = names::find(binary, debug_file.as_ref(), wanted);
+        if debug_file.is_none() && (lacks_lines || is_stripped && names.contains(&None)) {
+            debug_file = binary.build_id.as_ref().and_then(|id| self.fetch(id));
+            match &debug_file {
+                Some(file) => (names, fault) = names::find(binary, Some(file), wanted),
+                None => self.lacks.debug_file = true,
+            }
         }
+        self.lacks.fault = fault;
+        let files = || [&binary.file].into_iter().chain(&debug_file);
+        let holder = files().find(|file| wants_lines && file.elf.has_dwarf());
+        let calls = holder.map(|holder| self.calls(holder, wanted)).unwrap_or_default();
+        files().try_for_each(|file| file.elf.contents.check_unchanged())?;
+        Ok((names, calls))
     }
 
-    fn note<T>(&mut self, outcome: Result<T, Unusable>) -> Option<T> {
-        outcome.inspect_err(|&fault| self.fault = self.fault.or(Some(fault))).ok()
+    fn calls(&mut self, holder: &Located, wanted: &Wanted) -> Vec<Vec<dwarf::Frame>> {
+        let supplement = holder.supplement_link().and_then(|(path, id)| {
+            let found = self.finder.supplement(holder).or_else(|| self.fetch(&id));
+            self.lacks.supplement = found.is_none().then_some(path);
+            found
+        });
+        let answers = dwarf::resolve(&holder.elf, supplement.as_ref().map(|file| &*file.elf), &mut self.finder, wanted);
+        let answers = answers.inspect_err(|&fault| self.lacks.fault = Some(fault)).unwrap_or_default();
+        self.lacks.fault = self.lacks.fault.or(answers.fault);
+        self.lacks.split_units = answers.lacks_split_units;
+        answers.frames
     }
-}
 
-fn function_at(binary: &Binary, address: u64) -> Option<Range<u64>> {
-    binary.cfi.function_containing(LinkAddress(address)).map(|function| function.start.0..function.end.0)
+    fn fetch(&mut self, id: &BuildId) -> Option<Located> {
+        self.settings.debuginfod.fetch(&mut self.finder, id)?.map_err(|failure| self.lacks.fetch = Some(failure)).ok()
+    }
 }
 
 /// Named for the start of its function, so that its samples stay together, if unwind tables say where that is.
-fn unnamed(binary: &Binary, offset: FileOffset) -> Resolved {
+fn unnamed(binary: &Binary, offset: FileOffset) -> Arc<str> {
     let function = binary.link_address(offset).and_then(|address| binary.cfi.function_containing(address));
     let start = function.and_then(|function| binary.file.elf.file_offset(function.start)).unwrap_or(offset);
-    let file = binary.path().file_name().unwrap_or_default().to_string_lossy();
-    let name: Arc<str> = format!("{file}+{:#x}", start.0).into();
-    Resolved {
-        frames: vec![SourceFrame { name: name.clone(), system_name: name, ..SourceFrame::default() }],
-        named: false,
-    }
+    format!("{}+{:#x}", binary.path().file_name().unwrap_or_default().display(), start.0).into()
+}
+
+fn frame(name: Arc<str>) -> SourceFrame {
+    SourceFrame { name: name.clone(), system_name: name, ..SourceFrame::default() }
 }

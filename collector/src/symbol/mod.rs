@@ -1,19 +1,23 @@
 //! File and offset to functions, lines and inlined calls; kernel symbols.
 
+mod advice;
 mod demangle;
+mod dwarf;
 mod go;
 mod kernel;
 mod lookup;
 mod memory;
+mod names;
 mod plt;
 mod table;
 mod wanted;
 
 use std::sync::Arc;
 
+use self::lookup::Settings;
 use self::memory::Memory;
 use crate::address::{FileOffset, RunAddress};
-use crate::binary::{Binary, DebugSearch, Files};
+use crate::binary::{Binary, Debuginfod, Files};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum SymbolLevel {
@@ -59,27 +63,32 @@ pub struct FileSymbols {
 
 /// Looks up batches of addresses, and remembers recent answers so that a long-lived one reads little.
 pub struct Symbolizer {
-    search: Arc<DebugSearch>,
-    level: SymbolLevel,
+    settings: Arc<Settings>,
     memory: Memory,
 }
 
 impl Symbolizer {
     pub fn new(files: Arc<Files>, level: SymbolLevel) -> Self {
-        Self { search: files.search().clone(), level, memory: Memory::default() }
+        let search = files.search().clone();
+        let debuginfod = Debuginfod::new(&search.debuginfod_urls, Debuginfod::standard_cache());
+        Self { settings: Arc::new(Settings { search, debuginfod, level }), memory: Memory::default() }
     }
 
     /// Looks up sorted, distinct offsets.
     pub fn user(&mut self, binary: &Arc<Binary>, offsets: &[FileOffset]) -> FileSymbols {
-        if self.level == SymbolLevel::None {
+        if self.settings.level == SymbolLevel::None {
             return FileSymbols::unknown(offsets.len());
         }
-        self.memory.recall(binary.id, offsets, |new| lookup::resolve(binary, &self.search, self.level, new))
+        self.memory.recall(binary.id, offsets, |new| lookup::resolve(binary, &self.settings, new))
     }
 
     /// Looks up sorted, distinct addresses of the running kernel.
     pub fn kernel(&mut self, addresses: &[RunAddress]) -> FileSymbols {
-        if self.level == SymbolLevel::None { FileSymbols::unknown(addresses.len()) } else { kernel::resolve(addresses) }
+        if self.settings.level == SymbolLevel::None {
+            FileSymbols::unknown(addresses.len())
+        } else {
+            kernel::resolve(addresses)
+        }
     }
 
     /// Roughly what the remembered answers take.

@@ -15,6 +15,9 @@ const MAX_MATCHES: usize = 1 << 20;
 /// Of the names of one batch.
 const MAX_NAME_BYTES: usize = 64 << 20;
 
+/// A function's aliases, and the best of their names once that has been read.
+type Function<'a> = (&'a [Symbol], Option<Option<Arc<str>>>);
+
 /// The linker's name for each wanted address. `function_at` gives a function's extent from unwind tables.
 pub fn names(
     elf: &Elf,
@@ -40,8 +43,8 @@ pub fn names(
 
     covering.sort_unstable_by_key(|s| (s.address, Reverse(s.size), s.binding == elf::STB_LOCAL, s.name));
     let mut functions = covering.chunk_by(|a, b| (a.address, a.size) == (b.address, b.size)).peekable();
-    // The functions around the current address, the innermost last, each with its name once that has been read.
-    let mut open: Vec<(&[Symbol], Option<Option<Arc<str>>>)> = Vec::new();
+    // The functions around the current address, the innermost last.
+    let mut open: Vec<Function<'_>> = Vec::new();
     let mut label = None;
     let mut name_bytes = 0;
     let mut names = Vec::with_capacity(wanted.len());
@@ -53,7 +56,7 @@ pub fn names(
         if let Some(symbol) = preceding {
             label = (symbol.size == 0).then_some((std::slice::from_ref(symbol), None));
         }
-        let reaching = |label: &&mut (&[Symbol], _)| reaches(elf, table, &label.0[0], address, function_at);
+        let reaching = |label: &&mut Function<'_>| reaches(elf, table, &label.0[0], address, function_at);
         let function = open.last_mut().or_else(|| label.as_mut().filter(reaching));
         names.push(function.and_then(|(aliases, name)| {
             name.get_or_insert_with(|| best_name(table, aliases).inspect(|name| name_bytes += name.len())).clone()

@@ -1,0 +1,120 @@
+//! Finds the function and the inlined calls around each wanted address, in one pass over a unit's entries.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use gimli::{AttributeValue, Reader as _, Result, UnitOffset};
+
+use super::coverage::Extent;
+use super::file::{Unit, Units};
+use crate::symbol::wanted::Wanted;
+
+const MAX_INLINE_DEPTH: usize = 256;
+/// From a call to the abstract function, and on to its declaration.
+const MAX_REFERENCES: usize = 16;
+
+/// A function, or a call inlined into its parent.
+#[derive(Clone, Copy)]
+pub struct Scope {
+    pub entry: UnitOffset,
+    /// Where the parent makes this call.
+    pub call_file: Option<u64>,
+    pub call_line: u32,
+    parent: Option<usize>,
+}
+
+pub struct Calls {
+    scopes: Vec<Scope>,
+    innermost: Vec<Option<usize>>,
+}
+
+impl Calls {
+    pub fn find<'a>(units: &Units<'a>, unit: &Unit<'a>, wanted: &Wanted) -> Result<Self> {
+        let mut calls = Self { scopes: Vec::new(), innermost: vec![None; wanted.len()] };
+        let mut missing = wanted.len();
+        // The scopes around the current entry, with their depths. None stands for a function of no interest.
+        let mut open: Vec<(isize, Option<usize>)> = Vec::new();
+        let mut entries = unit.inner.entries_raw(None)?;
+        while !entries.is_empty() {
+            let (entry, depth) = (entries.next_offset(), entries.next_depth());
+            let Some(abbreviation) = entries.read_abbreviation()? else { continue };
+            while open.pop_if(|&mut (other, _)| other >= depth).is_some() {}
+            if missing == 0 && open.is_empty() {
+                break;
+            }
+            let parent = match (abbreviation.tag(), open.last()) {
+                (gimli::DW_TAG_subprogram, _) => None,
+                (gimli::DW_TAG_inlined_subroutine, Some(&(_, Some(parent)))) if open.len() < MAX_INLINE_DEPTH => {
+                    Some(parent)
+                }
+                _ => {
+                    entries.skip_attributes(abbreviation.attributes())?;
+                    continue;
+                }
+            };
+            let mut scope = Scope { entry, call_file: None, call_line: 0, parent };
+            let mut extent = Extent::default();
+            for specification in abbreviation.attributes() {
+                match specification.name() {
+                    gimli::DW_AT_low_pc | gimli::DW_AT_high_pc | gimli::DW_AT_ranges => {
+                        extent.note(&entries.read_attribute(*specification)?);
+                    }
+                    gimli::DW_AT_call_file => scope.call_file = entries.read_attribute(*specification)?.udata_value(),
+                    gimli::DW_AT_call_line => {
+                        scope.call_line = entries.read_attribute(*specification)?.udata_value().unwrap_or(0) as u32;
+                    }
+                    _ => entries.skip_attributes(std::slice::from_ref(specification))?,
+                }
+            }
+            // A call may cover an address that the call around it does not, so all within a function are kept.
+            let mut is_kept = parent.is_some();
+            extent.for_each(units.with(unit), |range| {
+                for innermost in &mut calls.innermost[wanted.within(range)] {
+                    missing -= usize::from(innermost.replace(calls.scopes.len()).is_none());
+                    is_kept = true;
+                }
+            })?;
+            if is_kept || !open.is_empty() {
+                open.push((depth, is_kept.then_some(calls.scopes.len())));
+            }
+            calls.scopes.extend(is_kept.then_some(scope));
+        }
+        Ok(calls)
+    }
+
+    /// The scopes around the wanted address of this index, the innermost first.
+    pub fn around(&self, index: usize) -> impl Iterator<Item = Scope> {
+        std::iter::successors(self.innermost[index].map(|at| self.scopes[at]), |scope| Some(self.scopes[scope.parent?]))
+    }
+}
+
+/// The linker's name of the function that an entry stands for, or else its plain name.
+pub fn name<'a, 'u>(
+    mut units: &'u Units<'a>,
+    supplement: Option<&'u Units<'a>>,
+    unit: &Rc<Unit<'a>>,
+    mut offset: UnitOffset,
+) -> Result<Option<Arc<str>>> {
+    let mut unit = unit.clone();
+    let mut plain = None;
+    for _ in 0..MAX_REFERENCES {
+        let entry = unit.inner.entry(offset)?;
+        let text = |name| units.with(&unit).attr_string(entry.attr_value(name)?).ok();
+        if let Some(linked) = text(gimli::DW_AT_linkage_name).or_else(|| text(gimli::DW_AT_MIPS_linkage_name)) {
+            return Ok(Some(linked.to_string_lossy()?.into()));
+        }
+        plain = plain.or_else(|| text(gimli::DW_AT_name));
+        let origin =
+            entry.attr_value(gimli::DW_AT_abstract_origin).or_else(|| entry.attr_value(gimli::DW_AT_specification));
+        match (origin, supplement) {
+            (Some(AttributeValue::UnitRef(next)), _) => offset = next,
+            (Some(AttributeValue::DebugInfoRef(next)), _) => (unit, offset) = units.containing(next)?,
+            (Some(AttributeValue::DebugInfoRefSup(next)), Some(supplement)) => {
+                units = supplement;
+                (unit, offset) = units.containing(next)?;
+            }
+            _ => break,
+        }
+    }
+    plain.map(|plain| Ok(plain.to_string_lossy()?.into())).transpose()
+}

@@ -1,0 +1,90 @@
+//! Names addresses from PLT stubs and from every symbol table that a binary and its debug file have.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::plt::{self, Target};
+use super::table;
+use super::wanted::Wanted;
+use crate::address::LinkAddress;
+use crate::binary::{Binary, Elf, Located, SymbolTable, Unusable, mini_debug_info};
+
+/// The linker's name for each wanted address.
+pub type Names = Vec<Option<Arc<str>>>;
+
+/// Also gives the first thing that could not be read. The other tables are still used.
+pub fn find(binary: &Binary, debug_file: Option<&Located>, wanted: &Wanted) -> (Names, Option<Unusable>) {
+    let mut search = Search { binary, fault: None };
+    (search.names(debug_file, wanted), search.fault)
+}
+
+struct Search<'a> {
+    binary: &'a Binary,
+    fault: Option<Unusable>,
+}
+
+impl Search<'_> {
+    fn names(&mut self, debug_file: Option<&Located>, wanted: &Wanted) -> Names {
+        let elf = &*self.binary.file.elf;
+        let stubs = plt::targets(elf, wanted);
+        let pickers = stubs.iter().filter_map(|(_, target)| match target {
+            Target::PickedBy(address) => Some(*address),
+            Target::Named(_) => None,
+        });
+        let all = Wanted::new(wanted.addresses().iter().copied().chain(pickers));
+        let found = self.names_in_tables(debug_file, &all);
+        let name_at = |address| found[all.first_from(address)].clone();
+        let mut names: Names = wanted.addresses().iter().map(|&address| name_at(address)).collect();
+        for (index, target) in stubs {
+            let target = match target {
+                Target::Named(name) => Some(name.into()),
+                Target::PickedBy(address) => name_at(address),
+            };
+            names[index] = target.map(|target| format!("{target}@plt").into());
+        }
+        names
+    }
+
+    fn names_in_tables(&mut self, debug_file: Option<&Located>, wanted: &Wanted) -> Names {
+        let elf = &*self.binary.file.elf;
+        let mut names = vec![None; wanted.len()];
+        for elf in [elf].into_iter().chain(debug_file.map(|file| &*file.elf)) {
+            self.add_names(&mut names, elf, SymbolTable::full(elf), wanted);
+        }
+        self.add_names(&mut names, elf, SymbolTable::dynamic(elf), wanted);
+        if names.contains(&None)
+            && let Some(mini) = self.note(mini_debug_info(elf)).flatten()
+        {
+            self.add_names(&mut names, &mini, SymbolTable::full(&mini), wanted);
+        }
+        names
+    }
+
+    fn add_names(
+        &mut self,
+        names: &mut Names,
+        elf: &Elf,
+        table: Result<Option<SymbolTable>, Unusable>,
+        wanted: &Wanted,
+    ) {
+        let Some(table) = self.note(table).flatten() else { return };
+        let missing = wanted.addresses().iter().zip(&*names).filter(|(_, name)| name.is_none());
+        let missing = Wanted::new(missing.map(|(&address, _)| address));
+        if missing.is_empty() {
+            return;
+        }
+        let binary = self.binary;
+        let found = self.note(table::names(elf, &table, &missing, &|address| function_at(binary, address)));
+        for (&address, name) in missing.addresses().iter().zip(found.unwrap_or_default()) {
+            names[wanted.first_from(address)] = name;
+        }
+    }
+
+    fn note<T>(&mut self, outcome: Result<T, Unusable>) -> Option<T> {
+        outcome.inspect_err(|&fault| self.fault = self.fault.or(Some(fault))).ok()
+    }
+}
+
+fn function_at(binary: &Binary, address: u64) -> Option<Range<u64>> {
+    binary.cfi.function_containing(LinkAddress(address)).map(|function| function.start.0..function.end.0)
+}
