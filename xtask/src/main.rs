@@ -1,5 +1,6 @@
 //! Every development chore: `cargo xtask --help` lists them.
 
+mod bench;
 mod cargo;
 mod ebpf;
 mod places;
@@ -29,6 +30,8 @@ enum Chore {
     Test(test::Options),
     /// Run the end-to-end tests in guest kernels
     Vm(vm::Options),
+    /// Measure cost and accuracy beside perf and samply
+    Bench(bench::Options),
     /// Rebuild the BPF objects that are checked in under collector/bpf
     BuildEbpf {
         /// Change nothing, and fail if an object differs from its source
@@ -61,6 +64,7 @@ fn perform(chore: Chore) -> Result<()> {
         Chore::Run { arguments } => run::run(&sh, &arguments),
         Chore::Test(options) => test::run(&sh, &options),
         Chore::Vm(options) => vm::run(&sh, &options),
+        Chore::Bench(options) => bench::run(&sh, &options),
         Chore::BuildEbpf { check } => ebpf::build(&sh, check),
     }
 }

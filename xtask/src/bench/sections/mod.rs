@@ -1,0 +1,45 @@
+//! The sections of the benchmark. A new one is a file here and a line below.
+
+mod accuracy;
+mod bpf;
+mod cost;
+mod growth;
+mod lines;
+mod loss;
+mod startup;
+
+use anyhow::Result;
+
+use super::Bench;
+use super::report::Report;
+
+pub(super) const SECTIONS: &[Section] = &[
+    Section::new("programs", "Real programs", cost::real_programs),
+    Section::new("synthetic", "Synthetic programs", cost::synthetic_programs),
+    Section::new("startup", "Start to finish on `true`", startup::run),
+    Section::new("growth", "Memory over time", growth::run),
+    Section::new("bpf", "Time in BPF", bpf::run),
+    Section::new("lines", "Lines from large debug data", lines::run),
+    Section::new("fast", "Losses at 20,000 Hz", loss::fast),
+    Section::new("overload", "Overload", loss::overload),
+    Section { by_default: false, ..Section::new("accuracy", "Accuracy", accuracy::run) },
+];
+
+type Measure = fn(&Bench<'_>, &mut Report) -> Result<()>;
+
+pub(super) struct Section {
+    pub name: &'static str,
+    pub title: &'static str,
+    pub run: Measure,
+    by_default: bool,
+}
+
+impl Section {
+    const fn new(name: &'static str, title: &'static str, run: Measure) -> Self {
+        Self { name, title, run, by_default: true }
+    }
+
+    pub fn is_among(&self, chosen: &[String]) -> bool {
+        if chosen.is_empty() { self.by_default } else { chosen.iter().any(|name| name == self.name) }
+    }
+}
