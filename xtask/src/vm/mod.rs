@@ -4,8 +4,11 @@ mod initramfs;
 mod kernel;
 
 use std::io::{BufRead, BufReader};
+use std::num::NonZero;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
+use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -40,6 +43,9 @@ pub struct Options {
     /// A shell command to run in place of the tests, with stackslice on PATH and the test programs in /programs
     #[arg(long, conflicts_with = "test_arguments")]
     command: Option<String>,
+    /// How many guests run at a time [default: one for each CPU]
+    #[arg(long)]
+    jobs: Option<NonZero<usize>>,
     /// How long a guest may run
     #[arg(long, default_value_t = TIMEOUT_SECONDS, value_name = "SECONDS")]
     timeout: u32,
@@ -50,7 +56,13 @@ pub struct Options {
 
 impl Options {
     pub fn all(test_arguments: &[String]) -> Self {
-        Self { guests: Vec::new(), command: None, timeout: TIMEOUT_SECONDS, test_arguments: test_arguments.to_vec() }
+        Self {
+            guests: Vec::new(),
+            command: None,
+            jobs: None,
+            timeout: TIMEOUT_SECONDS,
+            test_arguments: test_arguments.to_vec(),
+        }
     }
 
     fn shell_command(&self) -> String {
@@ -64,17 +76,33 @@ impl Options {
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     setup::ensure(sh, setup::FOR_GUESTS)?;
     let chosen = |guest: &&Guest| options.guests.is_empty() || options.guests.iter().any(|name| name == guest.name);
-    let mut failures = Vec::new();
+    let mut ready = Vec::new();
     for guest in GUESTS.iter().filter(chosen) {
         let kernel = kernel::fetch(sh, guest)?;
         let image = places::target().join("guests").join(guest.name).join("initramfs");
         initramfs::build(sh, guest.arch, &kernel, &options.shell_command(), &image)?;
-        let start = Instant::now();
-        let outcome = boot(guest, &kernel.image, &image, options.timeout);
-        let verdict = if outcome.is_ok() { "passed" } else { "FAILED" };
-        eprintln!("guest {} {verdict} in {} s", guest.name, start.elapsed().as_secs());
-        failures.extend(outcome.err().map(|error| format!("{}: {error:#}", guest.name)));
+        ready.push((guest, kernel.image, image));
     }
+
+    // Taken from the end, so that the slowest starts first. A guest keeps about one CPU busy.
+    let (ready, failures) = (Mutex::new(ready), Mutex::new(Vec::new()));
+    let next = || ready.lock().expect("no holder panics").pop();
+    let jobs = options.jobs.map_or_else(thread::available_parallelism, Ok)?;
+    thread::scope(|scope| {
+        for _ in 0..jobs.get().min(GUESTS.len()) {
+            scope.spawn(|| {
+                while let Some((guest, kernel, image)) = next() {
+                    let start = Instant::now();
+                    let outcome = boot(guest, &kernel, &image, options.timeout);
+                    let verdict = if outcome.is_ok() { "passed" } else { "FAILED" };
+                    eprintln!("guest {} {verdict} in {} s", guest.name, start.elapsed().as_secs());
+                    let failure = outcome.err().map(|error| format!("{}: {error:#}", guest.name));
+                    failures.lock().expect("no holder panics").extend(failure);
+                }
+            });
+        }
+    });
+    let failures = failures.into_inner()?;
     ensure!(failures.is_empty(), "{}", failures.join("; "));
     Ok(())
 }
