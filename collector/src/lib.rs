@@ -7,6 +7,7 @@ mod cli;
 mod event;
 mod export;
 mod http;
+mod import;
 mod process;
 mod profile;
 mod source;

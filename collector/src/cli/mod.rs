@@ -17,6 +17,7 @@ mod output;
 mod progress;
 mod quantity;
 mod record;
+mod report;
 mod sampling;
 mod signals;
 mod summary;
@@ -51,6 +52,8 @@ struct Cli {
 enum Command {
     /// Sample a target and write its profile (the default)
     Record(Box<record::Args>),
+    /// Turn captures, perf.data, pprof or folded stacks into a table or any other format
+    Report(Box<report::Args>),
     /// Check what this host allows, what is missing, and the cure
     Doctor,
 }
@@ -67,6 +70,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match cli.command {
         None => record::run(cli.record),
         Some(Command::Record(args)) => record::run(*args),
+        Some(Command::Report(args)) => report::run(*args),
         Some(Command::Doctor) => doctor::run(),
     };
     outcome.unwrap_or_else(|error| {

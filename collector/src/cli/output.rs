@@ -1,13 +1,18 @@
 //! The options that say what to write and where, and how frames are named.
 
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use clap::ValueEnum;
+use clap::builder::PossibleValue;
 
 use super::destination::Destination;
 use crate::binary::DebugSearch;
 use crate::export::Format;
+use crate::profile::{Profile, ValueType};
+use crate::source::Facts;
 use crate::symbol::SymbolLevel;
 
 #[derive(clap::Args)]
@@ -18,7 +23,7 @@ pub struct OutputArgs {
     output: Option<PathBuf>,
     /// The format [default: by the output's name, else pprof]
     #[arg(long, value_name = "NAME")]
-    format: Option<Format>,
+    format: Option<Kind>,
     /// Also write the counts of samples, as JSON
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
@@ -35,32 +40,105 @@ pub struct SymbolArgs {
     debug_dir: Vec<PathBuf>,
 }
 
+/// What is written: a profile in some format, or the events themselves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Profile(Format),
+    Capture,
+}
+
+impl ValueEnum for Kind {
+    fn value_variants<'a>() -> &'a [Self] {
+        static ALL: LazyLock<Vec<Kind>> = LazyLock::new(|| {
+            Format::value_variants().iter().copied().map(Kind::Profile).chain([Kind::Capture]).collect()
+        });
+        &ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        match self {
+            Self::Profile(format) => format.to_possible_value(),
+            Self::Capture => {
+                Some(PossibleValue::new("capture").help("Events to unwind later, with `stackslice report`"))
+            }
+        }
+    }
+}
+
+impl Kind {
+    fn of_path(path: &Path) -> Option<Self> {
+        let is_capture = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("slices"));
+        if is_capture { Some(Self::Capture) } else { Format::of_path(path).map(Self::Profile) }
+    }
+
+    fn default_path(self) -> &'static str {
+        match self {
+            Self::Profile(Format::Pprof) => "profile.pb.gz",
+            Self::Profile(Format::Folded) => "profile.folded",
+            Self::Profile(Format::Table) => "-",
+            Self::Capture => "profile.slices",
+        }
+    }
+
+    fn is_text(self) -> bool {
+        matches!(self, Self::Profile(Format::Folded | Format::Table))
+    }
+}
+
 pub struct Output {
     pub destination: Destination,
-    pub format: Format,
+    pub kind: Kind,
     pub stats: Option<Destination>,
 }
 
 impl OutputArgs {
-    pub fn check(&self) -> Result<Output> {
-        let format = self.format.or_else(|| Format::of_path(self.output.as_ref()?)).unwrap_or(Format::Pprof);
-        let default = match format {
-            Format::Pprof => "profile.pb.gz",
-            Format::Folded => "profile.folded",
-            Format::Table => "-",
-        };
+    /// `usual` is the format when neither a flag nor a name asks for one. If it is text, all text goes to standard output.
+    pub fn check(&self, usual: Format) -> Result<Output> {
+        let usual = Kind::Profile(usual);
+        let kind = self.format.or_else(|| Kind::of_path(self.output.as_ref()?)).unwrap_or(usual);
+        let default = if usual.is_text() && kind.is_text() { "-" } else { kind.default_path() };
         let path = self.output.as_deref().unwrap_or(default.as_ref());
         ensure!(self.stats.as_deref() != Some(path), "--stats and -o both name {}; give each its own", path.display());
         let destination = Destination::check(path)?;
-        let to_terminal = destination.path().is_none() && std::io::stdout().is_terminal();
-        ensure!(!(to_terminal && format == Format::Pprof), "pprof is not text; redirect it, or pass --format table");
-        Ok(Output { destination, format, stats: self.stats.as_deref().map(Destination::check).transpose()? })
+        if let (None, true, false) = (destination.path(), std::io::stdout().is_terminal(), kind.is_text()) {
+            let name = kind.to_possible_value().unwrap_or_default();
+            bail!("{} is not text; redirect it, or pass --format table", name.get_name());
+        }
+        Ok(Output { destination, kind, stats: self.stats.as_deref().map(Destination::check).transpose()? })
     }
 }
 
 impl Output {
+    fn destinations(&self) -> impl Iterator<Item = &Destination> {
+        std::iter::once(&self.destination).chain(&self.stats)
+    }
+
     pub fn uses_stdout(&self) -> bool {
-        std::iter::once(&self.destination).chain(&self.stats).any(|destination| destination.path().is_none())
+        self.destinations().any(|destination| destination.path().is_none())
+    }
+
+    /// Whether writing would replace the file at `path`.
+    pub fn replaces(&self, path: &Path) -> bool {
+        let real = |path: &Path| path.canonicalize().ok().filter(|path| path.is_file());
+        real(path)
+            .is_some_and(|path| self.destinations().any(|other| other.path().and_then(real).as_ref() == Some(&path)))
+    }
+}
+
+/// A profile's columns and times, without its samples.
+pub fn outline(facts: &Facts) -> Profile {
+    let samples = ValueType { name: "samples".into(), unit: "count".into() };
+    let events = facts.events.iter().map(|event| ValueType { name: event.column.clone(), unit: event.unit.clone() });
+    let sample_types: Vec<_> = std::iter::once(samples).chain(events).collect();
+    let default_sample_type = facts.events.len().min(1);
+    Profile {
+        period_type: sample_types[default_sample_type].clone(),
+        period: facts.events.first().map_or(0, |event| event.period),
+        sample_types,
+        default_sample_type,
+        start: facts.start,
+        duration: facts.duration,
+        ..Profile::default()
     }
 }
 

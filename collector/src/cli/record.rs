@@ -12,17 +12,18 @@ use tokio::io::unix::AsyncFd;
 use tokio::time::{MissedTickBehavior, sleep};
 
 use super::launch::Launched;
-use super::output::{OutputArgs, SymbolArgs};
+use super::output::{Kind, OutputArgs, SymbolArgs, outline};
 use super::progress::Progress;
 use super::quantity;
 use super::sampling::{LimitArgs, TargetArgs};
 use super::signals::Signals;
-use super::summary::Summary;
+use super::summary::{self, Summary};
 use crate::aggregate::{Collector, Tally};
 use crate::binary::Files;
 use crate::event::Pid;
-use crate::profile::{Profile, ValueType};
+use crate::export::Format;
 use crate::source::live::{Sampler, Session, Target};
+use crate::source::{Facts, SampledEvent};
 use crate::symbol::Symbolizer;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
@@ -61,13 +62,12 @@ async fn record(args: Args) -> Result<u8> {
     let target =
         args.target.target().or(to_launch).context("nothing to profile; pass --pid, --cgroup, --all or -- COMMAND")?;
     let options = args.limits.options(target, args.frequency);
-    let output = args.output.check()?;
+    let output = args.output.check(Format::Pprof)?;
+    let Kind::Profile(format) = output.kind else { anyhow::bail!("choose another format") };
     let files = Arc::new(Files::new(args.symbols.search()?));
     let named = options.target.named_processes()?.into_iter().filter_map(watch).collect();
 
-    // Every mapped file is held open. Raising the limit may be refused.
-    let open_files = rustix::process::getrlimit(Resource::Nofile);
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
+    let open_files = raise_open_file_limit();
     let mut signals = Signals::new()?;
     let sampler = Sampler::attach(&options)?;
     let (began, start) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
@@ -99,27 +99,28 @@ async fn record(args: Args) -> Result<u8> {
     let aggregate =
         session.sinks().map(|mut sink| sink.take()).reduce(|all, shard| all.merge(&shard)).unwrap_or_default();
     drop(session);
-    let value_type = |name: &str, unit: &str| ValueType { name: name.into(), unit: unit.into() };
-    let outline = Profile {
-        sample_types: vec![value_type("samples", "count"), value_type("cpu", "nanoseconds")],
-        default_sample_type: 1,
-        period_type: value_type("cpu", "nanoseconds"),
-        period: options.period(),
-        start,
-        duration,
-        ..Profile::default()
-    };
+    let events = vec![SampledEvent::cpu_clock(options.period())];
+    let outline = outline(&Facts { events, start, duration, ..Facts::default() });
     let finished = aggregate.finish(&mut Symbolizer::new(files, args.symbols.symbols), outline);
     drop(progress);
-    output.destination.write(|out| output.format.write(&finished.profile, out))?;
+    output.destination.write(|out| format.write(&finished.profile, out))?;
     let summary = Summary { finished: &finished, counts: &counts };
     output.stats.iter().try_for_each(|stats| stats.write(|out| summary.write_stats(out)))?;
-    summary.print(&output, args.symbols.symbols);
+    summary.print_counts();
+    summary.print_blame(args.symbols.symbols);
+    summary::print_next_step(&output);
 
     match launched {
         Some(launched) => see_out(launched, signal, &mut signals).await,
         None => Ok(0),
     }
+}
+
+/// Every mapped file is held open. Returns the limit as it was; raising it may be refused.
+pub fn raise_open_file_limit() -> Rlimit {
+    let limit = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    limit
 }
 
 /// Becomes readable when the process has ended, and cannot be misled by a reused pid.

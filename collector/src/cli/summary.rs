@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use super::output::Output;
+use super::output::{Kind, Output};
 use crate::aggregate::{Blame, Finished};
 use crate::export::Format;
-use crate::source::live::Counts;
+use crate::source::Counts;
 use crate::symbol::SymbolLevel;
 use crate::text::printable;
 use crate::unwind::EndReason;
@@ -50,7 +50,7 @@ impl Summary<'_> {
         writeln!(out, "{stats:#}")
     }
 
-    pub fn print(&self, output: &Output, level: SymbolLevel) {
+    pub fn print_counts(&self) {
         let (tally, samples) = (&self.finished.tally, self.finished.tally.samples());
         let (seconds, lost) = (self.finished.profile.duration.as_secs_f64(), self.lost());
         if self.counts.taken == 0 {
@@ -78,9 +78,12 @@ impl Summary<'_> {
         if tally.throttled {
             say!("  The kernel throttled sampling, so totals are too low; lower -F.");
         }
+    }
+
+    pub fn print_blame(&self, level: SymbolLevel) {
         self.blame(
             "stacks end in",
-            samples,
+            self.finished.tally.samples(),
             |blame| blame.cut_stacks,
             "it has no unwind tables for that code; install its debug file",
         );
@@ -92,13 +95,6 @@ impl Summary<'_> {
                 "it has no symbols for that code",
             );
         }
-        if let Some(path) = output.destination.path().filter(|path| path.is_file()) {
-            let path = path.to_string_lossy();
-            let plain = path.chars().all(|c| c.is_alphanumeric() || "/._-+".contains(c));
-            let path = if plain { path.into_owned() } else { format!("'{}'", printable(&path).replace('\'', r"'\''")) };
-            let opener = if output.format == Format::Pprof { "go tool pprof -http=:" } else { "less -S" };
-            say!("Open it with: {opener} {path}");
-        }
     }
 
     /// Names the files that each account for at least 1% of `total`.
@@ -109,6 +105,20 @@ impl Summary<'_> {
             let advice = blame.advice.as_deref().unwrap_or(otherwise);
             say!("  {} of {what} {}: {}", share(count(blame), total), printable(&blame.path), printable(advice));
         }
+    }
+}
+
+pub fn print_next_step(output: &Output) {
+    if let Some(path) = output.destination.path().filter(|path| path.is_file()) {
+        let path = path.to_string_lossy();
+        let plain = path.chars().all(|c| c.is_alphanumeric() || "/._-+".contains(c));
+        let path = if plain { path.into_owned() } else { format!("'{}'", printable(&path).replace('\'', r"'\''")) };
+        let opener = match output.kind {
+            Kind::Capture => "stackslice report",
+            Kind::Profile(Format::Pprof) => "go tool pprof -http=:",
+            Kind::Profile(_) => "less -S",
+        };
+        say!("Open it with: {opener} {path}");
     }
 }
 

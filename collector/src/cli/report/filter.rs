@@ -1,0 +1,169 @@
+//! The options that choose samples, from a recording's events or from a finished profile.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+
+use crate::cli::quantity;
+use crate::event::{Event, EventKind, Pid};
+use crate::process::ProcessTable;
+use crate::profile::{Label, LabelValue, Profile};
+use crate::source::Facts;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters")]
+pub struct FilterArgs {
+    /// These processes alone
+    #[arg(short, long, value_name = "N[,N]", value_delimiter = ',')]
+    pid: Vec<Pid>,
+    /// These threads alone
+    #[arg(long, value_name = "N[,N]", value_delimiter = ',')]
+    tid: Vec<Pid>,
+    /// Processes of this name; may repeat
+    #[arg(long, value_name = "NAME")]
+    process: Vec<String>,
+    /// Threads of this name; may repeat
+    #[arg(long, value_name = "NAME")]
+    thread: Vec<String>,
+    /// Samples of this event; may repeat
+    #[arg(short, long, value_name = "NAME")]
+    event: Vec<String>,
+    /// Leave out what came before this time since the start
+    #[arg(long, value_name = "TIME", value_parser = offset)]
+    from: Option<Duration>,
+    /// Leave out what came from this time on
+    #[arg(long, value_name = "TIME", value_parser = quantity::duration)]
+    to: Option<Duration>,
+}
+
+fn offset(text: &str) -> Result<Duration, String> {
+    if matches!(text, "0" | "0s" | "0ms") { Ok(Duration::ZERO) } else { quantity::duration(text) }
+}
+
+fn allows<T: PartialEq>(chosen: &[T], value: T) -> bool {
+    chosen.is_empty() || chosen.contains(&value)
+}
+
+/// The kernel keeps only the first 15 bytes of a name.
+fn allows_name(chosen: &[String], name: &str) -> bool {
+    chosen.is_empty() || chosen.iter().any(|wanted| wanted == name || name.len() == 15 && wanted.starts_with(name))
+}
+
+impl FilterArgs {
+    pub fn check(&self) -> Result<()> {
+        ensure!(self.from.zip(self.to).is_none_or(|(from, to)| from < to), "--from must be earlier than --to");
+        Ok(())
+    }
+
+    /// Whether an event is to be passed on. `names` is kept up to date if it is needed.
+    pub fn passes(&self, event: &Event<'_>, facts: &Facts, names: &mut ProcessTable) -> bool {
+        let EventKind::Sample(sample) = &event.kind else {
+            if !(self.process.is_empty() && self.thread.is_empty()) {
+                names.apply(event);
+            }
+            return true;
+        };
+        let time = Duration::from_nanos(event.time.saturating_sub(facts.origin));
+        let process = names.get(event.pid);
+        allows(&self.pid, event.pid)
+            && allows(&self.tid, event.tid)
+            && allows_name(&self.process, process.map_or("", |process| &process.name))
+            && allows_name(&self.thread, process.map_or("", |process| process.thread_name(event.tid)))
+            && facts.events.get(sample.event).is_some_and(|event| self.allows_event(&event.name, &event.column))
+            && self.from.is_none_or(|from| from <= time)
+            && self.to.is_none_or(|to| time < to)
+    }
+
+    /// `-e cycles` also means `cycles:u`.
+    fn allows_event(&self, name: &str, column: &str) -> bool {
+        let means = |wanted: &str| {
+            wanted == name
+                || wanted == column
+                || name.split(':').next() == Some(wanted)
+                || (wanted, name) == ("cpu-clock", "cpu")
+        };
+        self.event.is_empty() || self.event.iter().any(|wanted| means(wanted))
+    }
+
+    /// Narrows the profile of a recording's chosen samples to their times and columns.
+    pub fn narrow(&self, profile: &mut Profile, facts: &Facts) -> Result<()> {
+        let chosen: Vec<_> = facts.events.iter().map(|event| self.allows_event(&event.name, &event.column)).collect();
+        if !self.event.is_empty() && !chosen.contains(&true) {
+            bail!(no_such_event(facts.events.iter().map(|event| &*event.name)));
+        }
+        keep_columns(profile, &[&[true], &chosen[..]].concat());
+        let end = self.to.map_or(profile.duration, |to| to.min(profile.duration));
+        let from = self.from.unwrap_or_default().min(end);
+        profile.duration = end - from;
+        if !profile.start.is_zero() {
+            profile.start = profile.start.saturating_add(from);
+        }
+        profile.timeline.iter_mut().for_each(|moment| moment.time = moment.time.saturating_sub(from.as_nanos() as u64));
+        Ok(())
+    }
+
+    /// Chooses among a finished profile's samples by their labels.
+    pub fn apply(&self, profile: &mut Profile) -> Result<()> {
+        ensure!(
+            self.from.or(self.to).is_none(),
+            "its samples have no times; --from and --to need a capture or perf.data"
+        );
+        let used = [
+            ("pid", self.pid.len()),
+            ("tid", self.tid.len()),
+            ("process", self.process.len()),
+            ("thread", self.thread.len()),
+        ];
+        for (key, _) in used.into_iter().filter(|&(_, count)| count > 0 && !profile.samples.is_empty()) {
+            let is_there = profile.label_sets.iter().flatten().any(|label| &*label.key == key);
+            ensure!(is_there, "its samples have no label `{key}`; leave out --{key}");
+        }
+        let chosen: Vec<_> = profile.label_sets.iter().map(|labels| self.allows_labels(labels)).collect();
+        profile.samples.retain(|sample| chosen[sample.labels as usize]);
+        if self.event.is_empty() {
+            return Ok(());
+        }
+        let mut columns: Vec<_> =
+            profile.sample_types.iter().map(|kind| self.allows_event(&kind.name, &kind.name)).collect();
+        if !columns.contains(&true) {
+            bail!(no_such_event(profile.sample_types.iter().map(|kind| &*kind.name)));
+        }
+        // The count of samples is that of all events together.
+        columns[0] |= profile.sample_types[0].name == "samples" && !columns[1..].contains(&false);
+        keep_columns(profile, &columns);
+        profile.samples.retain(|sample| sample.values.iter().any(|&value| value > 0));
+        Ok(())
+    }
+
+    fn allows_labels(&self, labels: &[Label]) -> bool {
+        let value = |key| labels.iter().find(|label| &*label.key == key).map(|label| &label.value);
+        let id = |key| match value(key) {
+            Some(&LabelValue::Number(number)) => number.try_into().unwrap_or(Pid::MAX),
+            Some(LabelValue::Text(text)) => text.parse().unwrap_or(Pid::MAX),
+            None => Pid::MAX,
+        };
+        let name = |key| if let Some(LabelValue::Text(text)) = value(key) { &**text } else { "" };
+        allows(&self.pid, id("pid"))
+            && allows(&self.tid, id("tid"))
+            && allows_name(&self.process, name("process"))
+            && allows_name(&self.thread, name("thread"))
+    }
+}
+
+fn no_such_event<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    format!("it has no such event; pass -e with one of: {}", names.collect::<Vec<_>>().join(", "))
+}
+
+fn keep_columns(profile: &mut Profile, kept: &[bool]) {
+    if !kept.contains(&false) {
+        return;
+    }
+    let before_default = kept[..profile.default_sample_type].iter().filter(|&&kept| kept).count();
+    let mut flags = kept.iter();
+    profile.sample_types.retain(|_| flags.next() == Some(&true));
+    profile.default_sample_type = before_default.min(profile.sample_types.len() - 1);
+    for sample in &mut profile.samples {
+        let mut flags = kept.iter();
+        sample.values.retain(|_| flags.next() == Some(&true));
+    }
+}

@@ -1,0 +1,146 @@
+//! Adds profiles together. Equal entries of their tables become one, and so do columns of one name and unit.
+
+use std::hash::Hash;
+
+use foldhash::HashMap;
+use smallvec::smallvec;
+
+use super::{ImportError, MAX_SAMPLE_TYPES, check_size};
+use crate::profile::{
+    Function, Label, LabelSetId, Line, Location, Mapping, Moment, Profile, Sample, StackId, ValueType,
+};
+
+#[derive(Default)]
+pub struct Merger {
+    /// Kept as it is until a second one comes.
+    only: Option<Profile>,
+    merged: Profile,
+    /// The columns that every profile so far has.
+    common: Vec<usize>,
+    mappings: HashMap<Mapping, u32>,
+    functions: HashMap<Function, u32>,
+    locations: HashMap<Location, u32>,
+    label_sets: HashMap<Vec<Label>, u32>,
+    samples: HashMap<(StackId, LabelSetId), u32>,
+}
+
+/// The index that each entry has in `table`, which gains those that it lacks.
+fn intern<T: Clone + Eq + Hash>(
+    table: &mut Vec<T>,
+    ids: &mut HashMap<T, u32>,
+    entries: impl IntoIterator<Item = T>,
+) -> Vec<u32> {
+    let id = |entry| {
+        *ids.entry(entry).or_insert_with_key(|entry| {
+            table.push(entry.clone());
+            table.len() as u32 - 1
+        })
+    };
+    entries.into_iter().map(id).collect()
+}
+
+impl Merger {
+    pub fn add(&mut self, profile: Profile) -> Result<(), ImportError> {
+        if self.only.is_none() && self.common.is_empty() {
+            self.only = Some(profile);
+            return Ok(());
+        }
+        self.only.take().into_iter().chain([profile]).try_for_each(|profile| self.absorb(profile))
+    }
+
+    pub fn finish(mut self) -> Profile {
+        let width = self.merged.sample_types.len();
+        self.merged.samples.iter_mut().for_each(|sample| sample.values.resize(width, 0));
+        self.merged.timeline.sort_by_key(|moment| moment.time);
+        self.only.unwrap_or(self.merged)
+    }
+
+    fn absorb(&mut self, other: Profile) -> Result<(), ImportError> {
+        let columns = self.columns(&other)?;
+        let shift = self.times(&other);
+        let merged = &mut self.merged;
+        let mappings = intern(&mut merged.mappings, &mut self.mappings, other.mappings);
+        let functions = intern(&mut merged.functions, &mut self.functions, other.functions);
+        let moved = other.locations.into_iter().map(|location| Location {
+            mapping: location.mapping.map(|mapping| mappings[mapping as usize]),
+            lines: location
+                .lines
+                .iter()
+                .map(|&line| Line { function: functions[line.function as usize], ..line })
+                .collect(),
+            ..location
+        });
+        let locations = intern(&mut merged.locations, &mut self.locations, moved);
+        let label_sets = intern(&mut merged.label_sets, &mut self.label_sets, other.label_sets);
+        let mut stacks = vec![StackId::EMPTY];
+        for (_, caller, location) in other.stacks.nodes() {
+            stacks.push(merged.stacks.push(stacks[caller.index()], locations[location as usize]));
+        }
+
+        let mut samples = Vec::new();
+        for sample in other.samples {
+            let (stack, labels) = (stacks[sample.stack.index()], label_sets[sample.labels as usize]);
+            let id = *self.samples.entry((stack, labels)).or_insert_with(|| {
+                merged.samples.push(Sample { stack, labels, values: smallvec![] });
+                merged.samples.len() as u32 - 1
+            });
+            let values = &mut merged.samples[id as usize].values;
+            values.resize(merged.sample_types.len(), 0);
+            for (&column, value) in columns.iter().zip(sample.values) {
+                values[column] = values[column].saturating_add(value);
+            }
+            samples.push(id);
+        }
+        let moments = other
+            .timeline
+            .iter()
+            .map(|moment| Moment { time: moment.time.saturating_add(shift), sample: samples[moment.sample as usize] });
+        merged.timeline.extend(moments);
+        check_size(merged.stacks.len() + merged.samples.len() + merged.locations.len(), 0, 0)
+    }
+
+    /// Where each of another's columns goes. The column shown by default is one that all have.
+    fn columns(&mut self, other: &Profile) -> Result<Vec<usize>, ImportError> {
+        let merged = &mut self.merged;
+        let old = merged.sample_types.clone();
+        let place = |kind: &ValueType| {
+            merged.sample_types.iter().position(|known| known == kind).unwrap_or_else(|| {
+                merged.sample_types.push(kind.clone());
+                merged.sample_types.len() - 1
+            })
+        };
+        let columns: Vec<_> = other.sample_types.iter().map(place).collect();
+        if merged.sample_types.len() > MAX_SAMPLE_TYPES {
+            return Err(ImportError::TooLarge("sample types"));
+        }
+        if old.is_empty() {
+            (self.common, merged.default_sample_type) = (columns.clone(), columns[other.default_sample_type]);
+            (merged.period_type, merged.period) = (other.period_type.clone(), other.period);
+        }
+        self.common.retain(|column| columns.contains(column));
+        let names = |kinds: &[ValueType]| kinds.iter().map(|kind| &*kind.name).collect::<Vec<_>>().join(", ");
+        match self.common.first() {
+            None => return Err(ImportError::Unrelated { old: names(&old), new: names(&other.sample_types) }),
+            Some(&first) if !self.common.contains(&merged.default_sample_type) => merged.default_sample_type = first,
+            Some(_) => {}
+        }
+        if merged.period_type == other.period_type {
+            merged.period = merged.period.max(other.period);
+        }
+        Ok(columns)
+    }
+
+    /// As in `pprof`, the earliest start counts and durations add up. Returns how much later than that `other` began.
+    fn times(&mut self, other: &Profile) -> u64 {
+        let merged = &mut self.merged;
+        merged.duration = merged.duration.saturating_add(other.duration);
+        if merged.start.is_zero() {
+            merged.start = other.start;
+        } else if !other.start.is_zero() && other.start < merged.start {
+            let earlier = (merged.start - other.start).as_nanos() as u64;
+            merged.timeline.iter_mut().for_each(|moment| moment.time = moment.time.saturating_add(earlier));
+            merged.start = other.start;
+        }
+        other.start.saturating_sub(merged.start).as_nanos() as u64
+    }
+}

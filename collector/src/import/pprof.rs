@@ -1,0 +1,205 @@
+//! pprof's protobuf, read one entry at a time: a stack is stored whole in each sample, but only once here.
+
+use std::io::{self, BufRead, Read};
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use prost::Message;
+use prost::encoding::{WireType, decode_varint};
+use smallvec::SmallVec;
+
+use super::{ImportError, MAX_ENTRY_BYTES, MAX_SAMPLE_TYPES, check_size, is_truncation_mark};
+use crate::export::pprof::messages;
+use crate::profile::{
+    FrameKind, Function, Label, LabelSetId, LabelValue, Line, Location, LocationId, Mapping, Profile, Sample, StackId,
+    ValueType,
+};
+
+const STRING_FIELD: u64 = 6;
+const CUT_SHORT: ImportError = ImportError::Pprof("it ends in the middle of an entry");
+const UNDECODABLE: ImportError = ImportError::Pprof("an entry cannot be decoded");
+
+/// A label's key, text and number, as they are stored.
+type RawLabel = [i64; 3];
+
+#[derive(Default)]
+struct Reader {
+    /// All but the samples and the strings.
+    tables: messages::Profile,
+    strings: Vec<Arc<str>>,
+    profile: Profile,
+    /// By the file's id, in the order that samples first name them.
+    locations: HashMap<u64, LocationId>,
+    label_sets: HashMap<Vec<RawLabel>, LabelSetId>,
+    /// Labels, values and lines so far.
+    details: usize,
+    text_bytes: usize,
+}
+
+pub fn read(mut input: impl BufRead) -> Result<Profile, ImportError> {
+    let mut reader = Reader::default();
+    let (mut field, mut total) = (Vec::new(), 0);
+    while !input.fill_buf()?.is_empty() {
+        match reader.field(&mut input, &mut field) {
+            Err(ImportError::Pprof(_)) if reader.entries() == 0 => return Err(ImportError::Unknown),
+            outcome => outcome?,
+        }
+        total += field.len() as u64;
+        check_size(reader.entries(), reader.text_bytes, total)?;
+    }
+    reader.finish()
+}
+
+/// Reads a number, and appends its bytes to `field`.
+fn varint(input: &mut impl Read, field: &mut Vec<u8>) -> Result<u64, ImportError> {
+    let start = field.len();
+    while field.len() == start || field.len() < start + 10 && field[field.len() - 1] >= 0x80 {
+        append(input, 1, field)?;
+    }
+    decode_varint(&mut &field[start..]).map_err(|_| UNDECODABLE)
+}
+
+fn append(input: &mut impl Read, count: u64, field: &mut Vec<u8>) -> Result<(), ImportError> {
+    match input.take(count).read_to_end(field) {
+        Ok(read) if read as u64 == count => Ok(()),
+        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error.into()),
+        _ => Err(CUT_SHORT),
+    }
+}
+
+impl Reader {
+    fn entries(&self) -> usize {
+        let messages::Profile { sample_type, mapping, location, function, .. } = &self.tables;
+        let tables = sample_type.len() + mapping.len() + location.len() + function.len() + self.strings.len();
+        tables + self.profile.stacks.len() + self.profile.samples.len() + self.details
+    }
+
+    fn field(&mut self, input: &mut impl Read, field: &mut Vec<u8>) -> Result<(), ImportError> {
+        field.clear();
+        let key = varint(input, field)?;
+        let len = match WireType::try_from(key & 7) {
+            Ok(WireType::Varint) => varint(input, field).map(|_| 0)?,
+            Ok(WireType::LengthDelimited) => varint(input, field)?,
+            Ok(WireType::SixtyFourBit) => 8,
+            Ok(WireType::ThirtyTwoBit) => 4,
+            _ => return Err(UNDECODABLE),
+        };
+        if len > MAX_ENTRY_BYTES {
+            return Err(ImportError::Pprof("an entry is too large"));
+        }
+        let start = field.len();
+        append(input, len, field)?;
+        // Other writers let through bytes that are not UTF-8.
+        if key >> 3 == STRING_FIELD {
+            self.strings.push(String::from_utf8_lossy(&field[start..]).into());
+            self.text_bytes += len as usize;
+            return Ok(());
+        }
+        let locations = self.tables.location.len();
+        self.tables.merge(&field[..]).map_err(|_| UNDECODABLE)?;
+        self.details += self.tables.location.get(locations).map_or(0, |location| location.line.len());
+        self.tables.sample.pop().map_or(Ok(()), |sample| self.sample(sample))
+    }
+
+    fn sample(&mut self, sample: messages::Sample) -> Result<(), ImportError> {
+        let stack = sample.location_id.iter().rev().fold(StackId::EMPTY, |caller, &id| {
+            let next = self.locations.len() as LocationId;
+            self.profile.stacks.push(caller, *self.locations.entry(id).or_insert(next))
+        });
+        let next = self.label_sets.len() as LabelSetId;
+        let labels = sample.label.iter().map(|label| [label.key, label.str, label.num]).collect();
+        let labels = *self.label_sets.entry(labels).or_insert(next);
+        let values: Result<SmallVec<_>, _> = sample.value.iter().map(|&value| u64::try_from(value)).collect();
+        self.details += sample.value.len() / 8 + if labels == next { sample.label.len() } else { 0 };
+        self.profile.samples.push(Sample { stack, labels, values: values.map_err(|_| ImportError::Negative)? });
+        Ok(())
+    }
+
+    fn text(&self, index: i64) -> Result<Arc<str>, ImportError> {
+        let found = usize::try_from(index).ok().and_then(|index| self.strings.get(index));
+        found.cloned().ok_or(ImportError::Pprof("it refers to a string that it lacks"))
+    }
+
+    /// A name, unit or build id. These are copied for each use, so they must be short.
+    fn short_text(&self, index: i64) -> Result<String, ImportError> {
+        Ok(self.text(index)?.chars().take(256).collect())
+    }
+
+    fn value_type(&self, kind: &messages::ValueType) -> Result<ValueType, ImportError> {
+        Ok(ValueType { name: self.short_text(kind.name)?, unit: self.short_text(kind.unit)? })
+    }
+
+    fn finish(mut self) -> Result<Profile, ImportError> {
+        let mut profile = std::mem::take(&mut self.profile);
+        let tables = &self.tables;
+        match tables.sample_type.len() {
+            0 => return Err(ImportError::Unknown),
+            count if count > MAX_SAMPLE_TYPES => return Err(ImportError::TooLarge("sample types")),
+            _ => {}
+        }
+        profile.sample_types = tables.sample_type.iter().map(|kind| self.value_type(kind)).collect::<Result<_, _>>()?;
+        let default = self.short_text(tables.default_sample_type)?;
+        let named = profile.sample_types.iter().position(|kind| kind.name == default);
+        profile.default_sample_type = named.unwrap_or(profile.sample_types.len() - 1);
+        profile.period_type = self.value_type(&tables.period_type.clone().unwrap_or_default())?;
+        let unsigned = |value: i64| u64::try_from(value).unwrap_or(0);
+        profile.period = unsigned(tables.period);
+        profile.start = Duration::from_nanos(unsigned(tables.time_nanos));
+        profile.duration = Duration::from_nanos(unsigned(tables.duration_nanos));
+
+        for mapping in &tables.mapping {
+            profile.mappings.push(Mapping {
+                start: mapping.memory_start,
+                limit: mapping.memory_limit,
+                file_offset: mapping.file_offset,
+                path: self.text(mapping.filename)?,
+                build_id: self.short_text(mapping.build_id)?,
+                has_functions: mapping.has_functions,
+                has_lines: mapping.has_line_numbers,
+            });
+        }
+        for function in &tables.function {
+            let (name, system_name) = (self.text(function.name)?, self.text(function.system_name)?);
+            let name = if name.is_empty() { system_name.clone() } else { name };
+            profile.functions.push(Function { name, system_name, file: self.text(function.filename)? });
+        }
+        profile.locations = self.used_locations(&profile)?;
+
+        profile.label_sets = vec![Vec::new(); self.label_sets.len()];
+        for (labels, &id) in &self.label_sets {
+            for &[key, text, number] in labels {
+                let value = if text == 0 { LabelValue::Number(number) } else { LabelValue::Text(self.text(text)?) };
+                profile.label_sets[id as usize].push(Label { key: self.text(key)?, value });
+            }
+        }
+        profile.validate().map_err(|_| ImportError::Pprof("a sample's values do not match the sample types"))?;
+        Ok(profile)
+    }
+
+    fn used_locations(&self, profile: &Profile) -> Result<Vec<Location>, ImportError> {
+        let mappings: HashMap<_, u32> = self.tables.mapping.iter().map(|mapping| mapping.id).zip(0..).collect();
+        let functions: HashMap<_, u32> = self.tables.function.iter().map(|function| function.id).zip(0..).collect();
+        let mut used = vec![None; self.locations.len()];
+        for location in &self.tables.location {
+            let Some(&index) = self.locations.get(&location.id) else { continue };
+            let line = |line: &messages::Line| {
+                Some(Line { function: *functions.get(&line.function_id)?, line: line.line.try_into().unwrap_or(0) })
+            };
+            let lines: Option<SmallVec<[Line; 2]>> =
+                location.line.iter().filter(|line| line.function_id != 0).map(line).collect();
+            let lines = lines.ok_or(ImportError::Pprof("it refers to a function that it lacks"))?;
+            let mapping = mappings.get(&location.mapping_id).copied();
+            let path = mapping.map_or("", |mapping| &profile.mappings[mapping as usize].path);
+            let kind = match lines.first() {
+                _ if path.starts_with("[kernel") => FrameKind::Kernel,
+                Some(line) if is_truncation_mark(&profile.functions[line.function as usize].name) => {
+                    FrameKind::Truncated
+                }
+                _ => FrameKind::Native,
+            };
+            used[index as usize] = Some(Location { kind, mapping, address: location.address, lines });
+        }
+        used.into_iter().collect::<Option<_>>().ok_or(ImportError::Pprof("it refers to a location that it lacks"))
+    }
+}

@@ -1,0 +1,99 @@
+use std::io::{Cursor, Read};
+
+use super::*;
+use crate::export::Format;
+use crate::profile::{FrameKind, ValueType};
+
+const CLEAN: &str = "[truncated: stack-limit];f 1\nmain;operator new(unsigned long);sys_brk_[k] 3\nmain;work 12\n";
+
+fn parse(bytes: impl AsRef<[u8]>) -> Result<Profile, ImportError> {
+    read(Input::new(Cursor::new(bytes.as_ref().to_vec()))?)
+}
+
+fn folded(profile: &Profile) -> String {
+    let mut text = Vec::new();
+    Format::Folded.write(profile, &mut text).unwrap();
+    String::from_utf8(text).unwrap()
+}
+
+fn raw_pprof(profile: &Profile) -> Vec<u8> {
+    let (mut packed, mut raw) = (Vec::new(), Vec::new());
+    Format::Pprof.write(profile, &mut packed).unwrap();
+    flate2::read::GzDecoder::new(&packed[..]).read_to_end(&mut raw).unwrap();
+    raw
+}
+
+fn merge(profiles: impl IntoIterator<Item = Profile>) -> Result<Profile, ImportError> {
+    let mut merger = Merger::default();
+    profiles.into_iter().try_for_each(|profile| merger.add(profile))?;
+    Ok(merger.finish())
+}
+
+#[test]
+fn folded_stacks_read_the_same_however_they_were_saved() {
+    let variants = [
+        CLEAN.to_owned(),
+        CLEAN.replace('\n', "\r\n"),
+        CLEAN.replace('\n', "\r"),
+        format!("\u{feff}{CLEAN}"),
+        format!("\n\n# a comment\n{}", CLEAN.replace('\n', "  \n \n")),
+        CLEAN.trim_end().replace(" 12", "\t12"),
+        CLEAN.replace("main;work 12", "main;work 5\nmain;work 7"),
+    ];
+    for text in variants {
+        assert_eq!(folded(&parse(&text).unwrap()), CLEAN, "{text:?}");
+    }
+    let kinds: Vec<_> = parse(CLEAN).unwrap().locations.iter().map(|location| location.kind).collect();
+    assert_eq!((kinds[0], kinds[4]), (FrameKind::Truncated, FrameKind::Kernel));
+}
+
+#[test]
+fn what_is_not_a_profile_is_refused_with_its_cause() {
+    let cases: [(&[u8], &str); 6] = [
+        (b"a;b 1\r\n\r\na;c 1,500\r\n", "line 3 does not end in a space and a whole number"),
+        (b"a;b 0.5\n", "line 1"),
+        (b"Dear reader,\n", "not a capture"),
+        (b"\x7fELF\x02\x01\x01\0", "not a capture"),
+        (b"\xff\xfea\0", "UTF-16"),
+        (b"\n \n", "no stacks"),
+    ];
+    for (bytes, cause) in cases {
+        let message = parse(bytes).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn a_pprof_file_gives_back_what_was_written() {
+    let text = CLEAN.replace("_[k]", "");
+    assert_eq!(folded(&parse(raw_pprof(&parse(&text).unwrap())).unwrap()), text);
+}
+
+#[test]
+fn a_damaged_pprof_file_is_refused_or_valid() {
+    let whole = raw_pprof(&parse(CLEAN).unwrap());
+    assert!((1..whole.len()).all(|len| parse(&whole[..len]).is_err()));
+    let mut random = fastrand::Rng::with_seed(6);
+    for _ in 0..3000 {
+        let mut bytes = whole.clone();
+        (0..2).for_each(|_| bytes[random.usize(..whole.len())] = random.u8(..));
+        if let Ok(profile) = parse(bytes) {
+            assert_eq!(merge([profile.clone(), profile]).unwrap().validate(), Ok(()));
+        }
+    }
+}
+
+#[test]
+fn merging_adds_equal_stacks_and_shows_a_column_that_all_have() {
+    let mut timed = parse("main;work 2\nother 1\n").unwrap();
+    timed.sample_types.push(ValueType { name: "cpu".into(), unit: "nanoseconds".into() });
+    timed.default_sample_type = 1;
+    timed.samples.iter_mut().for_each(|sample| sample.values.push(500));
+    let merged = merge([timed.clone(), parse("main;work 12\n").unwrap(), timed.clone()]).unwrap();
+    assert_eq!(folded(&merged), "main;work 16\nother 2\n");
+    assert_eq!((merged.samples.len(), &merged.samples[0].values[..]), (2, &[16, 1000][..]));
+
+    let mut heap = parse("main 1\n").unwrap();
+    heap.sample_types[0].name = "space".into();
+    assert!(matches!(merge([timed, heap]), Err(ImportError::Unrelated { .. })));
+}

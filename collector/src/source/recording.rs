@@ -1,0 +1,78 @@
+//! What all sources that read a file have in common: events pulled one at a time, and facts about the whole.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Counts;
+use crate::event::Event;
+
+pub trait Recording: Send {
+    /// The next event in time order, and the facts so far, of which `origin` and a sample's entry in `events` are
+    /// final. Damage that can be passed over becomes one of [`Facts::warnings`].
+    fn next_event(&mut self) -> Result<Option<(Event<'_>, &Facts)>, ReadError>;
+
+    /// Whole once the events have run out.
+    fn facts(&self) -> &Facts;
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    /// Indexed by [`Sample::event`](crate::event::Sample::event).
+    pub events: Vec<SampledEvent>,
+    /// As `uname -m` gives it; empty when unknown.
+    pub machine: String,
+    /// When the recording began, on the clock of its events.
+    pub origin: u64,
+    /// The same moment since the Unix epoch; zero when unknown.
+    pub start: Duration,
+    pub duration: Duration,
+    /// The samples taken are those yielded plus those lost.
+    pub counts: Counts,
+    pub kernel: KernelNames,
+    /// What was wrong with the file, each as a clause for the user.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SampledEvent {
+    /// As its recorder names it, such as `cpu-clock`.
+    pub name: String,
+    /// The name of its column in a profile, such as `cpu`.
+    pub column: String,
+    /// `nanoseconds` or `count`.
+    pub unit: String,
+    /// What a sample stands for as a rule; zero when that varies.
+    pub period: u64,
+}
+
+impl SampledEvent {
+    pub fn cpu_clock(period: u64) -> Self {
+        Self { name: "cpu-clock".into(), column: "cpu".into(), unit: "nanoseconds".into(), period }
+    }
+}
+
+/// Where the names of kernel addresses come from.
+#[derive(Clone, Debug, Default)]
+pub enum KernelNames {
+    /// The addresses are those of the kernel that is running now.
+    Running,
+    /// Each function's first address, with the address past its last and its name.
+    Listed(BTreeMap<u64, (u64, Arc<str>)>),
+    #[default]
+    Unknown,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it is empty")]
+    Empty,
+    #[error("it is a capture of format version {0}, which only a newer stackslice can read")]
+    NewerVersion(u32),
+    /// The cause, as a clause that begins with "it" or "its".
+    #[error("{0}")]
+    Malformed(String),
+}
