@@ -47,7 +47,7 @@ fn check_c_library(toolchain: &str) {
         }
     }
     println!("{toolchain}: of {asked}, {agreed} agree and {} differ", wrong.len());
-    // A few routines in assembly have tables that are themselves wrong.
+    // Some differences remain on x86_64. In use, the return address that a scan leads to is checked as well.
     assert!(agreed > asked * 9 / 10 && wrong.len() < asked / 1000, "{agreed} of {asked} agree: {wrong:#?}");
 }
 
