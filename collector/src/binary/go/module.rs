@@ -21,10 +21,8 @@ impl Module {
         let skipped = address.wrapping_neg() % 8;
         let bytes = contents.read_up_to(skipped, MAX_SEARCH).ok()?;
         let mut words: Vec<_> = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
-        Self::among(&words).or_else(|| {
-            relocate(elf, address.checked_add(skipped)?, &mut words)?;
-            Self::among(&words)
-        })
+        relocate(elf, address.checked_add(skipped)?, &mut words);
+        Self::among(&words)
     }
 
     /// A pointer to the table's header is followed by five full slices that lie one after another, and then by one
@@ -74,7 +72,8 @@ fn searched_data(elf: &Elf) -> Option<(u64, Contents)> {
     Some((data.address, elf.contents.range(data.offset, data.size).ok()?))
 }
 
-/// Fills in the pointers of a position-independent file, which some linkers leave as zeros.
+/// Fills in the pointers of a position-independent file, if it is one. mold leaves them as zeros, and GNU ld for
+/// aarch64 leaves plausible but wrong ones in Go 1.19's programs.
 fn relocate(elf: &Elf, start: u64, words: &mut [u64]) -> Option<()> {
     let section = elf.section(".rela.dyn").or_else(|| elf.section(".rela"))?;
     let bytes = elf.stored(section).ok()?.read_up_to(0, MAX_SEARCH).ok()?;

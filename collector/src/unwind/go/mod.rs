@@ -13,6 +13,9 @@ use crate::binary::Binary;
 use crate::binary::go::GoFunction;
 use crate::event::Arch;
 
+/// This far into an assembly function, its frame is set up and the stack pointer has not been moved otherwise.
+const PROLOGUE: u32 = 16;
+
 /// A frame of the runtime's whose caller may be on another stack, or was not left by a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Special {
@@ -63,6 +66,10 @@ pub fn classify(binary: &Binary, address: LinkAddress, position: Position, shape
     }
     let ordinary = |shapes: &mut Shapes| Some(Rule::Ordinary(shapes.intern(shape(arch, size)?)));
     match role(name, function.is_assembly()) {
+        // The table counts the room that is made for C below the saved return address.
+        Some(role @ Role::Realigned) if arch == Arch::Aarch64 && Some(size) > function.frame_size(PROLOGUE) => {
+            Some(Rule::Go(Special { role, frame_size: function.frame_size(PROLOGUE)?.try_into().ok()? }))
+        }
         Some(Role::Realigned) if position == Position::Interrupted && is_in_prologue_or_epilogue(&function, size) => {
             ordinary(shapes)
         }
@@ -105,7 +112,6 @@ fn is_entry_point(name: &[u8]) -> bool {
 
 /// There the frame pointer may be the caller's, and the stack pointer is where the table says.
 fn is_in_prologue_or_epilogue(function: &GoFunction<'_>, size: i32) -> bool {
-    const PROLOGUE: u32 = 16;
     const LAST_ADJUSTMENT: u32 = 4;
     size == 0
         || function.offset < PROLOGUE

@@ -76,10 +76,9 @@ impl Frame<'_> {
                 // It returns to the very start of the trampoline.
                 self.cursor.position = Position::Interrupted;
             }
-            // A new thread is not yet recognised as Go's, and starts with zero for a result.
-            Role::Clone if self.stack.go.is_some() => self.leave_from(sp)?,
-            Role::Clone if self.cursor.get(0) == Ok(0) => return Ok(Step::Root),
-            Role::Clone => return Err(LOST.into()),
+            // Only the new thread makes calls here, and it stands on the stack that was the second argument.
+            Role::Clone if in_call || self.cursor.get(if aarch64 { 1 } else { 4 })? == sp => return Ok(Step::Root),
+            Role::Clone => self.leave_from(sp)?,
         }
         Ok(Step::Moved)
     }
