@@ -187,7 +187,7 @@ fn is_right(sample: &Sample, right: &[&str]) -> bool {
     let Some(last_own) = names.iter().rposition(is_ours) else { return true };
     // Anything can be preempted or signalled, and a crossing between Go and C has bookkeeping at each step.
     let interrupts = |name: &&str| {
-        ["runtime.asyncPreempt|runtime.morestack*|runtime.cgocall*|_cgo_*", TRAMPOLINE]
+        ["runtime.asyncPreempt|runtime.morestack*|runtime.cgocall*|runtime.*_g|_cgo_*", TRAMPOLINE]
             .iter()
             .any(|any| matches(any, &[name]))
     };
