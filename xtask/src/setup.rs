@@ -25,6 +25,7 @@ pub enum Tool {
 use Tool::{Conda, Debian, RustTarget};
 
 const COMPILERS: Tool = Debian("gcc g++ binutils musl-tools libc6-dev-i386 lib32gcc-12-dev lld-22 mold clang-22 dwz");
+const CROSS_COMPILERS: Tool = Debian("gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross");
 const REAL_PROGRAMS: Tool = Debian("python3 sqlite3 nodejs golang-go");
 const READERS: Tool = Debian("llvm-22 elfutils gdb debuginfod libc6-dbg linux-perf");
 const NEWER_GO: Tool = Conda { folder: "go-1.26", command: "go", package: "go-nocgo=1.26" };
@@ -32,13 +33,14 @@ pub const SAMPLY: Tool = Conda { folder: "samply", command: "samply", package: "
 pub const RUFF: Tool = Conda { folder: "ruff", command: "ruff", package: "ruff=0.16" };
 pub const MYPY: Tool = Conda { folder: "mypy", command: "mypy", package: "mypy=2.3" };
 
-pub const FOR_TESTS: &[Tool] = &[COMPILERS, REAL_PROGRAMS, READERS, NEWER_GO, Debian("git sudo tmux xz-utils")];
+pub const FOR_TESTS: &[Tool] =
+    &[COMPILERS, CROSS_COMPILERS, REAL_PROGRAMS, READERS, NEWER_GO, Debian("git sudo tmux xz-utils")];
 pub const FOR_BENCHMARKS: &[Tool] = &[COMPILERS, REAL_PROGRAMS, NEWER_GO, Debian("libc6-dbg linux-perf")];
 pub const FOR_GUESTS: &[Tool] = &[
     COMPILERS,
     NEWER_GO,
-    Debian("golang-go qemu-system-x86 qemu-system-arm cpio gcc-aarch64-linux-gnu g++-aarch64-linux-gnu"),
-    Debian("libc6-dev-arm64-cross"),
+    Debian("golang-go qemu-system-x86 qemu-system-arm cpio xz-utils"),
+    CROSS_COMPILERS,
     RustTarget("x86_64-unknown-linux-musl"),
     RustTarget("aarch64-unknown-linux-musl"),
 ];
