@@ -1,8 +1,11 @@
 //! Runs a program under each profiler, from its start to a written profile with function names.
 
+use std::ffi::CString;
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::ptr::null;
 
 use anyhow::Result;
 use stackslice_tests::profiler::append_command;
@@ -80,6 +83,7 @@ impl Profilers {
             Profiler::Samply => {
                 command = Command::new(self.samply.as_deref().unwrap_or("samply".as_ref()));
                 command.args(["record", "-s", "-r", &rate, "--unstable-presymbolicate", "-o"]).arg(file("samply.json"));
+                show_lower_paranoia(&mut command, &file("paranoid"))?;
             }
             Profiler::Perf(bytes) => {
                 command = Command::new("perf");
@@ -98,6 +102,26 @@ impl Profilers {
         let stats = matches!(profiler, Profiler::Stackslice(_)).then(|| Stats::parse(&fs::read(file("stats.json"))?));
         Ok(Run { usage, stats: stats.transpose()?, folder })
     }
+}
+
+/// samply declines when `perf_event_paranoid` reads 2, even as root, whom the kernel allows. So it gets a mount
+/// namespace of its own in which that one path reads 1. The host's setting stays as it is.
+fn show_lower_paranoia(command: &mut Command, stand_in: &Path) -> Result<()> {
+    fs::write(stand_in, "1\n")?;
+    let stand_in = CString::new(stand_in.as_os_str().as_encoded_bytes())?;
+    let enter = move || {
+        let setting = c"/proc/sys/kernel/perf_event_paranoid";
+        // SAFETY: every pointer is null or a C string that outlives the call.
+        let entered = unsafe {
+            libc::unshare(libc::CLONE_NEWNS) == 0
+                && libc::mount(null(), c"/".as_ptr(), null(), libc::MS_REC | libc::MS_PRIVATE, null()) == 0
+                && libc::mount(stand_in.as_ptr(), setting.as_ptr(), null(), libc::MS_BIND, null()) == 0
+        };
+        if entered { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+    };
+    // SAFETY: the closure makes only system calls.
+    unsafe { command.pre_exec(enter) };
+    Ok(())
 }
 
 /// Unwinds `perf.data` into `perf.txt`.

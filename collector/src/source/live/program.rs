@@ -52,7 +52,7 @@ impl Programs {
         // Zero lets the verifier drop the logging code.
         let log_level = if verbose { u8::MAX } else { 0 };
         let rings: Vec<_> = (0..config.shards).map(ring_name).collect();
-        let mut loader = EbpfLoader::new();
+        let mut loader = loader_without_kernel_types();
         loader
             .btf(None)
             .verifier_log_level(if verbose { VerifierLogLevel::DEBUG } else { VerifierLogLevel::STATS })
@@ -115,6 +115,21 @@ impl Programs {
             messages.flush();
         }
     }
+}
+
+/// `EbpfLoader::new` always parses the kernel's BTF, which our objects do not need, and which would be a third of our
+/// start-up time and most of our peak memory. So it is called on a thread whose root folder is empty.
+fn loader_without_kernel_types<'a>() -> EbpfLoader<'a> {
+    let blinkered = || {
+        // SAFETY: only this thread's root and working folder are unshared, not its descriptors.
+        if unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }.is_ok() {
+            // Without `CAP_SYS_CHROOT`, starting just takes longer.
+            let _ = rustix::process::chroot("/proc/self/fdinfo");
+        }
+        EbpfLoader::new()
+    };
+    let made = std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, blinkered).ok()?.join().ok());
+    made.unwrap_or_default()
 }
 
 fn ring_name(shard: u32) -> String {
