@@ -51,6 +51,13 @@ fn on_fork(context: RawTracePointContext) -> u32 {
     0
 }
 
+/// For `sched_prepare_exec` and `sched_process_exit`.
+#[raw_tracepoint]
+fn on_parting(_: RawTracePointContext) -> u32 {
+    sample::copy_before_parting();
+    0
+}
+
 #[raw_tracepoint(tracepoint = "sched_process_exec")]
 fn on_exec(_: RawTracePointContext) -> u32 {
     notice::arguments();

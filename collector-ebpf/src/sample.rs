@@ -20,6 +20,7 @@ use crate::{arch, copy, goroutine, ring, stack, target};
 const PF_EXITING: u32 = 0x4;
 const PF_IO_WORKER: u32 = 0x10;
 const PF_KTHREAD: u32 = 0x20_0000;
+const SIGNAL_GROUP_EXIT: u32 = 0x4;
 
 /// The start of a record as it is put together, and working state that need not burden the verifier.
 #[repr(C)]
@@ -32,8 +33,9 @@ pub struct Scratch {
     busy: u64,
 }
 
+/// One for samples and one for parting copies, which a sample may interrupt.
 #[map]
-static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
+static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(2, 0);
 #[map]
 static COUNTERS: PerCpuArray<Counters> = PerCpuArray::with_max_entries(1, 0);
 
@@ -55,7 +57,11 @@ pub fn take(program: &impl EbpfContext, period: u64) -> Option<()> {
 
     (scratch.header.pid, scratch.header.tid, scratch.header.period) = (pid, tid, period);
     describe_user(task, scratch);
-    if !deliver(program, scratch) {
+    const KERNEL_BYTES: u32 = MAX_KERNEL_FRAMES as u32 * 8;
+    // SAFETY: the buffer is as long as stated.
+    let chain = unsafe { bpf_get_stack(program.as_ptr(), scratch.kernel_frames.as_mut_ptr().cast(), KERNEL_BYTES, 0) };
+    scratch.header.kernel_frames = chain.max(0) as u32 / 8;
+    if !deliver(scratch) {
         counters.ring_full += 1;
     }
 
@@ -63,6 +69,29 @@ pub fn take(program: &impl EbpfContext, period: u64) -> Option<()> {
     scratch.busy = 0;
     if counters.taken == 1 {
         debug!(program, "first sample on CPU {}: thread {}", scratch.header.cpu, tid);
+    }
+    Some(())
+}
+
+/// Copies the stack of a thread that is about to give up its address space, for the samples taken meanwhile.
+#[inline(always)]
+pub fn copy_before_parting() -> Option<()> {
+    // SAFETY: the helper has no preconditions.
+    let task = unsafe { bpf_get_current_task() };
+    let (pid, tid) = target::current(task)?;
+    let exiting = kernel::<u32>(task, config!(offsets.task_flags)) & PF_EXITING != 0;
+    let signal: u64 = kernel(task, config!(offsets.task_signal));
+    // A thread that ends alone has no address space to take down.
+    if exiting && kernel::<u32>(signal, config!(offsets.signal_flags)) & SIGNAL_GROUP_EXIT == 0 {
+        return None;
+    }
+    // SAFETY: it is this CPU's own, and the kernel does not nest a raw tracepoint's program within itself.
+    let scratch = unsafe { &mut *SCRATCH.get_ptr_mut(1)? };
+    (scratch.header.pid, scratch.header.tid) = (pid, tid);
+    describe_user(task, scratch);
+    if scratch.header.context == context::USER {
+        scratch.header.context = if exiting { context::BEFORE_EXIT } else { context::BEFORE_EXEC };
+        deliver(scratch);
     }
     Some(())
 }
@@ -101,12 +130,8 @@ fn describe_user(task: u64, scratch: &mut Scratch) {
 
 /// Reserves the record's true size in the ring and copies the stack straight into it.
 #[inline(always)]
-fn deliver(program: &impl EbpfContext, scratch: &mut Scratch) -> bool {
-    const KERNEL_BYTES: u32 = MAX_KERNEL_FRAMES as u32 * 8;
-    // SAFETY: the buffer is as long as stated.
-    let chain = unsafe { bpf_get_stack(program.as_ptr(), scratch.kernel_frames.as_mut_ptr().cast(), KERNEL_BYTES, 0) };
+fn deliver(scratch: &mut Scratch) -> bool {
     let header = &mut scratch.header;
-    header.kernel_frames = chain.max(0) as u32 / 8;
     header.last_hole = 0;
     // SAFETY: the helper has no preconditions.
     header.cpu = unsafe { bpf_get_smp_processor_id() };

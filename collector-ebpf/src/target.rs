@@ -1,7 +1,10 @@
 //! Who is sampled, by the ids that the profiler's own pid namespace gives them.
 
+use core::ffi::c_void;
+
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::helpers::generated::bpf_loop;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 
@@ -72,19 +75,28 @@ fn process_id(task: u64) -> u32 {
 }
 
 /// Zero for a task that our namespace cannot see. Unlike `bpf_get_ns_current_pid_tgid`, this finds nested ones too.
-#[inline(never)]
+#[inline(always)]
 fn id_in_our_namespace(task: u64) -> u32 {
-    let pid: u64 = kernel(task, config!(offsets.task_thread_pid));
-    let deepest: u32 = kernel(pid, config!(offsets.pid_level));
-    for level in 1..MAX_PID_NAMESPACE_LEVEL + 1 {
-        if level > deepest {
-            break;
-        }
-        let upid = config!(offsets.pid_numbers) + level * config!(offsets.upid_size);
-        let namespace: u64 = kernel(pid, upid + config!(offsets.upid_ns));
-        if kernel::<u32>(namespace, config!(offsets.pid_namespace_inum)) == config!(pid_namespace) {
-            return kernel(pid, upid + config!(offsets.upid_nr));
-        }
+    #[repr(C)]
+    struct Search {
+        pid: u64,
+        found: u64,
     }
-    0
+    // A callback, as the verifier would follow each level of a plain loop through the rest of the program.
+    extern "C" fn look(level: u64, search: &mut Search) -> u64 {
+        let upid = search.pid.wrapping_add(u64::from(level as u32) * u64::from(config!(offsets.upid_size)));
+        let upid = upid.wrapping_add(config!(offsets.pid_numbers).into());
+        let namespace: u64 = kernel(upid, config!(offsets.upid_ns));
+        if kernel::<u32>(namespace, config!(offsets.pid_namespace_inum)) != config!(pid_namespace) {
+            return 0;
+        }
+        search.found = kernel::<u32>(upid, config!(offsets.upid_nr)).into();
+        1
+    }
+    let pid: u64 = kernel(task, config!(offsets.task_thread_pid));
+    let levels = kernel::<u32>(pid, config!(offsets.pid_level)).min(MAX_PID_NAMESPACE_LEVEL) + 1;
+    let mut search = Search { pid, found: 0 };
+    // SAFETY: `look` has the signature that the helper calls, and `search` outlives the loop.
+    unsafe { bpf_loop(levels, look as *mut c_void, (&raw mut search).cast(), 0) };
+    search.found as u32
 }

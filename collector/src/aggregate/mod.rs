@@ -62,7 +62,7 @@ impl Collector {
             self.aggregate.tally.no_room += 1;
             return Ok(());
         }
-        let known = self.processes.get(pid);
+        let known = self.processes.of_sample(pid, &sample.user);
         let process = known.unwrap_or(&self.stranger);
         let no_frames = |end| (Unwound { frames: &[], end }, 0);
         let (Unwound { frames, end }, stack_bytes) = match &sample.user {

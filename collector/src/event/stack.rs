@@ -33,6 +33,8 @@ pub struct UserStack<'a> {
     pub registers: Registers,
     /// The thread was in a system call, so `ip` is just past the instruction that made it.
     pub in_syscall: bool,
+    /// The thread is within `execve`, and this stack is that of the program which is being replaced.
+    pub before_exec: bool,
     /// One for each run of copied bytes, upwards within a stack. The stack that holds `sp` comes first.
     pub slices: &'a [StackSlice],
     /// What the slices index.

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::AddressSpace;
-use crate::event::{Event, EventKind, Pid};
+use crate::event::{Event, EventKind, Pid, UserContext};
 
 /// A thread runs on for a moment after its exit is reported, so this many ended ones are remembered.
 const RECENTLY_ENDED: usize = 4096;
+/// More than can be within `execve` at once.
+const RECENT_EXECS: usize = 64;
 
 #[derive(Debug, Default)]
 pub struct Process {
@@ -44,11 +46,23 @@ impl Process {
 pub struct ProcessTable {
     processes: HashMap<Pid, Process>,
     ended: VecDeque<(Pid, Pid)>,
+    /// What the latest execs replaced, the oldest first.
+    former: VecDeque<(Pid, Process)>,
 }
 
 impl ProcessTable {
     pub fn get(&self, pid: Pid) -> Option<&Process> {
         self.processes.get(&pid)
+    }
+
+    /// The process whose maps a sample's addresses belong to.
+    pub fn of_sample(&self, pid: Pid, user: &UserContext<'_>) -> Option<&Process> {
+        match user {
+            UserContext::Stack(stack) if stack.before_exec => {
+                self.former.iter().rfind(|(id, _)| *id == pid).map(|(_, process)| process)
+            }
+            _ => self.get(pid),
+        }
     }
 
     pub fn apply(&mut self, event: &Event<'_>) {
@@ -67,7 +81,11 @@ impl ProcessTable {
             }
             // Whichever thread called it, it is now the only one and has the process's id.
             EventKind::Exec { name } => {
-                self.processes.insert(pid, Process::with_one_thread(pid, name.clone(), AddressSpace::default()));
+                let new = Process::with_one_thread(pid, name.clone(), AddressSpace::default());
+                if self.former.len() == RECENT_EXECS {
+                    self.former.pop_front();
+                }
+                self.former.push_back((pid, self.processes.insert(pid, new).unwrap_or_default()));
             }
             EventKind::Name { name } => {
                 let process = self.processes.entry(pid).or_default();

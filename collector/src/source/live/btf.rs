@@ -18,6 +18,7 @@ pub fn kernel_offsets() -> Result<Offsets, LiveError> {
         btf.offset(structure, path).ok_or_else(|| LiveError::Btf(format!("it has no field {path}")))
     };
     let (task, mm, pid, upid) = (named("task_struct")?, named("mm_struct")?, named("pid")?, named("upid")?);
+    let signal = named("signal_struct")?;
     let thread_pointer = if Arch::HOST == Arch::Aarch64 { "thread.uw.tp_value" } else { "thread.fsbase" };
     Ok(Offsets {
         task_flags: at(task, "flags")?,
@@ -31,7 +32,8 @@ pub fn kernel_offsets() -> Result<Offsets, LiveError> {
         task_altstack_size: at(task, "sas_ss_size")?,
         task_signal: at(task, "signal")?,
         task_exit_code: at(task, "exit_code")?,
-        signal_live: at(named("signal_struct")?, "live")?,
+        signal_live: at(signal, "live")?,
+        signal_flags: at(signal, "flags")?,
         mm_arg_start: at(mm, "arg_start")?,
         mm_arg_end: at(mm, "arg_end")?,
         mm_start_stack: at(mm, "start_stack")?,

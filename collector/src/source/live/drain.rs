@@ -9,6 +9,7 @@ use rustix::event::epoll;
 
 use super::backlog::{Backlog, Batch};
 use super::error::failed;
+use super::parting::Partings;
 use super::record::Record;
 use super::sample_ring::{Next, SampleRing};
 use super::{LiveError, Shared, lock, now};
@@ -67,12 +68,13 @@ pub struct Drain {
     wakeups: Wakeups,
     /// Side-band events that are later than the samples delivered so far.
     upcoming: VecDeque<Event<'static>>,
+    partings: Partings,
     slices: Vec<StackSlice>,
 }
 
 impl Drain {
     pub fn new(shard: usize, ring: SampleRing, wakeups: Wakeups) -> Self {
-        Self { shard, ring, wakeups, upcoming: VecDeque::new(), slices: Vec::new() }
+        Self { shard, ring, wakeups, upcoming: VecDeque::new(), partings: Partings::default(), slices: Vec::new() }
     }
 
     /// Runs until sampling has stopped and the ring is empty. No event waits much longer than `latency`.
@@ -99,24 +101,25 @@ impl Drain {
             tracker.collect(self.shard, &mut self.upcoming);
         }
         let mut batch = backlog.batch(&mut self.slices);
-        let mut catch_up = |batch: &mut Batch<'_, S>, time| {
+        let mut catch_up = |batch: &mut Batch<'_, S>, partings: &mut Partings, time| {
             while let Some(event) = self.upcoming.pop_front_if(|event| event.time <= time) {
+                partings.observe(&event);
                 batch.other(event);
             }
         };
         let mut later = false;
         loop {
             match self.ring.peek() {
-                Next::Empty => break catch_up(&mut batch, horizon),
+                Next::Empty => break catch_up(&mut batch, &mut self.partings, horizon),
                 Next::Busy => break later = true,
                 Next::Record(bytes) => match Record::parse(bytes) {
                     Some(record) if record.header.time > horizon => {
                         later = true;
-                        break catch_up(&mut batch, horizon);
+                        break catch_up(&mut batch, &mut self.partings, horizon);
                     }
                     Some(record) => {
-                        catch_up(&mut batch, record.header.time);
-                        batch.sample(record);
+                        catch_up(&mut batch, &mut self.partings, record.header.time);
+                        self.partings.complete(record).into_iter().for_each(|sample| batch.sample(sample));
                     }
                     None => drop(backlog.dropped.fetch_add(1, Ordering::Relaxed)),
                 },

@@ -11,6 +11,7 @@ pub mod host;
 mod locate;
 mod opener;
 pub mod options;
+mod parting;
 mod perf;
 mod procfs;
 mod program;

@@ -68,6 +68,13 @@ impl Programs {
 
         let sampler: &mut PerfEvent = program(&mut loaded, "on_sample")?.try_into().map_err(refused)?;
         sampler.load().map_err(refused)?;
+        let parting: &mut RawTracePoint = program(&mut loaded, "on_parting")?.try_into().map_err(refused)?;
+        parting.load().map_err(refused)?;
+        // The first exists from Linux 6.10, and the second comes early enough from 6.16. Without them, samples
+        // from within exec and exit have no user stack, and say so.
+        if parting.attach("sched_prepare_exec").is_ok() {
+            parting.attach("sched_process_exit").map_err(refused)?;
+        }
         for (moment, _) in [("fork", follow_forks), ("exec", notices), ("exit", notices)].iter().filter(|hook| hook.1) {
             let follower: &mut RawTracePoint =
                 program(&mut loaded, &format!("on_{moment}"))?.try_into().map_err(refused)?;

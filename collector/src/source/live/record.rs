@@ -36,12 +36,13 @@ impl<'a> Record<'a> {
     {
         let header = self.header;
         let user = match header.context {
-            context::USER => {
+            context::USER | context::USER_OF_FORMER_PROGRAM => {
                 self.slices(slices);
                 let (registers, in_syscall) = registers(&header.registers);
                 UserContext::Stack(UserStack {
                     registers,
                     in_syscall,
+                    before_exec: header.context == context::USER_OF_FORMER_PROGRAM,
                     slices,
                     bytes: self.bytes,
                     go: go_thread(header.go),
@@ -92,6 +93,21 @@ impl<'a> Record<'a> {
             range_end = range_start;
         }
         slices.reverse();
+    }
+
+    /// Makes `out` this sample with the stack of `copy`, which has no kernel frames.
+    pub fn join(&self, copy: Record<'_>, context: u16, out: &mut Vec<u64>) {
+        let moved = |offset| if offset == 0 { 0 } else { offset + size_of_val(self.kernel) as u32 };
+        let Header { ranges, go, last_hole, .. } = *copy.header;
+        let header = Header { context, ranges, go, last_hole: moved(last_hole), ..*self.header };
+        let stack = bytemuck::try_cast_slice(&copy.bytes[size_of::<Header>()..]).unwrap_or_default();
+        *out = [bytemuck::cast_slice(&[header]), self.kernel, stack].concat();
+        for hole in copy.holes() {
+            if let Some(word) = out.get_mut(moved(hole.start) as usize / 8) {
+                let Hole { len, previous } = bytemuck::cast(*word);
+                *word = bytemuck::cast(Hole { len, previous: moved(previous) });
+            }
+        }
     }
 
     /// Appends a record with only the innermost part of the first range, as far as its first hole.
@@ -175,6 +191,19 @@ mod tests {
         assert_eq!((read(0x9000), read(0x9010), read(0x9018)), (Some(8), Some(10), None));
         let ends = stack_of(bytemuck::cast_slice(&words), |stack| stack.slices.iter().map(|slice| slice.end).collect());
         assert_eq!(ends, Some(vec![SliceEnd::Hole, SliceEnd::Top, SliceEnd::Hole, SliceEnd::Limit]));
+    }
+
+    #[test]
+    fn a_joined_record_has_the_kernel_frames_of_one_and_the_stack_and_holes_of_the_other() {
+        let (sample, mut copy, mut joined) = (record(&[]), record(&[(2, 1), (9, 2)]), Vec::new());
+        let first = size_of::<Header>() / 8;
+        copy.remove(first);
+        copy[first + 9] -= 8 << 32;
+        let header: &mut Header = bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(&mut copy[..first]));
+        (header.kernel_frames, header.last_hole) = (0, header.last_hole - 8);
+        let [sample, copy] = [&sample, &copy].map(|words| Record::parse(bytemuck::cast_slice(words)).unwrap());
+        sample.join(copy, context::USER, &mut joined);
+        assert_eq!(joined, record(&[(2, 1), (9, 2)]));
     }
 
     #[test]

@@ -51,6 +51,12 @@ pub mod context {
     pub const KERNEL_ONLY: u16 = 1;
     pub const IN_EXEC: u16 = 2;
     pub const IN_EXIT: u16 = 3;
+    /// Not samples, but copies of the stack from just before its address space is given up.
+    pub const BEFORE_EXEC: u16 = 4;
+    pub const BEFORE_EXIT: u16 = 5;
+    /// A sample from within `execve`, joined with such a copy after the exec was reported.
+    #[cfg(not(target_arch = "bpf"))]
+    pub const USER_OF_FORMER_PROGRAM: u16 = 6;
 }
 
 /// Values of [`Range::end`].
@@ -88,6 +94,7 @@ plain! {
         pub task_signal: u32,
         pub task_exit_code: u32,
         pub signal_live: u32,
+        pub signal_flags: u32,
         pub mm_arg_start: u32,
         pub mm_arg_end: u32,
         pub mm_start_stack: u32,

@@ -1,0 +1,72 @@
+//! Gives a user stack to samples taken while `execve` or `exit` does away with the address space.
+//!
+//! That is much of a short process's time, and by then there is no stack to copy. So BPF copies it just before.
+
+use super::record::Record;
+use super::wire::context;
+use crate::event::{Event, EventKind, Pid};
+
+/// Far more than the threads of one shard that can be leaving at once.
+const SLOTS: usize = 256;
+/// A larger copy is not kept.
+const MAX_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Default)]
+struct Slot {
+    /// Words, since a record must be aligned.
+    record: Vec<u64>,
+    /// The exec has been reported since.
+    replaced: bool,
+}
+
+pub struct Partings {
+    slots: Vec<Slot>,
+    joined: Vec<u64>,
+}
+
+impl Default for Partings {
+    fn default() -> Self {
+        Self { slots: vec![Slot::default(); SLOTS], joined: Vec::new() }
+    }
+}
+
+impl Partings {
+    /// An exec is filed under its process, as the thread that calls it takes on that id.
+    fn slot(&mut self, id: Pid) -> &mut Slot {
+        &mut self.slots[id as usize % SLOTS]
+    }
+
+    pub fn observe(&mut self, event: &Event<'_>) {
+        let slot = self.slot(event.pid);
+        let is_its_own =
+            || Record::parse(bytemuck::cast_slice(&slot.record)).is_some_and(|kept| kept.header.pid == event.pid);
+        if matches!(event.kind, EventKind::Exec { .. }) && is_its_own() {
+            slot.replaced = true;
+        }
+    }
+
+    /// Keeps a record that is a parting copy. Returns any other, with the stack that it lacks if that is known.
+    pub fn complete<'a>(&'a mut self, record: Record<'a>) -> Option<Record<'a>> {
+        let header = record.header;
+        let (id, wanted) = match header.context {
+            context::IN_EXEC => (header.pid, context::BEFORE_EXEC),
+            context::IN_EXIT => (header.tid, context::BEFORE_EXIT),
+            context::BEFORE_EXEC | context::BEFORE_EXIT => {
+                let slot = self.slot(if header.context == context::BEFORE_EXEC { header.pid } else { header.tid });
+                let words = bytemuck::try_cast_slice(record.bytes()).ok().filter(|_| record.bytes().len() <= MAX_BYTES);
+                *slot = Slot { record: words.unwrap_or_default().to_vec(), replaced: false };
+                return None;
+            }
+            _ => return Some(record),
+        };
+        let slot = &self.slots[id as usize % SLOTS];
+        // The thread has not been back in user mode if its registers are still the same.
+        let kept = Record::parse(bytemuck::cast_slice(&slot.record)).filter(|kept| {
+            (kept.header.context, kept.header.pid) == (wanted, header.pid) && kept.header.registers == header.registers
+        });
+        let Some(kept) = kept else { return Some(record) };
+        let is_replaced = wanted == context::BEFORE_EXEC && slot.replaced;
+        record.join(kept, if is_replaced { context::USER_OF_FORMER_PROGRAM } else { context::USER }, &mut self.joined);
+        Record::parse(bytemuck::cast_slice(&self.joined)).or(Some(record))
+    }
+}
