@@ -56,9 +56,9 @@ fn libraries_take_turns_at_one_address() -> Result<()> {
 fn a_child_has_a_copy_and_a_thread_shares() -> Result<()> {
     const EXPECTED: Expected = Expected::chains(&["MAIN in_child work first_low", "THREAD in_thread work second_low"])
         .on_the_way(&[
-            "MAIN load|*fork*|*pthread_*|*wait*|*read|*write|getenv|*plt*|_dl_*|ld-linux* ...",
-            "MAIN in_child work? *read|_exit|*clock_gettime*|getenv|*plt*|_dl_*|ld-linux*|*strto* ...",
-            "THREAD in_thread work? *pthread_*|*clock_gettime*|getenv|*plt*|_dl_*|ld-linux*|*strto* ...",
+            "MAIN load|*fork*|*pthread_*|*wait*|*read|*write|getenv|*plt* ...",
+            "MAIN in_child work? *read|_exit|*clock_gettime*|getenv|*plt*|*strto* ...",
+            "THREAD in_thread work? *pthread_*|*clock_gettime*|getenv|*plt*|*strto* ...",
             "*clone*|libc.so.6+* start_thread|libc.so.6+*? *madvise|__*|libc.so.6+*?",
         ]);
     EXPECTED.with_execs_and_exits().check(&Recorder::new()?.attach(&mut with_plugins("fork")?)?.profile)
@@ -108,7 +108,7 @@ fn the_main_thread_has_already_exited() -> Result<()> {
 
 fn the_main_thread_exits_meanwhile() -> Result<()> {
     let profile = Recorder::new()?.attach(programs::command("leaderless")?.arg("later"))?.profile;
-    let on_the_way = &["MAIN ...", "THREAD worker *pthread_join|*plt*|_dl_*|ld-linux* ...", "*clone*|libc.so.6+* *?"];
+    let on_the_way = &["MAIN ...", "THREAD worker *pthread_join|*plt* ...", "*clone*|libc.so.6+* *?"];
     Expected::chains(&["THREAD worker leaf"]).on_the_way(on_the_way).with_execs_and_exits().check(&profile)
 }
 

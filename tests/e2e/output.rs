@@ -137,7 +137,7 @@ fn a_launched_command_keeps_its_input_and_output() -> Result<()> {
 
 fn verbose_shows_the_bpf_programs_messages() -> Result<()> {
     let dir = TempDir::new()?;
-    let from_bpf = |finished: &Finished| finished.stderr.lines().any(|line| line.contains("bpf"));
+    let from_bpf = |finished: &Finished| finished.stderr.lines().any(|line| line.contains("first sample on CPU"));
     let (quiet, verbose) = (record(&dir, "", "chain")?, record(&dir, "-v", "chain")?);
     ensure!(from_bpf(&verbose) && !from_bpf(&quiet), "with -v:\n{}without:\n{}", verbose.stderr, quiet.stderr);
     Ok(())

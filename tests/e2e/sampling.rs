@@ -31,8 +31,8 @@ pub fn tests() -> Vec<Test> {
 }
 
 const THREADS: Expected = Expected::chains(&["THREAD early leaf", "THREAD late leaf", "MAIN leaf"]).on_the_way(&[
-    "MAIN spawn|*pthread_barrier_wait|*clock_gettime*|*plt*|_dl_runtime_resolve*|ld-linux* ...",
-    "THREAD early|late *pthread_*|*plt*|_dl_runtime_resolve*|ld-linux* ...",
+    "MAIN spawn|*pthread_barrier_wait|*clock_gettime*|*plt* ...",
+    "THREAD early|late *pthread_*|*plt* ...",
     "*clone*|libc.so.6+* start_thread|libc.so.6+*? *madvise|__*|libc.so.6+*?",
 ]);
 

@@ -29,11 +29,11 @@ FRAME void in_child(int go) {
 int main(int argc, char **argv) {
     int go[2];
     pthread_t thread;
-    function = load(argv[1])[0];
     CHECK(pipe(go) == 0 && pthread_barrier_init(&loaded, NULL, 2) == 0);
+    CHECK(pthread_create(&thread, NULL, in_thread, NULL) == 0);
+    function = load(argv[1])[0];
     gate("ready\n", 6);
     if (fork() == 0) in_child(go[0]);
-    CHECK(pthread_create(&thread, NULL, in_thread, NULL) == 0);
     CHECK(load(argv[2])[0] == function);
     CHECK(write(go[1], "", 1) == 1);
     pthread_barrier_wait(&loaded);

@@ -14,9 +14,10 @@ use crate::machine::{self, Arch};
 
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/programs");
 
-/// Optimised and without frame pointers, as programs are shipped; but each call in the source keeps its frame.
+/// Optimised and without frame pointers, as programs are shipped; but each call in the source keeps its frame,
+/// and no call detours through the loader.
 const C_FLAGS: &str = "-O2 -g -Wall -Werror -D_GNU_SOURCE -pthread -fomit-frame-pointer -fno-optimize-sibling-calls \
-                       -fno-reorder-blocks-and-partition";
+                       -fno-reorder-blocks-and-partition -Wl,-z,now";
 
 #[derive(Debug)]
 pub struct Program {

@@ -41,7 +41,7 @@ pub const ALL: &[Program] = &[
     Program::new("realigned", "$CC realigned.c -o $OUT"),
     Program::new("cfa-register", "$CC cfa-register.c -o $OUT"),
     Program::new("cfa-expression", "$CC cfa-expression.c -o $OUT"),
-    Program::new("plt", "$CC -fno-builtin -Wl,-z,now plt.c -o $OUT"),
+    Program::new("plt", "$CC -fno-builtin plt.c -o $OUT"),
     Program::new("edges", "$CC edges.c -o $OUT"),
     Program::new("edges-framed", "$CC -fno-omit-frame-pointer edges.c -o $OUT"),
     Program::new("red-zone", "$CC red-zone.c -o $OUT").only(X86_64),
