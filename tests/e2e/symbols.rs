@@ -14,8 +14,8 @@ use stackslice_tests::{programs, test};
 use tempfile::TempDir;
 
 /// The build id that `chain` and `chain-stripped` are linked with, and where a debug folder has its file.
-const BUILD_ID: &str = "00112233445566778899";
-const DEBUG_FILE: &str = ".build-id/00/112233445566778899.debug";
+const BUILD_ID: &str = "00112233445566778899aabbccddeeff00112233";
+const DEBUG_FILE: &str = ".build-id/00/112233445566778899aabbccddeeff00112233.debug";
 
 pub fn tests() -> Vec<Test> {
     vec![

@@ -5,8 +5,9 @@ use crate::machine::Arch::{Aarch64, X86_64};
 
 #[rustfmt::skip]
 pub const ALL: &[Program] = &[
-    Program::new("chain", "$CC chain.c -Wl,--build-id=0x00112233445566778899 -o $OUT"),
-    Program::new("chain-stripped", "$CC chain.c -Wl,--build-id=0x00112233445566778899 -s -o $OUT"),
+    Program::new("chain", "$CC chain.c -Wl,--build-id=0x00112233445566778899aabbccddeeff00112233 -o $OUT"),
+    Program::new("chain-stripped", "$CC chain.c -s \
+        -Wl,--build-id=0x00112233445566778899aabbccddeeff00112233 -o $OUT"),
     Program::new("chain-static", "$CC -static chain.c -o $OUT"),
     Program::new("chain-non-pie", "$CC -fno-pie -no-pie chain.c -o $OUT"),
     Program::new("impostor", "$CC -Dleaf=impostor chain.c -o $OUT"),
