@@ -1,6 +1,7 @@
 //! A sampling profiler for Linux that gets whole stacks from unmodified binaries.
 
 mod address;
+mod agent;
 mod aggregate;
 mod binary;
 mod cli;

@@ -15,7 +15,7 @@ mod invoker;
 mod launch;
 mod output;
 mod progress;
-mod quantity;
+pub(crate) mod quantity;
 mod record;
 mod report;
 mod sampling;

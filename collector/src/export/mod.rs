@@ -2,6 +2,7 @@
 
 mod folded;
 mod frame_names;
+pub mod otlp;
 pub mod pprof;
 mod table;
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! The one model that every export and view reads. Ids are indices into its tables.
 
+mod select;
 mod stack_tree;
 mod validate;
 

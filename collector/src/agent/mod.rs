@@ -1,0 +1,3 @@
+//! Profiles a host for as long as it runs.
+
+mod outlet;

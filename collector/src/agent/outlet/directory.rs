@@ -1,0 +1,49 @@
+//! The output directory: one pprof for each interval.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Result, anyhow};
+
+use super::folder::{Bounds, Folder};
+use super::metrics::{Loss, Metrics};
+use super::trouble::Trouble;
+use crate::export::Format;
+use crate::profile::Profile;
+
+pub struct Directory {
+    folder: Folder,
+    metrics: Metrics,
+    trouble: Trouble,
+}
+
+impl Directory {
+    pub fn open(path: &Path, bounds: Bounds, metrics: Metrics) -> Result<Self> {
+        let folder = Folder::open(path, ".pb.gz", bounds)
+            .map_err(|error| anyhow!("cannot write in {}: {error}; choose another --output-dir", path.display()))?;
+        let mut directory = Self { folder, trouble: Trouble::new(metrics.clone()), metrics };
+        directory.prune();
+        Ok(directory)
+    }
+
+    pub fn write(&mut self, profile: &Profile) {
+        let name = self.folder.name(SystemTime::UNIX_EPOCH + profile.start, None);
+        match self.folder.put(&name, SystemTime::now(), |file| Format::Pprof.write(profile, file)) {
+            Ok(bytes) => {
+                self.trouble.clear();
+                self.metrics.succeeded(bytes);
+            }
+            Err(error) => {
+                self.trouble
+                    .report("disk-error", &format!("cannot write in {}: {error}", self.folder.path().display()));
+                self.metrics.dropped(Loss::Disk, 1);
+            }
+        }
+        self.prune();
+    }
+
+    fn prune(&mut self) {
+        self.folder.prune();
+        self.metrics.stored(self.folder.bytes());
+    }
+}

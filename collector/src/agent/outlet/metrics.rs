@@ -1,0 +1,106 @@
+//! What became of the profiles, for each outlet.
+
+use std::time::SystemTime;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+type Labels = Vec<(&'static str, String)>;
+
+/// Why a profile or a request will never arrive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    BacklogFull,
+    Disk,
+    Expired,
+    Refused,
+    SpoolFull,
+    Unencodable,
+}
+
+impl Loss {
+    const ALL: [Self; 6] =
+        [Self::BacklogFull, Self::Disk, Self::Expired, Self::Refused, Self::SpoolFull, Self::Unencodable];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::BacklogFull => "backlog-full",
+            Self::Disk => "disk-error",
+            Self::Expired => "expired",
+            Self::Refused => "refused",
+            Self::SpoolFull => "spool-full",
+            Self::Unencodable => "unencodable",
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Metrics {
+    outlet: &'static str,
+    attempts: Family<Labels, Counter>,
+    dropped: Family<Labels, Counter>,
+    delivered_bytes: Family<Labels, Counter>,
+    stored_bytes: Family<Labels, Gauge>,
+    last_success: Family<Labels, Gauge>,
+}
+
+impl Metrics {
+    pub fn register(registry: &mut Registry) -> Self {
+        let metrics = Self::default();
+        let Self { attempts, dropped, delivered_bytes, stored_bytes, last_success, .. } = metrics.clone();
+        registry.register("export_attempts", "Files written and requests sent, by result", attempts);
+        registry.register("export_dropped", "Profiles and requests given up on, by cause", dropped);
+        registry.register("export_delivered_bytes", "Size of what was written or accepted", delivered_bytes);
+        registry.register("export_stored_bytes", "Size of the kept profiles, or of the unsent requests", stored_bytes);
+        registry.register("export_last_success_timestamp_seconds", "When an attempt last succeeded", last_success);
+        metrics
+    }
+
+    /// The metrics of one outlet. They start at zero, so that a first failure shows as an increase.
+    pub fn of(&self, outlet: &'static str) -> Self {
+        let metrics = Self { outlet, ..self.clone() };
+        drop(metrics.attempts.get_or_create(&metrics.with("result", "ok")));
+        drop(metrics.delivered_bytes.get_or_create(&metrics.labels()));
+        drop(metrics.last_success.get_or_create(&metrics.labels()));
+        Loss::ALL.into_iter().for_each(|loss| metrics.dropped(loss, 0));
+        metrics
+    }
+
+    pub fn outlet(&self) -> &'static str {
+        self.outlet
+    }
+
+    pub fn succeeded(&self, bytes: u64) {
+        self.attempts.get_or_create(&self.with("result", "ok")).inc();
+        self.delivered_bytes.get_or_create(&self.labels()).inc_by(bytes);
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.last_success.get_or_create(&self.labels()).set(now.as_secs() as i64);
+    }
+
+    pub fn failed(&self, result: &str) {
+        self.attempts.get_or_create(&self.with("result", result)).inc();
+    }
+
+    pub fn dropped(&self, loss: Loss, count: u64) {
+        self.dropped.get_or_create(&self.with("cause", loss.name())).inc_by(count);
+    }
+
+    pub fn stored(&self, bytes: u64) {
+        self.stored_bytes.get_or_create(&self.labels()).set(bytes as i64);
+    }
+
+    #[cfg(test)]
+    pub fn count(&self, loss: Loss) -> u64 {
+        self.dropped.get_or_create(&self.with("cause", loss.name())).get()
+    }
+
+    fn labels(&self) -> Labels {
+        vec![("outlet", self.outlet.into())]
+    }
+
+    fn with(&self, key: &'static str, value: &str) -> Labels {
+        vec![("outlet", self.outlet.into()), (key, value.into())]
+    }
+}

@@ -1,0 +1,134 @@
+//! Pyroscope's push protocol: a series for each set of labels, holding pprof.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use prost::Message;
+
+use super::protocol::Protocol;
+use super::split::{Limits, split};
+use crate::export::pprof;
+use crate::profile::{Label, LabelValue, Profile};
+
+pub const PROTOCOL: Protocol = Protocol {
+    name: "pyroscope",
+    path: "/push.v1.PusherService/Push",
+    headers: &[("content-type", "application/proto"), ("connect-protocol-version", "1")],
+    encode,
+    // A wrong token is no fault of the request, which can wait for the right one.
+    retries: |status| matches!(status, 401 | 403 | 408 | 429 | 500..),
+    partly_refused: |_| None,
+};
+
+/// The server's defaults. It takes profiles of 4 MiB, but its rate limiter never passes a request above 2 MiB.
+pub const LIMITS: Limits = Limits { bytes: 1 << 20, samples: 16_000, depth: 1000, labels: false };
+const MAX_LABELS: usize = 30;
+const MAX_NAME: usize = 1024;
+const MAX_VALUE: usize = 2048;
+
+/// The server makes a series of every distinct label, so these would multiply them without end.
+const LEFT_OUT: &[&str] = &["pid", "tid", "thread", "unwind"];
+/// The labels that stay when there are too many.
+const PREFERRED: &[&str] = &[
+    "__name__",
+    "service_name",
+    "node",
+    "namespace",
+    "workload",
+    "pod",
+    "container",
+    "container_id",
+    "unit",
+    "executable",
+    "process",
+];
+
+#[derive(Clone, PartialEq, Message)]
+pub struct PushRequest {
+    #[prost(message, repeated, tag = "1")]
+    pub series: Vec<Series>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Series {
+    #[prost(message, repeated, tag = "1")]
+    pub labels: Vec<LabelPair>,
+    #[prost(message, repeated, tag = "2")]
+    pub samples: Vec<RawSample>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Message)]
+pub struct LabelPair {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "2")]
+    pub value: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct RawSample {
+    #[prost(bytes = "vec", tag = "1")]
+    pub raw_profile: Vec<u8>,
+    #[prost(string, tag = "2")]
+    pub id: String,
+}
+
+fn encode(profile: &Profile) -> io::Result<Vec<Vec<u8>>> {
+    let mut by_set = vec![Vec::new(); profile.label_sets.len()];
+    profile.samples.iter().for_each(|sample| by_set[sample.labels as usize].push(sample));
+    let mut by_series: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (labels, samples) in profile.label_sets.iter().zip(by_set) {
+        by_series.entry(series_labels(labels)).or_default().extend(samples);
+    }
+
+    let (mut bodies, mut room) = (Vec::<Vec<u8>>::new(), 0);
+    for (labels, samples) in by_series {
+        for part in split(profile, &samples, LIMITS, pprof::write)? {
+            let size = part.plain_len() + labels.iter().map(Message::encoded_len).sum::<usize>();
+            let samples = vec![RawSample { raw_profile: part.gzipped, id: random_uuid() }];
+            let request = PushRequest { series: vec![Series { labels: labels.clone(), samples }] }.encode_to_vec();
+            match bodies.last_mut() {
+                // Messages that follow each other merge.
+                Some(body) if size <= room => body.extend(request),
+                _ => {
+                    bodies.push(request);
+                    room = LIMITS.bytes;
+                }
+            }
+            room = room.saturating_sub(size);
+        }
+    }
+    Ok(bodies)
+}
+
+fn series_labels(labels: &[Label]) -> Vec<LabelPair> {
+    let mut unique = BTreeMap::from([("service_name".to_owned(), "unknown")]);
+    for Label { key, value } in labels {
+        if let LabelValue::Text(text) = value
+            && !text.is_empty()
+            && !LEFT_OUT.contains(&&**key)
+        {
+            unique.insert(legal_name(key), &text[..text.floor_char_boundary(MAX_VALUE)]);
+        }
+    }
+    unique.insert("__name__".into(), "process_cpu");
+    let mut pairs: Vec<_> = unique.into_iter().map(|(name, value)| LabelPair { name, value: value.into() }).collect();
+    pairs.sort_by_key(|pair| !PREFERRED.contains(&pair.name.as_str()));
+    pairs.truncate(MAX_LABELS);
+    pairs.sort();
+    pairs
+}
+
+/// A name as Prometheus allows it.
+fn legal_name(key: &str) -> String {
+    let lead = key.chars().next().is_none_or(|first| first.is_ascii_digit()).then_some('_');
+    lead.into_iter()
+        .chain(key.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }))
+        .take(MAX_NAME)
+        .collect()
+}
+
+fn random_uuid() -> String {
+    let digits = |count| (0..count).map(|_| fastrand::digit(16)).collect::<String>();
+    format!("{}-{}-4{}-8{}-{}", digits(8), digits(4), digits(3), digits(3), digits(12))
+}

@@ -1,0 +1,224 @@
+//! One server: its address, our credentials, and the meaning of its answers.
+
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ureq::http::{HeaderName, HeaderValue, Uri, header};
+use ureq::tls::{Certificate, PemItem, RootCerts};
+
+use super::protocol::Protocol;
+use super::settings::Settings;
+use super::{otlp, pyroscope, secret};
+
+/// How much of an answer is read, and how much of that is shown.
+const ANSWER_BYTES: u64 = 64 << 10;
+const SHOWN_CHARACTERS: usize = 300;
+const MAX_CA_BYTES: u64 = 16 << 20;
+
+pub struct Server {
+    pub protocol: &'static Protocol,
+    url: Uri,
+    client: ureq::Agent,
+    tenant: Option<HeaderValue>,
+    credentials: Credentials,
+}
+
+pub struct Failure {
+    /// For the metrics: a status, or the name of what kept us from getting one.
+    pub result: String,
+    pub message: String,
+    pub next: Next,
+    pub retry_after: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    Retry,
+    /// The request itself may be to blame.
+    RetryAfterOthers,
+    GiveUp,
+}
+
+struct Credentials {
+    /// Read for each request, so that it can be rotated.
+    file: Option<PathBuf>,
+    variable: String,
+    user: Option<String>,
+    header: Option<HeaderName>,
+}
+
+impl Server {
+    /// The servers that the settings name.
+    pub fn all(settings: &Settings) -> Result<Vec<Self>> {
+        let Settings { pyroscope_token_file, pyroscope_user, otlp_token_file, otlp_user, .. } = settings;
+        let choices = [
+            (&pyroscope::PROTOCOL, &settings.pyroscope, pyroscope_token_file, pyroscope_user, &None),
+            (&otlp::PROTOCOL, &settings.otlp, otlp_token_file, otlp_user, &settings.otlp_token_header),
+        ];
+        let mut servers = Vec::new();
+        for (protocol, url, file, user, header) in choices {
+            let Some(url) = url.as_deref().map(str::trim).filter(|url| !url.is_empty()) else { continue };
+            let (name, url) = (protocol.name, endpoint(url, protocol)?);
+            let variable = format!("STACKSLICE_{}_TOKEN", name.to_uppercase());
+            let credentials = Credentials { file: file.clone(), variable, user: user.clone(), header: header.clone() };
+            if credentials.token()?.is_none() && (user.is_some() || header.is_some()) {
+                bail!("{name} has no token; pass --{name}-token-file or set {}", credentials.variable);
+            }
+            let client = crate::http::client(roots(settings.ca_file.as_deref())?)
+                .timeout_global(Some(settings.push_timeout))
+                .http_status_as_error(false)
+                // A redirect would turn the push into a GET, or take the token elsewhere.
+                .max_redirects(0)
+                .build()
+                .new_agent();
+            servers.push(Self { protocol, url, client, tenant: settings.tenant.clone(), credentials });
+        }
+        Ok(servers)
+    }
+
+    pub fn send(&self, body: &[u8]) -> Result<(), Failure> {
+        let unanswered =
+            |result: &str, message| Failure { result: result.into(), message, next: Next::Retry, retry_after: None };
+        let token = self.credentials.token().map_err(|error| unanswered("no-token", error.to_string()))?;
+        let mut request = self.client.post(&self.url);
+        for &(name, value) in self.protocol.headers {
+            request = request.header(name, value);
+        }
+        if let Some(tenant) = &self.tenant {
+            request = request.header("x-scope-orgid", tenant);
+        }
+        let authorization = token.as_deref().map(|token| self.credentials.header(token));
+        if let Some((name, value)) = &authorization {
+            request = request.header(name, value);
+        }
+        let mut response = request.send(body).map_err(|error| match error {
+            ureq::Error::Timeout(_) => unanswered("timeout", format!("{} did not answer in --push-timeout", self.url)),
+            _ => unanswered("unreachable", format!("cannot reach {}: {error}{}", self.url, cure(&error))),
+        })?;
+
+        let mut answer = Vec::new();
+        // The status has settled the matter, whether or not the rest arrives.
+        let _ = response.body_mut().as_reader().take(ANSWER_BYTES).read_to_end(&mut answer);
+        let status = response.status();
+        let (result, reason) = match status.as_u16() {
+            200..=299 => match (self.protocol.partly_refused)(&answer) {
+                Some(reason) => ("partly-refused", reason),
+                None => return Ok(()),
+            },
+            300..=399 => (status.as_str(), "pass the address that it redirects to".into()),
+            401 | 403 => (status.as_str(), "check the token, the user and --tenant".into()),
+            _ => (status.as_str(), String::from_utf8_lossy(&answer).into_owned()),
+        };
+        // Some servers echo the request.
+        let sent = authorization.as_ref().and_then(|(_, value)| value.rsplit(' ').next());
+        let reason = token.as_deref().into_iter().chain(sent).fold(reason, |text, hide| text.replace(hide, "[token]"));
+        let reason: String = reason.trim().chars().take(SHOWN_CHARACTERS).collect();
+        let next = match status.as_u16() {
+            status if !(self.protocol.retries)(status) => Next::GiveUp,
+            500 => Next::RetryAfterOthers,
+            _ => Next::Retry,
+        };
+        Err(Failure {
+            result: result.into(),
+            message: format!("{} answered {status}: {reason}", self.url),
+            next,
+            retry_after: response.headers().get(header::RETRY_AFTER).and_then(retry_after),
+        })
+    }
+}
+
+impl Credentials {
+    fn token(&self) -> Result<Option<String>> {
+        match (&self.file, std::env::var_os(&self.variable).filter(|value| !value.is_empty())) {
+            (Some(file), _) => secret::read(file).map(Some),
+            (None, value) => value.map(|value| secret::parse(value.as_bytes(), &self.variable)).transpose(),
+        }
+    }
+
+    fn header(&self, token: &str) -> (HeaderName, String) {
+        match (&self.header, &self.user) {
+            (Some(name), _) => (name.clone(), token.into()),
+            (None, Some(user)) => {
+                (header::AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{token}"))))
+            }
+            (None, None) => (header::AUTHORIZATION, format!("Bearer {token}")),
+        }
+    }
+}
+
+/// The URL to post to, from a server's base or from that URL itself. No error quotes it, as it may hold a password.
+fn endpoint(url: &str, protocol: &Protocol) -> Result<Uri> {
+    let name = protocol.name;
+    ensure!(!url.contains(['@', '?', '#']), "--{name} takes no credentials or query; pass --{name}-token-file");
+    let base = url.trim_end_matches('/').trim_end_matches(protocol.path);
+    let is_usable = |url: &Uri| {
+        let (host, authority) = (url.host().unwrap_or_default(), url.authority().map_or("", |all| all.as_str()));
+        let has_good_port = authority == host || url.port_u16().is_some();
+        matches!(url.scheme_str(), Some("http" | "https")) && !host.is_empty() && has_good_port
+    };
+    let parsed = format!("{base}{}", protocol.path).parse().ok().filter(is_usable);
+    parsed.ok_or_else(|| anyhow!("--{name} must be a URL such as http://HOST:PORT or https://HOST"))
+}
+
+fn roots(ca_file: Option<&Path>) -> Result<RootCerts> {
+    let Some(path) = ca_file else { return Ok(RootCerts::WebPki) };
+    let built_in = webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().map(|der| Certificate::from_der(der));
+    Ok(built_in.chain(certificates(path)?).into())
+}
+
+/// Those of a PEM file, which must hold one at least.
+pub fn certificates(path: &Path) -> Result<Vec<Certificate<'static>>> {
+    let mut pem = Vec::new();
+    (std::fs::File::open(path).and_then(|file| file.take(MAX_CA_BYTES).read_to_end(&mut pem)))
+        .map_err(|error| anyhow!("cannot read the CA file {}: {error}", path.display()))?;
+    let mut trusted = Vec::new();
+    for item in ureq::tls::parse_pem(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem)) {
+        if let PemItem::Certificate(certificate) = item.map_err(|_| anyhow!("{} is damaged PEM", path.display()))? {
+            trusted.push(certificate);
+        }
+    }
+    ensure!(!trusted.is_empty(), "the CA file {} holds no certificate; it must be in PEM form", path.display());
+    Ok(trusted)
+}
+
+fn cure(error: &ureq::Error) -> &'static str {
+    if error.to_string().contains("UnknownIssuer") { "; pass its authority's certificate as --ca-file" } else { "" }
+}
+
+/// Either a number of seconds or a date.
+fn retry_after(value: &HeaderValue) -> Option<Duration> {
+    let text = value.to_str().ok()?;
+    let until = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
+    text.parse().ok().map(Duration::from_secs).or_else(until)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_may_be_the_base_or_the_endpoint() {
+        for url in ["https://[::1]:9/a", "https://[::1]:9/a/", "https://[::1]:9/a/v1development/profiles"] {
+            assert_eq!(endpoint(url, &otlp::PROTOCOL).unwrap(), "https://[::1]:9/a/v1development/profiles");
+        }
+    }
+
+    #[test]
+    fn a_bad_url_is_refused_without_being_quoted() {
+        for url in ["s3cret:4318", "grpc://s3cret", "http://me:s3cret@host", "http://", "http://s3cret:99999"] {
+            let error = endpoint(url, &otlp::PROTOCOL).unwrap_err().to_string();
+            assert!(error.starts_with("--otlp") && !error.contains("s3cret"), "{error}");
+        }
+    }
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date() {
+        let minutes = |text: &str| retry_after(&text.parse().unwrap()).map(|wait| wait.as_secs() / 60);
+        let date = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(230));
+        assert_eq!(["120", &date, "soon", "-1"].map(minutes), [Some(2), Some(3), None, None]);
+    }
+}

@@ -1,0 +1,59 @@
+//! Cuts a profile into parts that a server accepts, each with only the tables that its samples use.
+
+use std::io;
+use std::time::Duration;
+
+use crate::profile::{Profile, Sample};
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// Of a part before compression.
+    pub bytes: usize,
+    pub samples: usize,
+    /// In locations.
+    pub depth: usize,
+    /// Whether samples keep their labels.
+    pub labels: bool,
+}
+
+pub struct Part {
+    pub gzipped: Vec<u8>,
+}
+
+impl Part {
+    /// The size before compression, which gzip records last.
+    pub fn plain_len(&self) -> usize {
+        self.gzipped.last_chunk().map_or(0, |&size| u32::from_le_bytes(size) as usize)
+    }
+}
+
+/// Encodes `samples`, which belong to the valid `profile`, as gzipped parts within `limits`.
+pub fn split(
+    profile: &Profile,
+    samples: &[&Sample],
+    limits: Limits,
+    encode: impl Fn(&Profile, &mut Vec<u8>) -> io::Result<()>,
+) -> io::Result<Vec<Part>> {
+    let mut pending: Vec<_> = samples.chunks(limits.samples).rev().map(|chunk| (chunk, limits)).collect();
+    let mut parts = Vec::new();
+    while let Some((samples, limits)) = pending.pop() {
+        let mut subset = profile.reduce(samples.iter().copied(), limits.depth, limits.labels);
+        // Servers take two profiles of one series and one time for copies of each other.
+        subset.start += Duration::from_millis(parts.len() as u64);
+        let mut part = Part { gzipped: Vec::new() };
+        encode(&subset, &mut part.gzipped)?;
+        if part.plain_len() <= limits.bytes {
+            parts.push(part);
+        } else if samples.len() > 1 {
+            let pieces = part.plain_len().div_ceil(limits.bytes);
+            pending.extend(samples.chunks(samples.len().div_ceil(pieces)).rev().map(|chunk| (chunk, limits)));
+        } else if subset.stacks.len() > 1 {
+            pending.push((samples, Limits { depth: subset.stacks.len() / 2, ..limits }));
+        } else if limits.depth > 0 {
+            pending.push((samples, Limits { depth: 0, ..limits }));
+        } else {
+            return Err(io::Error::other("the labels of one sample pass the size limit of a request"));
+        }
+    }
+    Ok(parts)
+}

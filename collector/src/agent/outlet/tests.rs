@@ -1,0 +1,104 @@
+//! Profiles beyond each of the servers' limits, and what they are cut into.
+
+use std::collections::BTreeSet;
+use std::io::Read;
+
+use prost::Message;
+
+use super::{otlp, pyroscope};
+use crate::export::otlp::messages::ExportRequest;
+use crate::export::pprof::messages;
+use crate::profile::{FrameKind, Function, Label, LabelValue, Line, Location, Profile, Sample, StackId, ValueType};
+
+/// Has a function of each name, and a sample of value 1 for each stack, which lists indices of names from the root.
+fn profile(names: impl Iterator<Item = String>, stacks: impl Iterator<Item = Vec<u32>>) -> Profile {
+    let count = ValueType { name: "samples".into(), unit: "count".into() };
+    let mut profile = Profile { sample_types: vec![count], label_sets: vec![Vec::new()], ..Profile::default() };
+    for (function, name) in (0..).zip(names) {
+        profile.functions.push(Function { name: name.into(), ..Function::default() });
+        let lines = vec![Line { function, line: 1 }].into();
+        profile.locations.push(Location { kind: FrameKind::Native, mapping: None, address: 0, lines });
+    }
+    for frames in stacks {
+        let stack = frames.into_iter().fold(StackId::EMPTY, |caller, id| profile.stacks.push(caller, id));
+        profile.samples.push(Sample { stack, labels: 0, values: vec![1].into() });
+    }
+    profile
+}
+
+fn label(key: &str, value: &str) -> Label {
+    Label { key: key.into(), value: LabelValue::Text(value.into()) }
+}
+
+fn gunzip<M: Message + Default>(gzipped: &[u8]) -> M {
+    let mut plain = Vec::new();
+    flate2::read::GzDecoder::new(gzipped).read_to_end(&mut plain).unwrap();
+    assert!(plain.len() <= 1 << 20);
+    M::decode(&*plain).unwrap()
+}
+
+fn pushed(profile: &Profile) -> Vec<(Vec<pyroscope::LabelPair>, messages::Profile)> {
+    let bodies = (pyroscope::PROTOCOL.encode)(profile).unwrap();
+    let series = bodies.iter().flat_map(|body| pyroscope::PushRequest::decode(&**body).unwrap().series);
+    series.map(|series| (series.labels, gunzip(&series.samples[0].raw_profile))).collect()
+}
+
+/// The leaf first.
+fn names<'a>(part: &'a messages::Profile, sample: &messages::Sample) -> Vec<&'a str> {
+    let function = |id: &u64| &part.function[part.location[*id as usize - 1].line[0].function_id as usize - 1];
+    sample.location_id.iter().map(|id| part.string_table[function(id).name as usize].as_str()).collect()
+}
+
+#[test]
+fn too_many_samples_or_bytes_are_split_and_none_is_lost() {
+    for (count, width) in [(17_000, 1), (1500, 3000)] {
+        let all: BTreeSet<_> = (0..count).map(|index| format!("{index:0width$}")).collect();
+        let whole = profile(all.iter().cloned(), (0..count).map(|index| vec![index]));
+        let parts = pushed(&whole);
+        assert!(parts.iter().all(|(_, part)| part.sample.len() <= 16_000));
+        assert_eq!(parts.iter().map(|(_, part)| part.time_nanos).collect::<BTreeSet<_>>().len(), parts.len());
+        let leaves = parts.iter().flat_map(|(_, part)| part.sample.iter().map(|sample| names(part, sample)[0]));
+        assert!(leaves.eq(&all));
+
+        let requests = (otlp::PROTOCOL.encode)(&whole).unwrap();
+        let samples = |body: &Vec<u8>| {
+            gunzip::<ExportRequest>(body).resource_profiles[0].scope_profiles[0].profiles[0].samples.len() as u32
+        };
+        assert!(requests.len() > 1);
+        assert_eq!(requests.iter().map(samples).sum::<u32>(), count);
+    }
+}
+
+#[test]
+fn a_stack_too_deep_or_too_large_keeps_its_leaf_and_says_that_it_was_cut() {
+    for (depth, width, kept, is_cut) in [(1000, 1, 1000, false), (1001, 1, 1000, true), (600, 3000, 300, true)] {
+        let name = |index| format!("{index:0width$}");
+        let parts = pushed(&profile((0..depth).map(name), std::iter::once((0..depth).collect())));
+        let [(_, part)] = &parts[..] else { panic!("{} parts", parts.len()) };
+        let names = names(part, &part.sample[0]);
+        assert_eq!((names.len(), names[0]), (kept, &*name(depth - 1)));
+        assert_eq!(names[kept - 1] == "[truncated: server-limit]", is_cut);
+    }
+}
+
+#[test]
+fn threads_share_a_series_and_services_do_not() {
+    let mut whole = profile(std::iter::once("f".into()), std::iter::repeat_n(vec![0], 3));
+    let origins = [("a", "one"), ("a", "two"), ("b", "one")];
+    whole.label_sets = origins.map(|(name, thread)| vec![label("service_name", name), label("thread", thread)]).into();
+    (0..).zip(&mut whole.samples).for_each(|(index, sample)| sample.labels = index);
+    let parts = pushed(&whole);
+    let found: Vec<_> = parts.iter().map(|(labels, part)| (&*labels[1].value, part.sample[0].value[0])).collect();
+    assert_eq!(found, [("a", 2), ("b", 1)]);
+}
+
+#[test]
+fn series_labels_are_made_legal_and_the_main_ones_stay() {
+    let mut whole = profile(std::iter::once("f".into()), std::iter::once(vec![0]));
+    whole.label_sets[0] = vec![label("1.a/b", &"€".repeat(1000)), label("_empty", ""), label("workload", "shop")];
+    whole.label_sets[0].extend((0..40).map(|index| label(&format!("extra{index}"), "x")));
+    let labels = pushed(&whole).remove(0).0;
+    let value = |name| labels.iter().find(|pair| pair.name == name).map(|pair| pair.value.as_str());
+    assert_eq!((labels.len(), value("_1_a_b").map(str::len), value("_empty")), (30, Some(2046), None));
+    assert_eq!(["__name__", "service_name", "workload"].map(value), ["process_cpu", "unknown", "shop"].map(Some));
+}

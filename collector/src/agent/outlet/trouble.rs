@@ -1,0 +1,29 @@
+//! Counts every failure, and logs each kind once for as long as it lasts.
+
+use std::collections::BTreeSet;
+
+use super::metrics::Metrics;
+use crate::text::printable;
+
+pub struct Trouble {
+    metrics: Metrics,
+    logged: BTreeSet<String>,
+}
+
+impl Trouble {
+    pub fn new(metrics: Metrics) -> Self {
+        Self { metrics, logged: BTreeSet::new() }
+    }
+
+    pub fn report(&mut self, result: &str, message: &str) {
+        self.metrics.failed(result);
+        let level = if self.logged.insert(result.into()) { log::Level::Warn } else { log::Level::Debug };
+        log::log!(level, "{}: {}", self.metrics.outlet(), printable(message));
+    }
+
+    pub fn clear(&mut self) {
+        if !std::mem::take(&mut self.logged).is_empty() {
+            log::info!("{}: working again", self.metrics.outlet());
+        }
+    }
+}

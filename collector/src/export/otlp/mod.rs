@@ -1,0 +1,196 @@
+//! An OTLP export request. Labels that say where code runs become resources, under OpenTelemetry's names.
+
+pub mod messages;
+
+use std::collections::BTreeMap;
+use std::hash::Hash;
+
+use foldhash::HashMap;
+
+use crate::profile::{FrameKind, Label, LabelValue, Profile, ValueType};
+use messages::{AnyValue, Attribute, Dictionary, ExportRequest, KeyValue, Resource, Value};
+
+/// The labels that stay on samples, with their attributes' names.
+const OF_SAMPLES: &[(&str, &str)] = &[
+    ("pid", "process.pid"),
+    ("tid", "thread.id"),
+    ("thread", "thread.name"),
+    ("process", "process"),
+    ("unwind", "unwind"),
+];
+/// Any other label is a resource's attribute under its own name.
+const OF_RESOURCES: &[(&str, &str)] = &[
+    ("service_name", "service.name"),
+    ("node", "host.name"),
+    ("executable", "process.executable.name"),
+    ("container_id", "container.id"),
+    ("namespace", "k8s.namespace.name"),
+    ("pod", "k8s.pod.name"),
+    ("container", "k8s.container.name"),
+];
+
+/// `profile` must be valid.
+pub fn request(profile: &Profile) -> ExportRequest {
+    let mut tables = Tables::default();
+    let locations = tables.add_locations(profile);
+    let mut resources = Table::default();
+    let origins: Vec<_> = (profile.label_sets.iter())
+        .map(|labels| (resources.index(resource(labels)), tables.sample_attributes(labels)))
+        .collect();
+    let mut by_resource: BTreeMap<i32, Vec<_>> = BTreeMap::new();
+    for sample in &profile.samples {
+        let (resource, attributes) = &origins[sample.labels as usize];
+        let locations = profile.stacks.locations(sample.stack).map(|id| locations[id as usize]).collect();
+        let stack = tables.stacks.index(messages::Stack { locations });
+        by_resource.entry(*resource).or_default().push((stack, attributes, &sample.values));
+    }
+
+    // Servers multiply the count by the period, so they would show the period's own event twice.
+    let sample_types = || profile.sample_types.iter().enumerate().filter(|(_, kind)| **kind != profile.period_type);
+    let resources = resources.into_rows();
+    let resource_profiles = by_resource.into_iter().map(|(resource, samples)| {
+        let profiles = sample_types().map(|(column, kind)| messages::Profile {
+            sample_type: Some(tables.value_type(kind)),
+            samples: (samples.iter().filter(|(_, _, values)| values[column] > 0))
+                .map(|&(stack, attributes, values)| messages::Sample {
+                    stack,
+                    attributes: attributes.clone(),
+                    values: vec![values[column].try_into().unwrap_or(i64::MAX)],
+                })
+                .collect(),
+            time_unix_nano: profile.start.as_nanos() as u64,
+            duration_nano: profile.duration.as_nanos() as u64,
+            period_type: Some(tables.value_type(&profile.period_type)),
+            period: profile.period.try_into().unwrap_or(i64::MAX),
+            profile_id: fastrand::u128(1..).to_le_bytes().into(),
+        });
+        let scope = messages::Scope { name: "stackslice".into(), version: env!("CARGO_PKG_VERSION").into() };
+        messages::ResourceProfiles {
+            resource: Some(resources[resource as usize].clone()),
+            scope_profiles: vec![messages::ScopeProfiles { scope: Some(scope), profiles: profiles.collect() }],
+        }
+    });
+    ExportRequest { resource_profiles: resource_profiles.collect(), dictionary: Some(tables.into_dictionary()) }
+}
+
+fn renamed(names: &[(&str, &'static str)], label: &Label) -> Option<&'static str> {
+    names.iter().find(|(ours, _)| **ours == *label.key).map(|&(_, theirs)| theirs)
+}
+
+fn resource(labels: &[Label]) -> Resource {
+    let labels = labels.iter().filter(|label| renamed(OF_SAMPLES, label).is_none());
+    // A user's label may have the name that one of ours gets, and keys must be unique.
+    let unique: BTreeMap<_, _> =
+        labels.map(|label| (renamed(OF_RESOURCES, label).unwrap_or(&label.key), &label.value)).collect();
+    let attribute = |(key, value): (&str, _)| KeyValue { key: key.into(), value: Some(any_value(value)) };
+    Resource { attributes: unique.into_iter().map(attribute).collect() }
+}
+
+fn any_value(value: &LabelValue) -> AnyValue {
+    let value = match value {
+        LabelValue::Text(text) => Value::Text(text.to_string()),
+        &LabelValue::Number(number) => Value::Number(number),
+    };
+    AnyValue { value: Some(value) }
+}
+
+#[derive(Default)]
+struct Tables<'a> {
+    strings: Table<&'a str>,
+    attributes: Table<Attribute>,
+    mappings: Table<messages::Mapping>,
+    functions: Table<messages::Function>,
+    locations: Table<messages::Location>,
+    stacks: Table<messages::Stack>,
+}
+
+impl<'a> Tables<'a> {
+    /// Returns each location's index.
+    fn add_locations(&mut self, profile: &'a Profile) -> Vec<i32> {
+        let mut mappings = Vec::new();
+        for mapping in &profile.mappings {
+            let build_id = (!mapping.build_id.is_empty()).then(|| LabelValue::Text(mapping.build_id.as_str().into()));
+            let mapping = messages::Mapping {
+                memory_start: mapping.start,
+                memory_limit: mapping.limit,
+                file_offset: mapping.file_offset,
+                filename: self.strings.index(&mapping.path),
+                attributes: build_id.iter().map(|id| self.attribute("process.executable.build_id.gnu", id)).collect(),
+            };
+            mappings.push(self.mappings.index(mapping));
+        }
+        let mut functions = Vec::new();
+        for function in &profile.functions {
+            functions.push(self.functions.index(messages::Function {
+                name: self.strings.index(&function.name),
+                system_name: self.strings.index(&function.system_name),
+                filename: self.strings.index(&function.file),
+            }));
+        }
+        let [native, kernel] = ["native", "kernel"].map(|name| LabelValue::Text(name.into()));
+        let mut locations = Vec::new();
+        for location in &profile.locations {
+            let lines = (location.lines.iter())
+                .map(|line| messages::Line { function: functions[line.function as usize], line: line.line.into() });
+            let frame_type = match location.kind {
+                FrameKind::Native => Some(&native),
+                FrameKind::Kernel => Some(&kernel),
+                _ => None,
+            };
+            let location = messages::Location {
+                mapping: location.mapping.map_or(0, |id| mappings[id as usize]),
+                address: location.address,
+                lines: lines.collect(),
+                attributes: frame_type.iter().map(|name| self.attribute("profile.frame.type", name)).collect(),
+            };
+            locations.push(self.locations.index(location));
+        }
+        locations
+    }
+
+    fn sample_attributes(&mut self, labels: &[Label]) -> Vec<i32> {
+        labels.iter().filter_map(|label| Some(self.attribute(renamed(OF_SAMPLES, label)?, &label.value))).collect()
+    }
+
+    fn attribute(&mut self, key: &'static str, value: &LabelValue) -> i32 {
+        self.attributes.index(Attribute { key: self.strings.index(key), value: Some(any_value(value)) })
+    }
+
+    fn value_type(&mut self, kind: &'a ValueType) -> messages::ValueType {
+        messages::ValueType { name: self.strings.index(&kind.name), unit: self.strings.index(&kind.unit) }
+    }
+
+    fn into_dictionary(self) -> Dictionary {
+        Dictionary {
+            mappings: self.mappings.into_rows(),
+            locations: self.locations.into_rows(),
+            functions: self.functions.into_rows(),
+            links: vec![messages::Link {}],
+            strings: self.strings.into_rows().into_iter().map(String::from).collect(),
+            attributes: self.attributes.into_rows(),
+            stacks: self.stacks.into_rows(),
+        }
+    }
+}
+
+/// Distinct rows, of which the first is the zero value.
+struct Table<Row>(HashMap<Row, i32>);
+
+impl<Row: Default + Eq + Hash> Default for Table<Row> {
+    fn default() -> Self {
+        Self(HashMap::from_iter([(Row::default(), 0)]))
+    }
+}
+
+impl<Row: Eq + Hash> Table<Row> {
+    fn index(&mut self, row: Row) -> i32 {
+        let next = self.0.len() as i32;
+        *self.0.entry(row).or_insert(next)
+    }
+
+    fn into_rows(self) -> Vec<Row> {
+        let mut rows: Vec<_> = self.0.into_iter().collect();
+        rows.sort_unstable_by_key(|&(_, index)| index);
+        rows.into_iter().map(|(row, _)| row).collect()
+    }
+}

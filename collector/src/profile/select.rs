@@ -1,0 +1,106 @@
+//! A part of a profile, with only the rows of each table that its samples use.
+
+use std::hash::Hash;
+
+use foldhash::HashMap;
+
+use super::{FrameKind, Function, Line, Location, LocationId, Profile, Sample, StackId};
+
+/// The root frame of a stack that had to be shortened.
+const CUT: &str = "[truncated: server-limit]";
+
+/// A part in the making, and where the rows of the whole went in it.
+struct Subset<'a> {
+    whole: &'a Profile,
+    part: Profile,
+    mappings: HashMap<u32, u32>,
+    functions: HashMap<Option<u32>, u32>,
+    /// `None` is [`CUT`], here and among the functions.
+    locations: HashMap<Option<LocationId>, LocationId>,
+}
+
+impl Profile {
+    /// A profile of some of this one's samples, without a timeline.
+    pub fn select<'a>(&self, samples: impl Iterator<Item = &'a Sample>) -> Self {
+        self.reduce(samples, usize::MAX, true)
+    }
+
+    /// Like [`Self::select`], with stacks of at most `depth` locations. Samples that then look alike are added up.
+    pub fn reduce<'a>(&self, samples: impl Iterator<Item = &'a Sample>, depth: usize, keep_labels: bool) -> Self {
+        let whole = self;
+        let part = Profile {
+            sample_types: whole.sample_types.clone(),
+            default_sample_type: whole.default_sample_type,
+            period_type: whole.period_type.clone(),
+            period: whole.period,
+            start: whole.start,
+            duration: whole.duration,
+            ..Profile::default()
+        };
+        let (mappings, functions, locations) = Default::default();
+        let mut subset = Subset { whole, part, mappings, functions, locations };
+        let (mut label_sets, mut rows) = (HashMap::default(), HashMap::default());
+        for sample in samples {
+            let stack = subset.stack(sample.stack, depth);
+            let Profile { label_sets: sets, samples, .. } = &mut subset.part;
+            let kept = keep_labels.then_some(sample.labels);
+            let set = || kept.map(|id| whole.label_sets[id as usize].clone()).unwrap_or_default();
+            let labels = row(&mut label_sets, kept, sets, set);
+            let zero = || Sample { stack, labels, values: sample.values.iter().map(|_| 0).collect() };
+            let index = row(&mut rows, (stack, labels), samples, zero);
+            for (sum, value) in samples[index as usize].values.iter_mut().zip(&sample.values) {
+                *sum = sum.saturating_add(*value);
+            }
+        }
+        subset.part
+    }
+}
+
+impl Subset<'_> {
+    /// A stack that is too deep keeps its innermost frames, so that self time stays right.
+    fn stack(&mut self, stack: StackId, depth: usize) -> StackId {
+        let mut frames: Vec<_> = self.whole.stacks.locations(stack).take(depth.saturating_add(1)).map(Some).collect();
+        if frames.len() > depth {
+            frames.truncate(depth.saturating_sub(1));
+            frames.push(None);
+        }
+        frames.into_iter().rev().fold(StackId::EMPTY, |caller, frame| {
+            let location = self.location(frame);
+            self.part.stacks.push(caller, location)
+        })
+    }
+
+    fn location(&mut self, id: Option<LocationId>) -> LocationId {
+        let Self { whole, part, mappings, functions, locations } = self;
+        row(locations, id, &mut part.locations, || {
+            let mut line = |id: Option<u32>, line| {
+                let cut = || Function { name: CUT.into(), system_name: CUT.into(), ..Function::default() };
+                let function = || id.map_or_else(cut, |id| whole.functions[id as usize].clone());
+                Line { function: row(functions, id, &mut part.functions, function), line }
+            };
+            let Some(location) = id.map(|id| &whole.locations[id as usize]) else {
+                let lines = std::iter::once(line(None, 0)).collect();
+                return Location { kind: FrameKind::Truncated, mapping: None, address: 0, lines };
+            };
+            let mapping = |id: u32| row(mappings, id, &mut part.mappings, || whole.mappings[id as usize].clone());
+            Location {
+                lines: location.lines.iter().map(|old| line(Some(old.function), old.line)).collect(),
+                mapping: location.mapping.map(mapping),
+                ..*location
+            }
+        })
+    }
+}
+
+/// The index in `table` that `key` has, where its row is added on first use.
+fn row<Key: Eq + Hash, Row>(
+    known: &mut HashMap<Key, u32>,
+    key: Key,
+    table: &mut Vec<Row>,
+    make: impl FnOnce() -> Row,
+) -> u32 {
+    *known.entry(key).or_insert_with(|| {
+        table.push(make());
+        table.len() as u32 - 1
+    })
+}
