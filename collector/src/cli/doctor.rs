@@ -1,7 +1,6 @@
 //! `stackslice doctor`: what this host allows, what is missing, and the cure.
 
 use std::fmt::Write as _;
-use std::io::BufRead;
 use std::path::Path;
 
 use anyhow::Result;
@@ -96,10 +95,7 @@ fn pid_namespace() -> Finding {
 }
 
 fn kernel_symbols() -> Finding {
-    let lines =
-        std::fs::File::open("/proc/kallsyms").into_iter().flat_map(|file| std::io::BufReader::new(file).lines());
-    // Per-CPU symbols can come first, and the first of those is at zero.
-    if lines.take(64).map_while(Result::ok).any(|line| !line.starts_with("0000000000000000")) {
+    if host::shows_kernel_addresses() {
         Fine("/proc/kallsyms shows addresses".into())
     } else {
         Limited("kernel frames will have no names; that needs CAP_SYSLOG, and kernel.kptr_restrict below 2".into())

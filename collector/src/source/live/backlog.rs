@@ -4,20 +4,21 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard};
 
-use bytes::{Bytes, BytesMut};
+use bytes::BytesMut;
 
+use super::delta::{Delta, Latest};
 use super::lock;
 use super::record::Record;
 use super::wire::PRESSED_STACK;
 use crate::event::{Event, Sink, StackSlice, Waiting};
 
 /// Past half of this, stacks are shortened; past all of it, samples are dropped.
-const MAX_BYTES: usize = 128 << 20;
+const MAX_BYTES: usize = 64 << 20;
 /// Other events are dropped only when this many are waiting, which is more than the samples that fit.
 const MAX_ITEMS: usize = 1 << 20;
 
 enum Item {
-    Sample(Bytes),
+    Sample(Delta),
     Other(Box<Event<'static>>),
 }
 
@@ -33,6 +34,7 @@ pub struct Backlog<S> {
 struct Queue {
     items: VecDeque<Item>,
     bytes: usize,
+    packed: Latest,
     /// An item has been taken and not yet delivered.
     busy: bool,
     closed: bool,
@@ -50,7 +52,7 @@ impl<S: Sink> Backlog<S> {
 
     /// Delivers what was left to wait, until the backlog is closed and empty.
     pub fn work_off(&self) {
-        let mut slices = Vec::new();
+        let (mut slices, mut unpacked) = (Vec::new(), Latest::default());
         let mut queue = lock(&self.queue);
         loop {
             let item = queue.items.pop_front();
@@ -60,23 +62,24 @@ impl<S: Sink> Backlog<S> {
                     return;
                 }
                 queue.items.shrink_to(64);
+                (queue.packed, unpacked) = Default::default();
                 queue = self.work.wait(queue).unwrap_or_else(|poisoned| poisoned.into_inner());
                 continue;
             };
-            if let Item::Sample(bytes) = &item {
-                queue.bytes -= bytes.len();
+            if let Item::Sample(delta) = &item {
+                queue.bytes -= delta.size();
             }
             drop(queue);
-            let delivered = match &item {
-                Item::Other(event) => lock(&self.sink).accept(event, Waiting::Allowed).is_ok(),
-                Item::Sample(bytes) => Record::parse(bytes).is_some_and(|record| {
-                    lock(&self.sink).accept(&record.event(&mut slices), Waiting::Allowed).is_ok()
-                }),
-            };
-            if !delivered && matches!(item, Item::Sample(_)) {
-                self.dropped.fetch_add(1, Ordering::Relaxed);
+            let deliver = |event: &Event<'_>| lock(&self.sink).accept(event, Waiting::Allowed).ok();
+            match item {
+                Item::Other(event) => drop(deliver(&event)),
+                Item::Sample(delta) => {
+                    let record = Record::parse(unpacked.unpack(delta));
+                    if record.and_then(|record| deliver(&record.event(&mut slices))).is_none() {
+                        self.dropped.fetch_add(1, Ordering::Relaxed);
+                    }
+                }
             }
-            drop(item);
             queue = lock(&self.queue);
         }
     }
@@ -115,19 +118,17 @@ impl<'a, S: Sink> Batch<'a, S> {
         if Self::try_direct(self.backlog, &mut self.sink, &record.event(self.slices)) {
             return;
         }
-        let waiting = lock(&self.backlog.queue).bytes;
-        let mut copy = BytesMut::new();
-        if waiting > MAX_BYTES {
+        let mut queue = lock(&self.backlog.queue);
+        let mut shortened = BytesMut::new();
+        if queue.bytes > MAX_BYTES {
             self.backlog.dropped.fetch_add(1, Ordering::Relaxed);
             return;
-        } else if waiting > MAX_BYTES / 2 && record.bytes().len() > 2 * PRESSED_STACK as usize {
-            record.put_shortened(&mut copy);
-        } else {
-            copy.extend_from_slice(record.bytes());
+        } else if queue.bytes > MAX_BYTES / 2 && record.bytes().len() > 2 * PRESSED_STACK as usize {
+            record.put_shortened(&mut shortened);
         }
-        let mut queue = lock(&self.backlog.queue);
-        queue.bytes += copy.len();
-        self.push(queue, Item::Sample(copy.freeze()));
+        let delta = queue.packed.pack(record.header.tid, if shortened.is_empty() { record.bytes() } else { &shortened });
+        queue.bytes += delta.size();
+        self.push(queue, Item::Sample(delta));
     }
 
     pub fn other(&mut self, event: Event<'static>) {
@@ -198,9 +199,13 @@ mod tests {
 
     #[test]
     fn under_pressure_stacks_are_shortened_then_samples_dropped_and_other_events_kept() {
-        let (backlog, mut slices, mut room) = (Backlog::new(Seen::default()), Vec::new(), vec![0; 1 << 18]);
+        let (backlog, mut slices, mut room) = (Backlog::new(Seen::default()), Vec::new(), vec![0; 1 << 17 | 1 << 8]);
         let mut batch = backlog.batch(&mut slices);
-        (0..10_000).for_each(|_| send(&mut batch, 1, 1 << 20, &mut room));
+        for round in 0..10_000 {
+            // Unlike the one before, so that all of it must be stored.
+            room[size_of::<Header>() / 8..].iter_mut().step_by(32).for_each(|word| *word = round);
+            send(&mut batch, 1, 1 << 20, &mut room);
+        }
         batch.other(Event { time: 2, cpu: 0, pid: 1, tid: 1, kind: EventKind::Exit });
         drop(batch);
         let dropped = backlog.dropped.load(Ordering::Relaxed) as usize;

@@ -33,6 +33,13 @@ pub fn check_privileges() -> Result<(), LiveError> {
     Err(LiveError::Privileges("CAP_BPF and CAP_PERFMON".into()))
 }
 
+/// Whether `kernel.kptr_restrict` and our capabilities let us see where the kernel's functions are.
+pub fn shows_kernel_addresses() -> bool {
+    let lines = fs::File::open("/proc/kallsyms").into_iter().flat_map(|file| BufReader::new(file).lines());
+    // Per-CPU symbols can come first, and the first of those is at zero.
+    lines.take(64).map_while(Result::ok).any(|line| !line.starts_with("0000000000000000"))
+}
+
 /// Pids from the kernel are of no use unless `/proc` numbers processes as we do.
 pub fn check_proc() -> Result<(), LiveError> {
     let ours = fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*std::process::id().to_string());

@@ -5,9 +5,11 @@
 
 mod backlog;
 pub mod btf;
+mod delta;
 mod drain;
 mod error;
 pub mod host;
+mod kernel_names;
 mod locate;
 mod opener;
 pub mod options;
@@ -35,6 +37,7 @@ use backlog::Backlog;
 use drain::{Drain, Wakeups};
 pub use error::LiveError;
 use error::failed;
+pub use kernel_names::kernel_names;
 use opener::Opener;
 pub use options::Options;
 use perf::{PerfEvent, SideBandRing};

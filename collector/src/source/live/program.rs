@@ -126,7 +126,7 @@ impl Programs {
 
 /// `EbpfLoader::new` always parses the kernel's BTF, which our objects do not need, and which would be a third of our
 /// start-up time and most of our peak memory. So it is called on a thread whose root folder is empty.
-fn loader_without_kernel_types<'a>() -> EbpfLoader<'a> {
+pub fn loader_without_kernel_types<'a>() -> EbpfLoader<'a> {
     let blinkered = || {
         // SAFETY: only this thread's root and working folder are unshared, not its descriptors.
         if unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }.is_ok() {
