@@ -39,9 +39,8 @@ fn constant<T: Copy>(field: &'static T) -> T {
 /// Returns zero, so that perf writes no sample of its own.
 #[perf_event]
 fn on_sample(context: PerfEventContext) -> u32 {
-    // SAFETY: the kernel passes a `bpf_perf_event_data`, whose period may be read.
-    let period = unsafe { (*context.ctx).sample_period };
-    sample::take(&context, period);
+    // Not the kernel's own figure: some add the ticks that were missed, which is time stolen from the program.
+    sample::take(&context, config!(period).into());
     0
 }
 

@@ -14,7 +14,7 @@ use aya_ebpf::maps::PerCpuArray;
 use aya_log_ebpf::debug;
 
 use crate::memory::kernel;
-use crate::wire::{Counters, Header, MAX_KERNEL_FRAMES, PRESSED_STACK, RECORD_SLACK, context, range_end};
+use crate::wire::{Counters, Header, MAX_KERNEL_FRAMES, MAX_PARTING_RECORD, PRESSED_STACK, RECORD_SLACK, context, range_end};
 use crate::{arch, copy, goroutine, ring, stack, target};
 
 const PF_EXITING: u32 = 0x4;
@@ -89,7 +89,7 @@ pub fn copy_before_parting() -> Option<()> {
     let scratch = unsafe { &mut *SCRATCH.get_ptr_mut(1)? };
     (scratch.header.pid, scratch.header.tid) = (pid, tid);
     describe_user(task, scratch);
-    if scratch.header.context == context::USER {
+    if scratch.header.context == context::USER && record_size(&scratch.header) <= MAX_PARTING_RECORD {
         scratch.header.context = if exiting { context::BEFORE_EXIT } else { context::BEFORE_EXEC };
         deliver(scratch);
     }

@@ -168,7 +168,7 @@ fn a_missed_exit_still_ends_the_recording() -> Result<()> {
     let profile = session.finish()?.success()?.profile;
     // The library's record is lost and its process is gone: those samples count, but must not claim to be whole.
     let least = machine::least_samples(machine::run_time(), machine::rate());
-    let unmapped = profile.count(|sample| sample.end() == "unmapped");
+    let unmapped = profile.count(|sample| sample.end() == "maps-lost");
     ensure!(unmapped >= least, "{}", describe(&profile.samples));
     Ok(())
 }

@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_split_of_three_to_one_comes_out, Privileges, Host, Program("split")),
         test!(samples_times_period_is_the_cpu_time, Privileges, Host, Program("chain")),
         test!(threads_that_start_later_are_seen, Privileges, Program("threads")),
+        test!(shards_add_up_to_one_profile, Privileges, Program("threads")),
         test!(thousands_of_threads_are_followed, Privileges, Host, Program("threads")),
         test!(tid_selects_one_thread, Privileges, Program("threads")),
         test!(pid_selects_each_process_listed_and_no_other, Privileges, Program("chain"), Program("impostor")),
@@ -67,6 +68,12 @@ fn threads_that_start_later_are_seen() -> Result<()> {
         ensure!(labelled == own.total(), "{name} is labelled {:?}", own.samples[0].labels);
     }
     Ok(())
+}
+
+fn shards_add_up_to_one_profile() -> Result<()> {
+    let recording = Recorder::new()?.args(["--shards", "2"]).attach(&mut programs::command("threads")?)?;
+    ensure!(recording.stderr.contains("shards: 2,"), "needs two CPUs:\n{}", recording.stderr);
+    THREADS.with_execs_and_exits().check(&recording.profile)
 }
 
 fn thousands_of_threads_are_followed() -> Result<()> {

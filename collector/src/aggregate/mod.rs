@@ -33,7 +33,7 @@ pub struct Collector {
 }
 
 impl Collector {
-    /// `on_unknown` hears of a process that is unknown, or that ran code outside its known mappings.
+    /// `on_unknown` hears of a process that is unknown, or whose maps or files did not serve for a sample.
     pub fn new(files: Arc<Files>, on_unknown: impl Fn(Pid) + Send + 'static) -> Self {
         Self {
             unwinder: Unwinder::new(files.clone()),
@@ -67,6 +67,7 @@ impl Collector {
         let no_frames = |end| (Unwound { frames: &[], end }, 0);
         let (Unwound { frames, end }, stack_bytes) = match &sample.user {
             UserContext::KernelOnly => no_frames(EndReason::Complete),
+            _ if process.maps_lost => no_frames(EndReason::MapsLost),
             UserContext::InExec => no_frames(EndReason::InExec),
             UserContext::InExit => no_frames(EndReason::InExit),
             UserContext::Chain(chain) => {
@@ -88,7 +89,7 @@ impl Collector {
         for (depth, &address) in sample.kernel.iter().enumerate().rev() {
             stack = stacks.push(stack, sites.kernel(lookup_address(address, depth)));
         }
-        if known.is_none() || end == EndReason::Unmapped {
+        if known.is_none() || matches!(end, EndReason::Unmapped | EndReason::MapsLost | EndReason::FileUnavailable) {
             (self.on_unknown)(pid);
         }
         let origin = Origin {

@@ -25,6 +25,9 @@ impl Destination {
         }
         let checked = match fs::metadata(path) {
             Ok(existing) if existing.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
+            // `/dev/stdout` may stand for a file that others are writing to as well.
+            Ok(_) if path == Path::new("/dev/stdout") => Ok(Self::Stdout),
+            Ok(_) if path == Path::new("/dev/stderr") || path.starts_with("/dev/fd") => Ok(Self::Stream(path.into())),
             Ok(existing) if !existing.is_file() => Ok(Self::Stream(path.into())),
             // Through a symbolic link, it is the link's target that is replaced.
             Ok(_) if path.is_symlink() => fs::canonicalize(path).map(Self::File),
@@ -47,12 +50,22 @@ impl Destination {
         }
     }
 
+    /// Whether writing one would spoil the other.
+    pub fn collides_with(&self, other: &Self) -> bool {
+        let place = |path: &Path| Some(folder_of(path).canonicalize().ok()?.join(path.file_name()?));
+        match (self, other) {
+            (Self::Stdout, Self::Stdout) => true,
+            (Self::File(one), Self::File(other)) => place(one) == place(other),
+            _ => false,
+        }
+    }
+
     pub fn write(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         let written = match self {
             // A reader such as `head` may stop when it has seen enough.
             Self::Stdout => contents(&mut io::stdout().lock())
                 .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }),
-            Self::Stream(path) => File::options().write(true).open(path).and_then(|mut stream| contents(&mut stream)),
+            Self::Stream(path) => File::options().append(true).open(path).and_then(|mut stream| contents(&mut stream)),
             Self::File(path) => draft(path).and_then(|mut draft| {
                 contents(draft.as_file_mut())?;
                 draft.persist(path)?;
@@ -63,9 +76,13 @@ impl Destination {
     }
 }
 
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref())
+}
+
 /// A hidden file beside `path`, with the mode and the owner that `path` should have.
 fn draft(path: &Path) -> io::Result<NamedTempFile> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
+    let folder = folder_of(path);
     let mode = fs::metadata(path).map_or(0o666, |existing| existing.permissions().mode() & 0o666);
     let draft =
         tempfile::Builder::new().prefix(".stackslice").permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;

@@ -98,13 +98,15 @@ impl OutputArgs {
         let kind = self.format.or_else(|| Kind::of_path(self.output.as_ref()?)).unwrap_or(usual);
         let default = if usual.is_text() && kind.is_text() { "-" } else { kind.default_path() };
         let path = self.output.as_deref().unwrap_or(default.as_ref());
-        ensure!(self.stats.as_deref() != Some(path), "--stats and -o both name {}; give each its own", path.display());
         let destination = Destination::check(path)?;
+        let stats = self.stats.as_deref().map(Destination::check).transpose()?;
+        let collides = stats.as_ref().is_some_and(|stats| stats.collides_with(&destination));
+        ensure!(!collides, "--stats and -o both name {}; give each its own", path.display());
         if let (None, true, false) = (destination.path(), std::io::stdout().is_terminal(), kind.is_text()) {
             let name = kind.to_possible_value().unwrap_or_default();
             bail!("{} is not text; redirect it, or pass --format table", name.get_name());
         }
-        Ok(Output { destination, kind, stats: self.stats.as_deref().map(Destination::check).transpose()? })
+        Ok(Output { destination, kind, stats })
     }
 }
 

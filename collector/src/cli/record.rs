@@ -16,7 +16,7 @@ use super::output::{Kind, OutputArgs, SymbolArgs, outline};
 use super::progress::Progress;
 use super::quantity;
 use super::sampling::{LimitArgs, TargetArgs};
-use super::signals::Signals;
+use super::signals::{Impatience, Signals};
 use super::summary::{self, Summary};
 use crate::aggregate::{Collector, Tally};
 use crate::binary::Files;
@@ -86,10 +86,12 @@ async fn record(args: Args) -> Result<u8> {
     let signal = tokio::select! {
         signal = signals.next() => Some(signal),
         () = target_ends(launched.as_mut(), named) => None,
+        () = threads_end(&options.target) => None,
         () = sleep(args.duration.unwrap_or(Duration::MAX)) => None,
         () = show_progress(&progress, &mut session, began) => None,
     };
     let duration = began.elapsed();
+    let impatience = Impatience::allow();
     let counts = session.stop()?;
     if let (Some(launched), Some(signal @ (Signal::TERM | Signal::HUP))) = (&launched, signal) {
         launched.signal(signal);
@@ -110,6 +112,7 @@ async fn record(args: Args) -> Result<u8> {
     summary.print_blame(args.symbols.symbols);
     summary::print_next_step(&output);
 
+    drop(impatience);
     match launched {
         Some(launched) => see_out(launched, signal, &mut signals).await,
         None => Ok(0),
@@ -139,6 +142,14 @@ async fn target_ends(launched: Option<&mut Launched>, named: Vec<AsyncFd<OwnedFd
                 let _ = process.readable().await;
             }
         }
+    }
+}
+
+/// Only recent kernels give a descriptor to wait on for a thread.
+async fn threads_end(target: &Target) {
+    let Target::Threads { tids, .. } = target else { return pending().await };
+    while tids.iter().any(|tid| std::fs::exists(format!("/proc/{tid}")).unwrap_or(true)) {
+        sleep(PROGRESS_INTERVAL).await;
     }
 }
 

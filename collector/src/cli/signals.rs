@@ -33,3 +33,31 @@ impl Signals {
         }
     }
 }
+
+/// While this lives, a second signal ends the process. Work after sampling can wait long for a server or a pipe.
+pub struct Impatience {
+    _alive: tokio::sync::oneshot::Sender<()>,
+}
+
+impl Impatience {
+    pub fn allow() -> Self {
+        let (_alive, dropped) = tokio::sync::oneshot::channel::<()>();
+        let listen = async {
+            let Ok(mut signals) = Signals::new() else { return };
+            // One may be only an echo of the signal that ended the sampling.
+            signals.next().await;
+            say!("Still writing the result. Ctrl-C again gives it up.");
+            std::process::exit(128 + signals.next().await.as_raw());
+        };
+        let _ = std::thread::Builder::new().spawn(move || {
+            let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_io().build() else { return };
+            runtime.block_on(async {
+                tokio::select! {
+                    () = listen => {}
+                    _ = dropped => {}
+                }
+            });
+        });
+        Self { _alive }
+    }
+}

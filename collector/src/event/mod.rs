@@ -49,6 +49,8 @@ pub enum EventKind<'a> {
     ExitStatus(i32),
     /// The whole state of a process, which replaces what was known of it.
     Snapshot(Arc<Snapshot>),
+    /// Records of maps may be missing from here on, so no process's maps hold until its next snapshot or exec.
+    MapsLost,
     /// The process is known to be gone, whether or not its exit was seen.
     Gone,
     /// The kernel paused sampling because it came too often, or resumed it.

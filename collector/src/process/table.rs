@@ -17,6 +17,8 @@ const RECENT_EXECS: usize = 64;
 pub struct Process {
     pub name: Arc<str>,
     pub space: AddressSpace,
+    /// Changes to its maps may have been missed.
+    pub maps_lost: bool,
     threads: HashMap<Pid, Thread>,
 }
 
@@ -36,7 +38,7 @@ impl Process {
     }
 
     fn with_one_thread(pid: Pid, name: Arc<str>, space: AddressSpace) -> Self {
-        let mut process = Self { name: name.clone(), space, threads: HashMap::default() };
+        let mut process = Self { name: name.clone(), space, ..Self::default() };
         process.name_thread(pid, name);
         process
     }
@@ -76,7 +78,8 @@ impl ProcessTable {
                     self.processes.entry(pid).or_default().name_thread(tid, name);
                 } else {
                     let space = parent.map(|parent| parent.space.fork()).unwrap_or_default();
-                    self.processes.insert(pid, Process::with_one_thread(pid, name, space));
+                    let maps_lost = parent.is_some_and(|parent| parent.maps_lost);
+                    self.processes.insert(pid, Process { maps_lost, ..Process::with_one_thread(pid, name, space) });
                 }
             }
             // Whichever thread called it, it is now the only one and has the process's id.
@@ -100,6 +103,7 @@ impl ProcessTable {
                 snapshot.mappings.iter().for_each(|mapping| process.space.insert(mapping.clone()));
                 self.processes.insert(pid, process);
             }
+            EventKind::MapsLost => self.processes.values_mut().for_each(|process| process.maps_lost = true),
             EventKind::Exit => self.end_thread(pid, tid),
             EventKind::Gone => drop(self.processes.remove(&pid)),
             _ => {}

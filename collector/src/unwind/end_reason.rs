@@ -40,6 +40,7 @@ end_reasons! {
     BadUnwindInfo = "bad-unwind-info",
     FileUnavailable = "file-unavailable",
     Unmapped = "unmapped",
+    MapsLost = "maps-lost",
     GoStackSwitch = "go-stack-switch",
     CorruptStack = "corrupt-stack",
     UnsupportedArchitecture = "unsupported-architecture",

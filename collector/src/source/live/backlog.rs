@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::Receiver;
 use std::sync::{Condvar, Mutex, MutexGuard};
+use std::time::Duration;
 
 use bytes::BytesMut;
 
@@ -16,10 +18,13 @@ use crate::event::{Event, Sink, StackSlice, Waiting};
 const MAX_BYTES: usize = 64 << 20;
 /// Other events are dropped only when this many are waiting, which is more than the samples that fit.
 const MAX_ITEMS: usize = 1 << 20;
+const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
 enum Item {
     Sample(Delta),
     Other(Box<Event<'static>>),
+    /// An event that another thread is still finding out.
+    Awaited(Receiver<Event<'static>>),
 }
 
 pub struct Backlog<S> {
@@ -73,6 +78,7 @@ impl<S: Sink> Backlog<S> {
             let deliver = |event: &Event<'_>| lock(&self.sink).accept(event, Waiting::Allowed).ok();
             match item {
                 Item::Other(event) => drop(deliver(&event)),
+                Item::Awaited(event) => drop(event.recv_timeout(LONGEST_WAIT).map(|event| deliver(&event))),
                 Item::Sample(delta) => {
                     let record = Record::parse(unpacked.unpack(delta));
                     if record.and_then(|record| deliver(&record.event(&mut slices))).is_none() {
@@ -126,7 +132,8 @@ impl<'a, S: Sink> Batch<'a, S> {
         } else if queue.bytes > MAX_BYTES / 2 && record.bytes().len() > 2 * PRESSED_STACK as usize {
             record.put_shortened(&mut shortened);
         }
-        let delta = queue.packed.pack(record.header.tid, if shortened.is_empty() { record.bytes() } else { &shortened });
+        let delta =
+            queue.packed.pack(record.header.tid, if shortened.is_empty() { record.bytes() } else { &shortened });
         queue.bytes += delta.size();
         self.push(queue, Item::Sample(delta));
     }
@@ -141,6 +148,11 @@ impl<'a, S: Sink> Batch<'a, S> {
         } else {
             self.overflowed = true;
         }
+    }
+
+    pub fn wait_for(&mut self, event: Receiver<Event<'static>>) {
+        self.sink = None;
+        self.push(lock(&self.backlog.queue), Item::Awaited(event));
     }
 
     fn push(&self, mut queue: MutexGuard<'_, Queue>, item: Item) {

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use foldhash::HashSet;
 use rustix::event::epoll;
 
 use super::backlog::{Backlog, Batch};
@@ -12,8 +13,9 @@ use super::error::failed;
 use super::parting::Partings;
 use super::record::Record;
 use super::sample_ring::{Next, SampleRing};
+use super::wire::Header;
 use super::{LiveError, Shared, lock, now};
-use crate::event::{Event, Sink, StackSlice};
+use crate::event::{Event, EventKind, Pid, Sink, StackSlice};
 
 /// Side-band records come in bursts. This gathers a burst, and is short beside the life of any process.
 const SIDE_BAND_PAUSE: Duration = Duration::from_micros(500);
@@ -62,19 +64,44 @@ pub fn follow_side_band(shared: &Shared, wakeups: &Wakeups) {
     }
 }
 
+/// What a shard must remember of the events that it has delivered.
+#[derive(Default)]
+struct Seen {
+    /// Those whose maps the sink has been told, or has been promised.
+    processes: HashSet<Pid>,
+    partings: Partings,
+}
+
+impl Seen {
+    fn observe(&mut self, event: &Event<'_>) {
+        self.partings.observe(event);
+        let known = match event.kind {
+            EventKind::Snapshot(_) | EventKind::Exec { .. } => true,
+            EventKind::Fork { parent_pid, .. } => self.processes.contains(&parent_pid),
+            EventKind::Gone => false,
+            _ => return,
+        };
+        if known {
+            self.processes.insert(event.pid);
+        } else {
+            self.processes.remove(&event.pid);
+        }
+    }
+}
+
 pub struct Drain {
     shard: usize,
     ring: SampleRing,
     wakeups: Wakeups,
     /// Side-band events that are later than the samples delivered so far.
     upcoming: VecDeque<Event<'static>>,
-    partings: Partings,
+    seen: Seen,
     slices: Vec<StackSlice>,
 }
 
 impl Drain {
     pub fn new(shard: usize, ring: SampleRing, wakeups: Wakeups) -> Self {
-        Self { shard, ring, wakeups, upcoming: VecDeque::new(), partings: Partings::default(), slices: Vec::new() }
+        Self { shard, ring, wakeups, upcoming: VecDeque::new(), seen: Seen::default(), slices: Vec::new() }
     }
 
     /// Runs until sampling has stopped and the ring is empty. No event waits much longer than `latency`.
@@ -101,25 +128,34 @@ impl Drain {
             tracker.collect(self.shard, &mut self.upcoming);
         }
         let mut batch = backlog.batch(&mut self.slices);
-        let mut catch_up = |batch: &mut Batch<'_, S>, partings: &mut Partings, time| {
+        let mut catch_up = |batch: &mut Batch<'_, S>, seen: &mut Seen, time| {
             while let Some(event) = self.upcoming.pop_front_if(|event| event.time <= time) {
-                partings.observe(&event);
+                seen.observe(&event);
                 batch.other(event);
             }
         };
         let mut later = false;
         loop {
             match self.ring.peek() {
-                Next::Empty => break catch_up(&mut batch, &mut self.partings, horizon),
+                Next::Empty => break catch_up(&mut batch, &mut self.seen, horizon),
+                // A parting copy can still be under way when sampling has stopped.
+                Next::Busy if horizon == u64::MAX => {
+                    std::thread::yield_now();
+                    continue;
+                }
                 Next::Busy => break later = true,
                 Next::Record(bytes) => match Record::parse(bytes) {
                     Some(record) if record.header.time > horizon => {
                         later = true;
-                        break catch_up(&mut batch, &mut self.partings, horizon);
+                        break catch_up(&mut batch, &mut self.seen, horizon);
                     }
                     Some(record) => {
-                        catch_up(&mut batch, &mut self.partings, record.header.time);
-                        self.partings.complete(record).into_iter().for_each(|sample| batch.sample(sample));
+                        catch_up(&mut batch, &mut self.seen, record.header.time);
+                        let Header { pid, time, .. } = *record.header;
+                        if self.seen.processes.insert(pid) {
+                            batch.wait_for(shared.resync.newcomer(pid, time));
+                        }
+                        self.seen.partings.complete(record).into_iter().for_each(|sample| batch.sample(sample));
                     }
                     None => drop(backlog.dropped.fetch_add(1, Ordering::Relaxed)),
                 },

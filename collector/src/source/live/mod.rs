@@ -107,6 +107,7 @@ impl Sampler {
         let config = wire::Config {
             filter: target.filter(),
             pid_namespace: host::pid_namespace()?.unwrap_or(0),
+            period: options.period() as u32,
             max_stack: sizes.max_stack,
             ring_size: sizes.ring,
             shards: sizes.shards,
@@ -229,7 +230,6 @@ impl<S: Sink> Session<S> {
     pub fn stop(&mut self) -> Result<Counts, LiveError> {
         let disabled = self.clocks.iter().try_for_each(PerfEvent::disable);
         self.shared.stopped.store(true, Ordering::Release);
-        self.shared.resync.stop();
         let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
         // Each shard's drain was started after its other thread, and ends before it.
         let mut panicked = false;
@@ -241,6 +241,7 @@ impl<S: Sink> Session<S> {
         }
         self.shared.finished.store(true, Ordering::Release);
         let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
+        self.shared.resync.stop();
         self.shared.opener.close();
         if panicked {
             return Err(failed("unwinding")(std::io::Error::other("a thread panicked")));

@@ -8,8 +8,6 @@ use crate::event::{Event, EventKind, Pid};
 
 /// Far more than the threads of one shard that can be leaving at once.
 const SLOTS: usize = 256;
-/// A larger copy is not kept.
-const MAX_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Default)]
 struct Slot {
@@ -53,18 +51,24 @@ impl Partings {
             context::IN_EXIT => (header.tid, context::BEFORE_EXIT),
             context::BEFORE_EXEC | context::BEFORE_EXIT => {
                 let slot = self.slot(if header.context == context::BEFORE_EXEC { header.pid } else { header.tid });
-                let words = bytemuck::try_cast_slice(record.bytes()).ok().filter(|_| record.bytes().len() <= MAX_BYTES);
+                let words = bytemuck::try_cast_slice(record.bytes());
                 *slot = Slot { record: words.unwrap_or_default().to_vec(), replaced: false };
                 return None;
             }
+            // For a moment, the new program is loaded but the registers are still the old one's.
+            context::USER if self.slot(header.pid).replaced => (header.pid, context::BEFORE_EXEC),
             _ => return Some(record),
         };
-        let slot = &self.slots[id as usize % SLOTS];
-        // The thread has not been back in user mode if its registers are still the same.
-        let kept = Record::parse(bytemuck::cast_slice(&slot.record)).filter(|kept| {
-            (kept.header.context, kept.header.pid) == (wanted, header.pid) && kept.header.registers == header.registers
-        });
+        let slot = &mut self.slots[id as usize % SLOTS];
+        let kept = Record::parse(bytemuck::cast_slice(&slot.record));
+        let kept = kept.filter(|kept| (kept.header.context, kept.header.pid) == (wanted, header.pid));
         let Some(kept) = kept else { return Some(record) };
+        if kept.place() != record.place() {
+            // The thread has been back in user mode, so the copy is spent.
+            slot.replaced = false;
+            slot.record.clear();
+            return Some(record);
+        }
         let is_replaced = wanted == context::BEFORE_EXEC && slot.replaced;
         record.join(kept, if is_replaced { context::USER_OF_FORMER_PROGRAM } else { context::USER }, &mut self.joined);
         Record::parse(bytemuck::cast_slice(&self.joined)).or(Some(record))

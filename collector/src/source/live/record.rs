@@ -57,6 +57,12 @@ impl<'a> Record<'a> {
         Event { time: header.time, cpu: header.cpu, pid: header.pid, tid: header.tid, kind: EventKind::Sample(sample) }
     }
 
+    /// The user instruction and stack pointers.
+    pub fn place(&self) -> (u64, u64) {
+        let (registers, _) = registers(&self.header.registers);
+        (registers.ip, registers.general[Arch::HOST.stack_pointer()])
+    }
+
     /// The holes as offsets into the record, the last first.
     fn holes(&self) -> impl Iterator<Item = std::ops::Range<u32>> {
         let (bytes, mut next) = (self.bytes, self.header.last_hole);

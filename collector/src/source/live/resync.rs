@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use super::side_band::News;
 use super::{Shared, lock, now, procfs};
-use crate::event::{EventKind, Pid};
+use crate::event::{Event, EventKind, Pid};
 
 const MAX_REQUESTS: usize = 1024;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -18,6 +18,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub enum Request {
     Process(Pid),
+    /// A process of which nothing was known when it was sampled at this time, and where to send its state.
+    Newcomer(Pid, u64, SyncSender<Event<'static>>),
     Everything,
     Stop,
 }
@@ -32,9 +34,16 @@ impl Resync {
         (Self(sender), receiver)
     }
 
-    /// For a process that ran code outside its known mappings: perf reports no `mremap`, nor a move into a cgroup.
+    /// For a process that ran code outside its known mappings, say, as perf reports no `mremap`.
     pub fn process(&self, pid: Pid) {
         let _ = self.0.try_send(Request::Process(pid));
+    }
+
+    /// For a process that was moved into the target cgroup, which perf does not report.
+    pub(super) fn newcomer(&self, pid: Pid, sampled: u64) -> Receiver<Event<'static>> {
+        let (reply, state) = sync_channel(1);
+        let _ = self.0.try_send(Request::Newcomer(pid, sampled, reply));
+        state
     }
 
     /// Returns whether the request was taken.
@@ -60,7 +69,7 @@ pub(super) fn serve(shared: &Shared, requests: &Receiver<Request>) {
     let mut pauses: HashMap<Pid, (Instant, Duration)> = HashMap::default();
     let mut next_sweep = Instant::now() + SWEEP_INTERVAL;
     let (mut stale, mut next_full_reading) = (false, Instant::now());
-    while !shared.stopped.load(Ordering::Acquire) {
+    while !shared.finished.load(Ordering::Acquire) {
         let due = if stale { next_sweep.min(next_full_reading) } else { next_sweep };
         match requests.recv_timeout(due.saturating_duration_since(Instant::now())) {
             Ok(Request::Process(pid)) => {
@@ -70,6 +79,12 @@ pub(super) fn serve(shared: &Shared, requests: &Receiver<Request>) {
                     shared.resyncs.fetch_add(1, Ordering::Relaxed);
                     (*until, *pause) = (Instant::now() + *pause, LONGEST_PAUSE.min(*pause * 2));
                 }
+            }
+            Ok(Request::Newcomer(pid, sampled, reply)) => {
+                lock(&shared.tracker).adopt(pid);
+                let state = procfs::read_process(pid, shared.lifecycle);
+                let event = state.and_then(|state| lock(&shared.tracker).backdate(pid, sampled, state));
+                event.into_iter().for_each(|event| drop(reply.send(event)));
             }
             Ok(Request::Everything) => stale = true,
             Ok(Request::Stop) | Err(RecvTimeoutError::Disconnected) => return,

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::opener::Opener;
 use super::perf::SideBandRing;
-use super::procfs::Region;
+use super::procfs::{ProcessState, Region};
 use super::resync::Resync;
 use super::sample_ring::{Next, SampleRing};
 use super::side_band::{self, News, Report};
@@ -90,8 +90,11 @@ impl Tracker {
     /// Returns whether any later ones are waiting.
     pub fn advance(&mut self, horizon: u64) -> bool {
         for ring in &mut self.rings {
-            self.stale |= ring.take(&mut self.records);
+            let overflowed = ring.take(&mut self.records);
             self.early.extend(side_band::decode_all(&self.records, ring.cpu));
+            if let Some(&Report { time, cpu, .. }) = self.early.last().filter(|_| overflowed) {
+                self.early.push(Report { time, cpu, pid: 0, tid: 0, news: News::Plain(EventKind::MapsLost) });
+            }
         }
         while let Some(ring) = &mut self.notices
             && let Next::Record(record) = ring.peek()
@@ -115,6 +118,13 @@ impl Tracker {
         !self.early.is_empty()
     }
 
+    /// A state just read holds for an earlier `time` too, if the process has mapped no file since.
+    pub fn backdate(&mut self, pid: Pid, time: u64, state: ProcessState) -> Option<Event<'static>> {
+        self.advance(super::now());
+        let kind = self.digest(Report { time, cpu: 0, pid, tid: pid, news: News::State(state) })?;
+        Some(Event { time, cpu: 0, pid, tid: pid, kind })
+    }
+
     pub fn collect(&mut self, shard: usize, events: &mut VecDeque<Event<'static>>) {
         events.append(&mut self.inboxes[shard]);
     }
@@ -131,8 +141,8 @@ impl Tracker {
 
     fn digest(&mut self, Report { time, pid, tid, news, .. }: Report) -> Option<EventKind<'static>> {
         match news {
-            News::Plain(kind @ (EventKind::Lost { .. } | EventKind::Throttle { .. })) => {
-                self.stale |= matches!(kind, EventKind::Lost { .. });
+            News::Plain(kind @ (EventKind::MapsLost | EventKind::Lost { .. } | EventKind::Throttle { .. })) => {
+                self.stale |= matches!(kind, EventKind::MapsLost);
                 return Some(kind);
             }
             // Outside our pid namespace, or already reaped.
