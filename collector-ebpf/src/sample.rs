@@ -14,7 +14,9 @@ use aya_ebpf::maps::PerCpuArray;
 use aya_log_ebpf::debug;
 
 use crate::memory::kernel;
-use crate::wire::{Counters, Header, MAX_KERNEL_FRAMES, MAX_PARTING_RECORD, PRESSED_STACK, RECORD_SLACK, context, range_end};
+use crate::wire::{
+    Counters, Header, MAX_KERNEL_FRAMES, MAX_PARTING_RECORD, PRESSED_STACK, RECORD_SLACK, context, range_end,
+};
 use crate::{arch, copy, goroutine, ring, stack, target};
 
 const PF_EXITING: u32 = 0x4;

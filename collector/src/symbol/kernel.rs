@@ -17,7 +17,20 @@ const HIDDEN: &str =
     "the kernel hides its addresses: run with CAP_SYSLOG, and with the sysctl kernel.kptr_restrict at 0 or 1";
 
 pub fn resolve(addresses: &[RunAddress]) -> FileSymbols {
-    resolve_from(File::open("/proc/kallsyms").map(BufReader::new), addresses)
+    running(addresses)
+}
+
+fn running(addresses: &[RunAddress]) -> FileSymbols {
+    let Some(names) = crate::source::live::kernel_names(addresses) else {
+        return resolve_from(File::open("/proc/kallsyms").map(BufReader::new), addresses);
+    };
+    FileSymbols { resolved: names.iter().map(|name| resolved(name.as_deref())).collect(), ..FileSymbols::default() }
+}
+
+fn resolved(name: Option<&str>) -> Resolved {
+    let text: std::sync::Arc<str> = name.unwrap_or(UNNAMED).into();
+    let frame = SourceFrame { name: text.clone(), system_name: text, ..SourceFrame::default() };
+    Resolved { frames: vec![frame], named: name.is_some() }
 }
 
 fn resolve_from(list: io::Result<impl BufRead>, addresses: &[RunAddress]) -> FileSymbols {
@@ -27,12 +40,7 @@ fn resolve_from(list: io::Result<impl BufRead>, addresses: &[RunAddress]) -> Fil
         Ok(None) => (Vec::new(), Some(HIDDEN.to_owned())),
         Err(error) => (Vec::new(), Some(format!("/proc/kallsyms cannot be read: {error}"))),
     };
-    let resolve = |address: &RunAddress| {
-        let name = names.get(wanted.first_from(address.0)).and_then(Option::as_deref);
-        let text: std::sync::Arc<str> = name.unwrap_or(UNNAMED).into();
-        let frame = SourceFrame { name: text.clone(), system_name: text, ..SourceFrame::default() };
-        Resolved { frames: vec![frame], named: name.is_some() }
-    };
+    let resolve = |address: &RunAddress| resolved(names.get(wanted.first_from(address.0)).and_then(Option::as_deref));
     FileSymbols { resolved: addresses.iter().map(resolve).collect(), has_lines: false, advice }
 }
 

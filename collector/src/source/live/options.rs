@@ -12,8 +12,8 @@ pub const RING_SIZE_RANGE: std::ops::RangeInclusive<u32> = 64 << 10..=1 << 30;
 
 /// One thread unwinds for this many CPUs.
 const CPUS_PER_SHARD: u32 = 16;
-/// A ring has this much room for each sample that it gets in a second: 50 ms of stacks of 16 KiB.
-const RING_BYTES_PER_HERTZ: u64 = 800;
+/// A ring has this much room for each sample that it gets in a second: 100 ms of stacks of 16 KiB.
+const RING_BYTES_PER_HERTZ: u64 = 1600;
 const LARGEST_DEFAULT_RING: u64 = 64 << 20;
 
 #[derive(Clone, Debug)]
@@ -102,9 +102,9 @@ mod tests {
             (sizes.shards, sizes.cpus_per_shard, sizes.ring >> 20)
         };
         assert_eq!(sizing(2, 99), (1, 2, 8));
-        assert_eq!(sizing(2, 20_000), (1, 2, 32));
+        assert_eq!(sizing(2, 20_000), (1, 2, 64));
         assert_eq!(sizing(20, 99), (2, 10, 8));
-        assert_eq!(sizing(64, 999), (4, 16, 16));
+        assert_eq!(sizing(64, 999), (4, 16, 32));
         assert_eq!(sizing(256, 4_999), (16, 16, 64));
         assert_eq!(sizing(1024, 99), (16, 64, 8));
     }
