@@ -10,6 +10,8 @@ mod memory;
 mod names;
 mod plt;
 mod table;
+#[cfg(test)]
+mod tests;
 mod wanted;
 
 use std::sync::Arc;

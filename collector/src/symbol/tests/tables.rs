@@ -1,0 +1,111 @@
+//! Names from a binary's own tables, whole and damaged.
+
+use super::*;
+
+#[test]
+fn every_compiler_linker_and_encoding_gives_inlined_calls_and_stub_names() {
+    for compiler in [
+        "$CC",
+        "$CC -gdwarf-4 -no-pie -fuse-ld=gold",
+        "$CC -fuse-ld=mold -gz",
+        "$CC -m32 -gz=zlib-gnu",
+        "$CC -flto -fcf-protection -Wl,-z,ibtplt",
+        "clang-22 -g -O1 -fuse-ld=lld -Wl,--compress-debug-sections=zstd",
+        "aarch64-linux-gnu-gcc -g -O1",
+    ] {
+        let fixture = Fixture::new(&format!("{compiler} a.c -o a"), "");
+        assert_eq!(fixture.probe(), (WHOLE.into(), String::new()), "{compiler}");
+        assert_eq!(fixture.at(fixture.address("probe"), SymbolLevel::Names).0, "hidden", "{compiler}");
+        let find_stub =
+            r"(llvm-objdump-22 -d a; objdump -d a) | sed -nE 's/^([0-9a-f]+) <getpid[@$]plt>:/\1/p' | head -1";
+        let stub = u64::from_str_radix(fixture.run(find_stub).trim(), 16).expect(compiler);
+        assert_eq!(fixture.at(stub + 4, SymbolLevel::Names).0, "getpid@plt", "{compiler}");
+    }
+}
+
+#[test]
+fn stripped_code_is_named_for_its_start_and_not_for_its_exported_neighbour() {
+    for strip in ["strip a", "llvm-objcopy-22 --strip-sections a"] {
+        let fixture = Fixture::new("$CC a.c -o a", strip);
+        let (frames, advice) = fixture.probe();
+        assert_eq!(frames, format!("a+{:#x}", fixture.address("hidden")));
+        assert!(advice.contains("--debug-dir"), "{advice}");
+        assert_eq!(fixture.at(fixture.address("exported") + 1, SymbolLevel::Names).0, "exported", "{strip}");
+    }
+}
+
+#[test]
+fn the_plainest_alias_is_chosen() {
+    let aliases =
+        r#"for n in __libc_exported _e exported64; do echo "int $n(int) __attribute__((alias(\"exported\")));"; done"#;
+    let fixture = Fixture::new(&format!("{aliases} >> a.c; $CC a.c -o a"), "");
+    assert_eq!(fixture.at(fixture.address("exported"), SymbolLevel::Names).0, "exported");
+}
+
+#[test]
+fn cpp_and_both_rust_manglings_are_undone_within_a_bound() {
+    let demangle = |name: &str| demangle::Demangler::default().demangle(&name.into()).to_string();
+    assert_eq!(demangle("_ZN5shape4areaEi"), "shape::area(int)");
+    assert_eq!(demangle("_ZN5shape4areaEi@plt"), "shape::area(int)@plt");
+    assert_eq!(demangle("_ZN5shape4area17h0123456789abcdefE.llvm.42"), "shape::area");
+    assert_eq!(demangle("_RNvCs1234_5shape4area"), "shape::area");
+    assert_eq!(demangle("_Zounds"), "_Zounds");
+    let doubling: String = "0123456789ABCDEFGHIJKLMNOPQRSTUV".chars().map(|n| format!("S_IS{n}_S{n}_E")).collect();
+    let cut = demangle(&format!("_Z1f1pIiiE{doubling}"));
+    assert!(cut.ends_with('…') && cut.len() < 5000, "{cut}");
+}
+
+#[test]
+fn a_file_rewritten_or_cut_after_it_was_opened_gives_no_names() {
+    for change in ["touch -d 2001-01-01 a", "truncate -s 100 a"] {
+        let fixture = Fixture::new("$CC a.c -o a", "");
+        let binary = fixture.load(&fixture.path("a")).unwrap();
+        fixture.run(change);
+        let symbols = fixture.ask(&binary, SymbolLevel::Lines, &[fixture.address("probe")]);
+        assert!(!symbols.resolved[0].named);
+        assert_eq!(symbols.advice.unwrap(), "it was rewritten while in use");
+    }
+}
+
+#[test]
+fn damaged_files_never_crash_their_reader() {
+    let fixture = Fixture::new("$CC -Wl,-z,noseparate-code a.c -o a", "");
+    let whole = fs::read(fixture.path("a")).unwrap();
+    let addresses: Vec<_> = (fixture.address("_init")..fixture.address("_fini")).step_by(3).collect();
+    let mut random = fastrand::Rng::with_seed(3);
+    let mut noticed = 0;
+    for round in 0..600 {
+        let mut bytes = whole.clone();
+        for _ in 0..12 {
+            let at = random.usize(..bytes.len() - 8);
+            bytes[at..at + random.usize(1..=8)].fill(if random.bool() { 0xff } else { random.u8(..) });
+        }
+        bytes.truncate(if round % 10 == 0 { random.usize(..bytes.len()) } else { bytes.len() });
+        fs::write(fixture.path("b"), bytes).unwrap();
+        let reason = match fixture.load(&fixture.path("b")) {
+            Ok(binary) => fixture.ask(&binary, SymbolLevel::Lines, &addresses).advice,
+            Err(reason) => Some(reason.to_string()),
+        };
+        assert_ne!(reason.as_deref(), Some("its reader failed"), "round {round}");
+        noticed += usize::from(reason.is_some());
+    }
+    assert!(noticed > 100, "{noticed}");
+}
+
+#[test]
+fn a_file_is_loaded_once_never_without_leave_to_wait_and_only_with_the_right_build_id() {
+    use crate::binary::Unusable;
+    let fixture = Fixture::new("$CC a.c -o a", "mkfifo fifo");
+    let files = Files::new(DebugSearch::default());
+    let at = |name: &str| MappedFile { path: fixture.path(name), ..MappedFile::default() };
+    assert!(files.binary(&at("a"), Waiting::Forbidden).is_err());
+    let held = files.binary(&at("a"), Waiting::Allowed).unwrap().unwrap();
+    let other = MappedFile { build_id: Some(crate::event::BuildId([1; 20].into())), ..at("a") };
+    assert_eq!(files.binary(&other, Waiting::Allowed).unwrap().err(), Some(Unusable::OtherBuild));
+    assert!(matches!(files.binary(&at("fifo"), Waiting::Allowed), Ok(Err(Unusable::Unopened(_)))));
+    for missing in 0..600 {
+        assert!(files.binary(&at(&missing.to_string()), Waiting::Allowed).unwrap().is_err());
+    }
+    assert_eq!(files.size().files, 512);
+    assert_eq!(files.binary(&at("a"), Waiting::Forbidden).unwrap().unwrap().id, held.id);
+}
