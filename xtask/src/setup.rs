@@ -34,7 +34,7 @@ pub const RUFF: Tool = Conda { folder: "ruff", command: "ruff", package: "ruff=0
 pub const MYPY: Tool = Conda { folder: "mypy", command: "mypy", package: "mypy=2.3" };
 
 pub const FOR_TESTS: &[Tool] =
-    &[COMPILERS, CROSS_COMPILERS, REAL_PROGRAMS, READERS, NEWER_GO, Debian("git sudo tmux xz-utils")];
+    &[COMPILERS, CROSS_COMPILERS, REAL_PROGRAMS, READERS, NEWER_GO, Debian("busybox-static git sudo tmux xz-utils")];
 pub const FOR_BENCHMARKS: &[Tool] = &[COMPILERS, REAL_PROGRAMS, NEWER_GO, Debian("libc6-dbg linux-perf")];
 pub const FOR_GUESTS: &[Tool] = &[
     COMPILERS,
