@@ -12,6 +12,7 @@ macro_rules! config {
 }
 
 mod arch;
+mod cgroup;
 mod copy;
 mod goroutine;
 mod memory;

@@ -13,6 +13,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use aya_log_ebpf::debug;
 
+use crate::cgroup::Cgroup;
 use crate::memory::kernel;
 use crate::wire::{
     Counters, Header, MAX_KERNEL_FRAMES, MAX_PARTING_RECORD, PRESSED_STACK, RECORD_SLACK, context, range_end,
@@ -48,6 +49,11 @@ pub fn take(program: &impl EbpfContext, period: u64) -> Option<()> {
     let (pid, tid) = target::current(task)?;
     // SAFETY: both are this CPU's own. A program that interrupts this one only counts itself and leaves.
     let (counters, scratch) = unsafe { (&mut *COUNTERS.get_ptr_mut(0)?, &mut *SCRATCH.get_ptr_mut(0)?) };
+    let cgroup = Cgroup::of(task);
+    if cgroup.excludes(task) {
+        counters.excluded += 1;
+        return None;
+    }
     counters.taken += 1;
     // Besides sharing the scratch space, a nested reservation can spin for 250 ms on Linux 6.15 to 6.18.
     if scratch.busy != 0 {
@@ -58,6 +64,8 @@ pub fn take(program: &impl EbpfContext, period: u64) -> Option<()> {
     barrier();
 
     (scratch.header.pid, scratch.header.tid, scratch.header.period) = (pid, tid, period);
+    scratch.header.cgroup = cgroup.id;
+    cgroup.announce();
     describe_user(task, scratch);
     const KERNEL_BYTES: u32 = MAX_KERNEL_FRAMES as u32 * 8;
     // SAFETY: the buffer is as long as stated.
@@ -85,6 +93,9 @@ pub fn copy_before_parting() -> Option<()> {
     let signal: u64 = kernel(task, config!(offsets.task_signal));
     // A thread that ends alone has no address space to take down.
     if exiting && kernel::<u32>(signal, config!(offsets.signal_flags)) & SIGNAL_GROUP_EXIT == 0 {
+        return None;
+    }
+    if Cgroup::of(task).excludes(task) {
         return None;
     }
     // SAFETY: it is this CPU's own, and the kernel does not nest a raw tracepoint's program within itself.

@@ -1,3 +1,129 @@
-//! Profiles a host for as long as it runs.
+//! Profiles a host for as long as it is left to: a profile for each interval, and others on request.
+//!
+//! The sampler's own threads fill the collectors. `periods` empties those into the open periods and labels each at
+//! its end, `finisher` symbolises it, and `outlet` or `server` sends it on. None of these can hold sampling up.
 
-mod outlet;
+mod exclusions;
+mod finisher;
+pub mod kubernetes;
+pub mod labels;
+mod metrics;
+pub mod outlet;
+mod periods;
+mod request;
+pub mod server;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Sender, channel};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use exclusions::Exclusions;
+use finisher::{Finisher, Workshop};
+use labels::{Labeller, Labels, Rules};
+use metrics::Metrics;
+use outlet::Outlet;
+use periods::{Command, Periods};
+use prometheus_client::registry::Registry;
+use server::Routes;
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+
+use crate::aggregate::Collector;
+use crate::binary::Files;
+use crate::profile::{Profile, ValueType};
+use crate::source::live::{Options, Sampler};
+use crate::symbol::{SymbolLevel, Symbolizer};
+
+/// Waking costs more than the samples do, at the agent's rate.
+const LATENCY: Duration = Duration::from_secs(1);
+/// Within the 30 s that Kubernetes gives before it kills.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(25);
+
+pub struct Settings {
+    pub sampling: Options,
+    pub interval: Duration,
+    pub files: Files,
+    pub symbols: SymbolLevel,
+    pub node: String,
+    pub labels: Labels,
+    /// Of all the labels that a sample may get.
+    pub keys: Vec<String>,
+    pub rules: Rules,
+    pub kubernetes: kubernetes::Settings,
+    pub server: server::Settings,
+    pub outlet: outlet::Settings,
+}
+
+pub struct Agent {
+    listener: TcpListener,
+    routes: Routes,
+    commands: Sender<Command>,
+    metrics: Arc<Metrics>,
+    ended: oneshot::Receiver<Result<()>>,
+}
+
+impl Agent {
+    /// Starts sampling. It needs a tokio runtime.
+    pub fn start(settings: Settings) -> Result<Self> {
+        let options = Options { latency: LATENCY, cgroups: true, ..settings.sampling };
+        let access = settings.server.access()?;
+        let mut root = Registry::default();
+        let metrics = Arc::new(Metrics::new(&mut root));
+        let registry = root.sub_registry_with_prefix("stackslice");
+        let pods = kubernetes::follow(&settings.kubernetes, &settings.node, registry)?;
+        options.check()?;
+        let listener = TcpListener::from_std(settings.server.bind()?)?;
+        let outlet = Outlet::start(&settings.outlet, registry)?;
+
+        let files = Arc::new(settings.files);
+        let value_type = |name: &str, unit: &str| ValueType { name: name.into(), unit: unit.into() };
+        let outline = Profile {
+            sample_types: vec![value_type("samples", "count"), value_type("cpu", "nanoseconds")],
+            default_sample_type: 1,
+            period_type: value_type("cpu", "nanoseconds"),
+            period: options.period(),
+            ..Profile::default()
+        };
+        let symbolizer = Symbolizer::new(files.clone(), settings.symbols);
+        let finisher =
+            Finisher::start(Workshop { outline, files: files.clone(), symbolizer, outlet, metrics: metrics.clone() })?;
+        let sampler = Sampler::attach(&options)?;
+        metrics.ring_bytes.set(sampler.ring_bytes() as i64);
+        let collector =
+            |resync: crate::source::live::Resync| Collector::new(files.clone(), move |pid| resync.process(pid));
+        let session = sampler.start(collector, |_| anyhow::Ok(None))?;
+
+        let labeller = Labeller::new(settings.node.into(), settings.labels, pods);
+        let exclusions = Exclusions::new(settings.rules);
+        let periods = Periods::new(session, labeller, exclusions, finisher, metrics.clone(), settings.interval);
+        let ((commands, inbox), (end, ended)) = (channel(), oneshot::channel());
+        std::thread::Builder::new().name("periods".into()).spawn(move || end.send(periods.run(&inbox)))?;
+        let routes = Routes::new(access, settings.keys, commands.clone(), metrics.clone(), root);
+        Ok(Self { listener, routes, commands, metrics, ended })
+    }
+
+    pub fn address(&self) -> std::io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    /// Serves until `stop` comes, and then flushes the current interval.
+    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
+        let Self { listener, routes, commands, metrics, ended } = self;
+        let overdue = async {
+            stop.await;
+            metrics.stopping.store(true, Ordering::Relaxed);
+            let _ = commands.send(Command::Stop);
+            tokio::time::sleep(FLUSH_PATIENCE).await;
+        };
+        let end = async {
+            tokio::select! {
+                outcome = ended => outcome.context("the thread that collects samples has failed")?,
+                () = overdue => anyhow::bail!("gave up on the last interval after {FLUSH_PATIENCE:?}"),
+            }
+        };
+        server::serve(listener, routes, end).await
+    }
+}

@@ -33,7 +33,7 @@ pub fn run() -> Result<u8> {
         ("kernel", kernel()),
         ("lock-up", required(host::check_lockup(), "not a kernel that is known to lock up")),
         ("privileges", required(host::check_privileges(), "may load BPF programs and open perf events")),
-        ("BTF", required(btf::kernel_offsets(), "describes the kernel's structures")),
+        ("BTF", required(btf::kernel_offsets(true), "describes the kernel's structures")),
         ("/proc", required(host::check_proc(), "shows this pid namespace")),
     ];
     let blocked = |findings: &[(&str, Finding)]| findings.iter().any(|(_, finding)| matches!(finding, Missing(_)));

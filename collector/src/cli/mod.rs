@@ -8,6 +8,8 @@ macro_rules! say {
     }};
 }
 
+mod agent;
+mod agent_settings;
 mod cure;
 mod destination;
 mod doctor;
@@ -24,7 +26,7 @@ mod summary;
 
 use std::ffi::OsString;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::text::printable;
 
@@ -54,12 +56,21 @@ enum Command {
     Record(Box<record::Args>),
     /// Turn captures, perf.data, pprof or folded stacks into a table or any other format
     Report(Box<report::Args>),
+    /// Profile without end: a file or a push for each interval, and profiles over HTTP
+    Agent(Box<agent::Args>),
     /// Check what this host allows, what is missing, and the cure
     Doctor,
 }
 
 /// Runs the `stackslice` command, and returns its exit status.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments = match agent_settings::complete(Cli::command, arguments.into_iter().collect()) {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            say!("stackslice: {}", printable(&format!("{error:#}")));
+            return 2;
+        }
+    };
     let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(error) => return usage(&error),
@@ -71,6 +82,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         None => record::run(cli.record),
         Some(Command::Record(args)) => record::run(*args),
         Some(Command::Report(args)) => report::run(*args),
+        Some(Command::Agent(args)) => agent::run(*args),
         Some(Command::Doctor) => doctor::run(),
     };
     outcome.unwrap_or_else(|error| {

@@ -33,6 +33,8 @@ pub struct Backlog<S> {
     work: Condvar,
     /// Samples that found it full.
     pub dropped: AtomicU64,
+    /// The time up to which the ring has been drained.
+    pub horizon: AtomicU64,
 }
 
 #[derive(Default)]
@@ -47,7 +49,13 @@ struct Queue {
 
 impl<S: Sink> Backlog<S> {
     pub fn new(sink: S) -> Self {
-        Self { sink: Mutex::new(sink), queue: Mutex::default(), work: Condvar::new(), dropped: AtomicU64::new(0) }
+        Self {
+            sink: Mutex::new(sink),
+            queue: Mutex::default(),
+            work: Condvar::new(),
+            dropped: AtomicU64::new(0),
+            horizon: AtomicU64::new(0),
+        }
     }
 
     /// Begins a batch of deliveries by the thread that drains the ring.
@@ -90,6 +98,11 @@ impl<S: Sink> Backlog<S> {
         }
     }
 
+    pub fn is_idle(&self) -> bool {
+        let queue = lock(&self.queue);
+        queue.items.is_empty() && !queue.busy
+    }
+
     pub fn close(&self) {
         lock(&self.queue).closed = true;
         self.work.notify_one();
@@ -107,11 +120,8 @@ pub struct Batch<'a, S> {
 
 impl<'a, S: Sink> Batch<'a, S> {
     fn try_direct(backlog: &'a Backlog<S>, sink: &mut Option<MutexGuard<'a, S>>, event: &Event<'_>) -> bool {
-        if sink.is_none() {
-            let queue = lock(&backlog.queue);
-            if queue.items.is_empty() && !queue.busy {
-                *sink = backlog.sink.try_lock().ok();
-            }
+        if sink.is_none() && backlog.is_idle() {
+            *sink = backlog.sink.try_lock().ok();
         }
         let accepted = sink.as_mut().is_some_and(|sink| sink.accept(event, Waiting::Forbidden).is_ok());
         if !accepted {

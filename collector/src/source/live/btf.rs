@@ -1,16 +1,18 @@
 //! Finds fields of kernel structures in the running kernel's BTF, as they lie differently in each build.
 
 use super::LiveError;
-use super::wire::Offsets;
+use super::cgroups::v1_controller;
+use super::wire::{CgroupOffsets, Offsets};
 use crate::event::Arch;
 
 const PATH: &str = "/sys/kernel/btf/vmlinux";
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const ENUM: u32 = 6;
 /// Bounds the walk through typedefs, qualifiers and anonymous members.
 const MAX_NESTING: usize = 16;
 
-pub fn kernel_offsets() -> Result<Offsets, LiveError> {
+pub fn kernel_offsets(cgroups: bool) -> Result<(Offsets, CgroupOffsets), LiveError> {
     let bytes = std::fs::read(PATH).map_err(|error| LiveError::Btf(format!("{PATH}: {error}")))?;
     let btf = Btf::parse(&bytes).ok_or_else(|| LiveError::Btf(format!("{PATH} is not in a form that we know")))?;
     let named = |name: &str| btf.structure(name).ok_or_else(|| LiveError::Btf(format!("it has no struct {name}")));
@@ -20,7 +22,7 @@ pub fn kernel_offsets() -> Result<Offsets, LiveError> {
     let (task, mm, pid, upid) = (named("task_struct")?, named("mm_struct")?, named("pid")?, named("upid")?);
     let signal = named("signal_struct")?;
     let thread_pointer = if Arch::HOST == Arch::Aarch64 { "thread.uw.tp_value" } else { "thread.fsbase" };
-    Ok(Offsets {
+    let offsets = Offsets {
         task_flags: at(task, "flags")?,
         task_mm: at(task, "mm")?,
         task_pid: at(task, "pid")?,
@@ -45,7 +47,29 @@ pub fn kernel_offsets() -> Result<Offsets, LiveError> {
         upid_nr: at(upid, "nr")?,
         upid_ns: at(upid, "ns")?,
         pid_namespace_inum: at(named("pid_namespace")?, "ns.inum")?,
-    })
+    };
+    if !cgroups {
+        return Ok((offsets, bytemuck::Zeroable::zeroed()));
+    }
+    let (set, cgroup, node) = (named("css_set")?, named("cgroup")?, named("kernfs_node")?);
+    let states = at(set, "subsys")?;
+    let v1_index = v1_controller().and_then(|name| btf.constant("cgroup_subsys_id", &format!("{name}_cgrp_id")));
+    let cgroups = CgroupOffsets {
+        task_cgroups: at(task, "cgroups")?,
+        task_comm: at(task, "comm")?,
+        set_unified: at(set, "dfl_cgrp")?,
+        set_v1_state: v1_index.map_or(0, |index| states + 8 * index),
+        state_cgroup: at(named("cgroup_subsys_state")?, "cgroup")?,
+        cgroup_level: at(cgroup, "level")?,
+        cgroup_node: at(cgroup, "kn")?,
+        cgroup_ancestors: at(cgroup, "ancestors")?,
+        node_id: at(node, "id")?,
+        node_name: at(node, "name")?,
+        mm_exe_file: at(mm, "exe_file")?,
+        file_inode: at(named("file")?, "f_inode")?,
+        inode_number: at(named("inode")?, "i_ino")?,
+    };
+    Ok((offsets, cgroups))
 }
 
 struct Btf<'a> {
@@ -83,7 +107,7 @@ impl Type {
             2 | 7..=12 | 16 | 18 => 0,
             1 | 14 | 17 => 4,
             3 => 12,
-            6 | 13 => 8 * self.entries(),
+            ENUM | 13 => 8 * self.entries(),
             STRUCT | UNION | 15 | 19 => 12 * self.entries(),
             _ => return None,
         })
@@ -116,8 +140,18 @@ impl<'a> Btf<'a> {
     }
 
     fn structure(&self, name: &str) -> Option<Type> {
+        self.find(STRUCT, name)
+    }
+
+    fn constant(&self, enumeration: &str, name: &str) -> Option<u32> {
+        let found = self.find(ENUM, enumeration)?;
+        let mut values = (0..found.entries()).filter_map(|index| words(self.types, found.start + 12 + 8 * index));
+        values.find_map(|[value_name, value]| self.is_named(value_name, name).then_some(value))
+    }
+
+    fn find(&self, kind: u32, name: &str) -> Option<Type> {
         let mut types = self.starts.iter().filter_map(|&start| Type::at(self.types, start as usize));
-        types.find(|candidate| candidate.kind() == STRUCT && self.is_named(candidate.name, name))
+        types.find(|candidate| candidate.kind() == kind && self.is_named(candidate.name, name))
     }
 
     /// The struct or union that a type id stands for, behind typedefs and qualifiers.

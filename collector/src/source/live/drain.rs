@@ -17,10 +17,11 @@ use super::wire::Header;
 use super::{LiveError, Shared, lock, now};
 use crate::event::{Event, EventKind, Pid, Sink, StackSlice};
 
-/// Side-band records come in bursts. This gathers a burst, and is short beside the life of any process.
-const SIDE_BAND_PAUSE: Duration = Duration::from_micros(500);
-/// How often a stalled file system is looked for.
-const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+/// Side-band records come in bursts. A pause of this part of the latency gathers one, and is short beside the life
+/// of most processes.
+const SIDE_BAND_PAUSES: u32 = 200;
+/// A stalled file system is looked for after this many times the latency.
+const WATCH_LATENCIES: u32 = 5;
 /// Ahead of the programs being profiled, which would otherwise fill the ring while we wait for a CPU.
 const NICENESS: i32 = -15;
 
@@ -52,13 +53,13 @@ pub fn raise_priority() {
 }
 
 /// Reads side-band records as they come, so that files are opened early, until the session is over.
-pub fn follow_side_band(shared: &Shared, wakeups: &Wakeups) {
+pub fn follow_side_band(shared: &Shared, wakeups: &Wakeups, latency: Duration) {
     raise_priority();
     let mut more = false;
     while !shared.finished.load(Ordering::Acquire) {
-        if more || wakeups.wait(WATCH_INTERVAL) {
+        if more || wakeups.wait(latency * WATCH_LATENCIES) {
             more = lock(&shared.tracker).advance(now());
-            std::thread::sleep(SIDE_BAND_PAUSE);
+            std::thread::sleep(latency / SIDE_BAND_PAUSES);
         }
         shared.opener.watch();
     }
@@ -109,7 +110,9 @@ impl Drain {
         raise_priority();
         loop {
             let last = shared.stopped.load(Ordering::Acquire);
-            let behind = self.deliver(if last { u64::MAX } else { now() }, shared, backlog);
+            let horizon = if last { u64::MAX } else { now() };
+            let behind = self.deliver(horizon, shared, backlog);
+            backlog.horizon.store(horizon, Ordering::Release);
             if last {
                 return backlog.close();
             }

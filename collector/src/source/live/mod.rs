@@ -5,6 +5,7 @@
 
 mod backlog;
 pub mod btf;
+mod cgroups;
 mod delta;
 mod drain;
 mod error;
@@ -31,9 +32,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use backlog::Backlog;
+pub use cgroups::Cgroups;
 use drain::{Drain, Wakeups};
 pub use error::LiveError;
 use error::failed;
@@ -47,6 +49,7 @@ use sample_ring::SampleRing;
 use target::Cgroup;
 pub use target::{Target, TargetSet};
 use tracker::{Interest, Tracker};
+pub use wire::Work;
 
 use crate::event::{Pid, Sink};
 
@@ -80,6 +83,8 @@ pub struct Counts {
     pub lost: BTreeMap<&'static str, u64>,
     /// How often `/proc` was read to make up for missing side-band records.
     pub resyncs: u64,
+    /// Not taken, by way of [`Cgroups::exclude`].
+    pub excluded: u64,
 }
 
 /// Loaded and attached, but not yet sampling.
@@ -89,6 +94,7 @@ pub struct Sampler {
     targets: Arc<TargetSet>,
     shared: Arc<Shared>,
     latency: Duration,
+    ring_bytes: usize,
     drains: Vec<Drain>,
     side_band: Wakeups,
     requests: Receiver<resync::Request>,
@@ -104,6 +110,7 @@ impl Sampler {
         let cpus = aya::util::online_cpus().map_err(|(_, error)| failed("reading the online CPUs")(error))?;
         let sizes = options.sizes(cpus.last().map_or(1, |last| last + 1))?;
         log::debug!("{sizes:?}");
+        let (offsets, cgroups) = btf::kernel_offsets(options.cgroups)?;
         let config = wire::Config {
             filter: target.filter(),
             pid_namespace: host::pid_namespace()?.unwrap_or(0),
@@ -112,7 +119,8 @@ impl Sampler {
             ring_size: sizes.ring,
             shards: sizes.shards,
             cpus_per_shard: sizes.cpus_per_shard,
-            offsets: btf::kernel_offsets()?,
+            offsets,
+            cgroups,
         };
         let programs = Programs::load(&config, target.follows_forks(), options.lifecycle)?;
         let alarm = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).map_err(failed("eventfd"))?;
@@ -129,6 +137,7 @@ impl Sampler {
             PerfEvent::clock(options.period(), ring.cpu, cgroup.as_ref(), programs.sampler()?, ring)
         };
         let clocks = rings.iter().map(clock).collect::<Result<Vec<_>, _>>()?;
+        let ring_bytes = sizes.ring as usize * drains.len() + rings.iter().map(|ring| ring.size).sum::<usize>();
         let side_band = Wakeups::of(rings.iter().map(AsFd::as_fd).chain([alarm.as_fd()]))?;
         let interest = match target {
             Target::Cgroup(_) | Target::All => Interest::Everyone,
@@ -152,7 +161,23 @@ impl Sampler {
         for pid in target.mark(&targets, cgroup.as_ref())? {
             resync::read(&shared, pid);
         }
-        Ok(Self { programs, clocks, targets, shared, latency: options.latency, drains, side_band, requests, alarm })
+        Ok(Self {
+            programs,
+            clocks,
+            targets,
+            shared,
+            latency: options.latency,
+            ring_bytes,
+            drains,
+            side_band,
+            requests,
+            alarm,
+        })
+    }
+
+    /// The size of all the rings of samples and of side-band records.
+    pub fn ring_bytes(&self) -> usize {
+        self.ring_bytes
     }
 
     /// Starts sampling, with a sink for each shard.
@@ -163,7 +188,7 @@ impl Sampler {
         mut sink: impl FnMut(Resync) -> S,
         launch: impl FnOnce(Arc<TargetSet>) -> Result<Option<Pid>, E>,
     ) -> Result<Session<S>, E> {
-        let Self { programs, clocks, targets, shared, latency, drains, side_band, requests, alarm } = self;
+        let Self { programs, clocks, targets, shared, latency, drains, side_band, requests, alarm, .. } = self;
         let mut session =
             Session { programs, clocks, shared: shared.clone(), alarm, shards: Vec::new(), threads: Vec::new() };
         // Until we know the command's pid, its records must stay in the rings.
@@ -179,9 +204,9 @@ impl Sampler {
                 })?);
                 session.threads.push(session.spawn("drain", move |shared| drain.run(shared, &backlog, latency))?);
             }
-            session.spawn("side-band", move |shared| drain::follow_side_band(shared, &side_band))?;
+            session.spawn("side-band", move |shared| drain::follow_side_band(shared, &side_band, latency))?;
             // Never joined: a process can keep a reader of its `/proc` files waiting.
-            session.spawn("resync", move |shared| resync::serve(shared, &requests))?;
+            session.spawn("resync", move |shared| resync::serve(shared, &requests, latency))?;
             session.clocks.iter().try_for_each(PerfEvent::enable)?;
             launch(targets)
         })();
@@ -218,7 +243,26 @@ impl<S: Sink> Session<S> {
         let dropped = self.shards.iter().map(|shard| shard.dropped.load(Ordering::Relaxed)).sum();
         let lost = [("ring-full", counters.ring_full), ("reentered", counters.reentered), ("backlog-full", dropped)];
         let lost = lost.into_iter().filter(|&(_, count)| count != 0).collect();
-        Ok(Counts { taken: counters.taken, lost, resyncs: self.shared.resyncs.load(Ordering::Relaxed) })
+        let resyncs = self.shared.resyncs.load(Ordering::Relaxed);
+        Ok(Counts { taken: counters.taken, lost, resyncs, excluded: counters.excluded })
+    }
+
+    pub fn cgroups(&mut self) -> &mut Cgroups {
+        &mut self.programs.cgroups
+    }
+
+    /// Waits until the samples so far have reached their sinks, for `patience` at most.
+    /// Returns whether every ring is still being drained.
+    pub fn catch_up(&self, patience: Duration) -> bool {
+        let (moment, deadline) = (now(), Instant::now() + patience);
+        let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
+        let is_drained = |shard: &Arc<Backlog<S>>| shard.horizon.load(Ordering::Acquire) >= moment;
+        let mut pause = Duration::from_millis(1);
+        while !self.shards.iter().all(|shard| is_drained(shard) && shard.is_idle()) && Instant::now() < deadline {
+            std::thread::sleep(pause);
+            pause += pause / 2;
+        }
+        self.shards.iter().all(is_drained)
     }
 
     /// Each shard's sink in turn. While one is held, its events queue up.

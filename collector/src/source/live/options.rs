@@ -30,6 +30,8 @@ pub struct Options {
     pub latency: Duration,
     /// Also tell of arguments and exit statuses.
     pub lifecycle: bool,
+    /// Also tell the cgroup of each sample, and allow for excluding some.
+    pub cgroups: bool,
     /// Sample even on a kernel that is known to lock up.
     pub allow_unsafe_kernel: bool,
 }
@@ -54,6 +56,7 @@ impl Options {
             shards: None,
             latency,
             lifecycle: false,
+            cgroups: false,
             allow_unsafe_kernel: false,
         }
     }

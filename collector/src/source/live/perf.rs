@@ -99,7 +99,7 @@ pub struct SideBandRing {
     pub cpu: u32,
     event: PerfEvent,
     memory: MmapRaw,
-    size: usize,
+    pub size: usize,
 }
 
 impl SideBandRing {

@@ -8,6 +8,7 @@ use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::EbpfLogger;
 
 use super::LiveError;
+use super::cgroups::{self, Cgroups};
 use super::wire::{Config, Counters};
 
 #[cfg(target_arch = "x86_64")]
@@ -25,6 +26,7 @@ unsafe impl aya::Pod for Counters {}
 
 pub struct Programs {
     loaded: Ebpf,
+    pub cgroups: Cgroups,
     counters: PerCpuArray<MapData, Counters>,
     messages: Option<EbpfLogger<&'static dyn log::Log>>,
 }
@@ -64,6 +66,11 @@ impl Programs {
         if notices {
             loader.map_max_entries("NOTICES", NOTICE_RING_SIZE);
         }
+        if config.cgroups.task_cgroups != 0 {
+            loader
+                .map_max_entries("CGROUP_PATHS", cgroups::MAX_PATHS)
+                .map_max_entries("EXCLUDED", cgroups::MAX_EXCLUDED);
+        }
         let mut loaded = loader.load(OBJECT).map_err(refused)?;
 
         let sampler: &mut PerfEvent = program(&mut loaded, "on_sample")?.try_into().map_err(refused)?;
@@ -81,9 +88,14 @@ impl Programs {
             follower.load().map_err(refused)?;
             follower.attach(&format!("sched_process_{moment}")).map_err(refused)?;
         }
-        let counters = loaded.take_map("COUNTERS").ok_or_else(|| missing("COUNTERS"))?.try_into().map_err(refused)?;
+        let mut take = |name| loaded.take_map(name).ok_or_else(|| missing(name));
+        let counters = take("COUNTERS")?.try_into().map_err(refused)?;
+        let cgroups = Cgroups {
+            paths: take("CGROUP_PATHS")?.try_into().map_err(refused)?,
+            excluded: take("EXCLUDED")?.try_into().map_err(refused)?,
+        };
         let messages = verbose.then(|| EbpfLogger::init(&mut loaded)).transpose().map_err(refused)?;
-        Ok(Self { loaded, counters, messages })
+        Ok(Self { loaded, cgroups, counters, messages })
     }
 
     pub fn sampler(&self) -> Result<BorrowedFd<'_>, LiveError> {
@@ -113,7 +125,12 @@ impl Programs {
     pub fn counters(&self) -> Result<Counters, LiveError> {
         let per_cpu = self.counters.get(&0, 0).map_err(refused)?;
         let sum = |count: fn(&Counters) -> u64| per_cpu.iter().map(count).sum();
-        Ok(Counters { taken: sum(|c| c.taken), ring_full: sum(|c| c.ring_full), reentered: sum(|c| c.reentered) })
+        Ok(Counters {
+            taken: sum(|c| c.taken),
+            ring_full: sum(|c| c.ring_full),
+            reentered: sum(|c| c.reentered),
+            excluded: sum(|c| c.excluded),
+        })
     }
 
     /// Passes what the programs have logged on to our own log.

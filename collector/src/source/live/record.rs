@@ -53,7 +53,13 @@ impl<'a> Record<'a> {
             context::KERNEL_ONLY => UserContext::KernelOnly,
             _ => UserContext::Chain(&[]),
         };
-        let sample = Sample { event: header.event.into(), period: header.period, cgroup: 0, kernel: self.kernel, user };
+        let sample = Sample {
+            event: header.event.into(),
+            period: header.period,
+            cgroup: header.cgroup,
+            kernel: self.kernel,
+            user,
+        };
         Event { time: header.time, cpu: header.cpu, pid: header.pid, tid: header.tid, kind: EventKind::Sample(sample) }
     }
 

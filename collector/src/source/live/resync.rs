@@ -11,7 +11,8 @@ use super::{Shared, lock, now, procfs};
 use crate::event::{Event, EventKind, Pid};
 
 const MAX_REQUESTS: usize = 1024;
-const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// A sweep asks after every process, so it comes only after this many times the latency.
+const SWEEP_LATENCIES: u32 = 10;
 /// A process that keeps prompting readings, as one with a corrupt stack does, gets them ever less often.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -65,9 +66,9 @@ pub(super) fn read(shared: &Shared, pid: Pid) {
     }
 }
 
-pub(super) fn serve(shared: &Shared, requests: &Receiver<Request>) {
+pub(super) fn serve(shared: &Shared, requests: &Receiver<Request>, latency: Duration) {
     let mut pauses: HashMap<Pid, (Instant, Duration)> = HashMap::default();
-    let mut next_sweep = Instant::now() + SWEEP_INTERVAL;
+    let mut next_sweep = Instant::now() + latency * SWEEP_LATENCIES;
     let (mut stale, mut next_full_reading) = (false, Instant::now());
     while !shared.finished.load(Ordering::Acquire) {
         let due = if stale { next_sweep.min(next_full_reading) } else { next_sweep };
@@ -100,7 +101,7 @@ pub(super) fn serve(shared: &Shared, requests: &Receiver<Request>) {
         if Instant::now() >= next_sweep {
             sweep(shared);
             pauses.retain(|_, (until, _)| until.elapsed() < LONGEST_PAUSE);
-            next_sweep = Instant::now() + SWEEP_INTERVAL;
+            next_sweep = Instant::now() + latency * SWEEP_LATENCIES;
         }
     }
 }

@@ -34,6 +34,9 @@ pub const LAUNCHED_WORD: u32 = TARGET_WORDS;
 /// How many bytes of a program's arguments are kept. One less than a power of two.
 pub const MAX_ARGUMENTS: usize = 4095;
 
+/// How many bytes of a cgroup's path are kept.
+pub const CGROUP_PATH: usize = 768;
+
 /// Values of [`Notice::kind`].
 pub mod notice {
     /// The value is the length of the arguments, which follow.
@@ -83,6 +86,35 @@ plain! {
         pub shards: u32,
         pub cpus_per_shard: u32,
         pub offsets: Offsets,
+        pub cgroups: CgroupOffsets,
+    }
+
+    /// More offsets, which are all zero unless samples are to tell their cgroup.
+    pub struct CgroupOffsets {
+        pub task_cgroups: u32,
+        pub task_comm: u32,
+        pub set_unified: u32,
+        /// Of the state of a controller that is bound to a v1 hierarchy, or zero.
+        pub set_v1_state: u32,
+        pub state_cgroup: u32,
+        pub cgroup_level: u32,
+        pub cgroup_node: u32,
+        pub cgroup_ancestors: u32,
+        pub node_id: u32,
+        pub node_name: u32,
+        pub mm_exe_file: u32,
+        pub file_inode: u32,
+        pub inode_number: u32,
+    }
+
+    /// What can be excluded from sampling. With no program and no name, it is a whole cgroup.
+    #[derive(PartialEq, Eq, Hash)]
+    pub struct Work {
+        pub cgroup: u64,
+        /// The inode number of the executable.
+        pub program: u64,
+        /// The process's, padded with zeros.
+        pub name: [u8; 16],
     }
 
     /// Where fields lie in the running kernel's structures.
@@ -116,6 +148,7 @@ plain! {
     pub struct Header {
         pub time: u64,
         pub period: u64,
+        pub cgroup: u64,
         pub pid: u32,
         pub tid: u32,
         pub cpu: u32,
@@ -169,5 +202,6 @@ plain! {
         pub taken: u64,
         pub ring_full: u64,
         pub reentered: u64,
+        pub excluded: u64,
     }
 }

@@ -1,0 +1,108 @@
+//! The sampled thread's cgroup: its id, its path, and whether its work is wanted.
+//!
+//! The path is read here because a cgroup may be gone a moment later, or lie outside the profiler's cgroup namespace.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::helpers::generated::bpf_probe_read_kernel_str;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{HashMap, PerCpuArray};
+
+use crate::memory::kernel;
+use crate::wire::{CGROUP_PATH, Work};
+
+const MAX_LEVEL: u32 = 24;
+const MAX_NAME: usize = 256;
+/// Each hierarchy numbers its cgroups on its own.
+const OF_V1: u64 = 1 << 63;
+
+#[repr(C)]
+struct Path {
+    bytes: [u8; CGROUP_PATH + MAX_NAME],
+    /// Kept in the map, where the verifier does not follow it from one level to the next.
+    len: u64,
+}
+
+/// Userspace takes the entries out. The loader sets the sizes of both tables.
+#[map]
+static CGROUP_PATHS: HashMap<u64, [u8; CGROUP_PATH]> = HashMap::with_max_entries(1, 0);
+#[map]
+static EXCLUDED: HashMap<Work, u8> = HashMap::with_max_entries(1, 0);
+#[map]
+static PATH: PerCpuArray<Path> = PerCpuArray::with_max_entries(1, 0);
+
+pub struct Cgroup {
+    address: u64,
+    level: u32,
+    /// Zero when cgroups are not asked for.
+    pub id: u64,
+}
+
+impl Cgroup {
+    /// On a hybrid host, a runtime may leave either hierarchy alone. The deeper cgroup is the one that tells more.
+    #[inline(always)]
+    pub fn of(task: u64) -> Self {
+        if config!(cgroups.task_cgroups) == 0 {
+            return Self { address: 0, level: 0, id: 0 };
+        }
+        let set: u64 = kernel(task, config!(cgroups.task_cgroups));
+        let unified = Self::at(kernel(set, config!(cgroups.set_unified)), 0);
+        if config!(cgroups.set_v1_state) == 0 {
+            return unified;
+        }
+        let state: u64 = kernel(set, config!(cgroups.set_v1_state));
+        let v1 = Self::at(kernel(state, config!(cgroups.state_cgroup)), OF_V1);
+        if v1.level >= unified.level { v1 } else { unified }
+    }
+
+    #[inline(always)]
+    fn at(address: u64, tag: u64) -> Self {
+        let id: u64 = kernel(kernel(address, config!(cgroups.cgroup_node)), config!(cgroups.node_id));
+        Self { address, level: kernel(address, config!(cgroups.cgroup_level)), id: id | tag }
+    }
+
+    #[inline(always)]
+    pub fn excludes(&self, task: u64) -> bool {
+        if config!(cgroups.task_cgroups) == 0 {
+            return false;
+        }
+        let mut work = Work { cgroup: self.id, program: 0, name: [0; 16] };
+        if EXCLUDED.get_ptr(&work).is_some() {
+            return true;
+        }
+        let file: u64 = kernel(kernel(task, config!(offsets.task_mm)), config!(cgroups.mm_exe_file));
+        work.program = kernel(kernel(file, config!(cgroups.file_inode)), config!(cgroups.inode_number));
+        let leader: u64 = kernel(task, config!(offsets.task_group_leader));
+        let name = leader.wrapping_add(config!(cgroups.task_comm).into());
+        // SAFETY: the destination is as long as stated, and the helper checks the source.
+        unsafe { bpf_probe_read_kernel_str(work.name.as_mut_ptr().cast(), 16, name as _) };
+        EXCLUDED.get_ptr(&work).is_some()
+    }
+
+    /// Leaves the path for userspace, unless it is there already. Of a long one, the outer levels are kept.
+    #[inline(always)]
+    pub fn announce(&self) {
+        if config!(cgroups.task_cgroups) == 0 || CGROUP_PATHS.get_ptr(self.id).is_some() {
+            return;
+        }
+        let Some(path) = PATH.get_ptr_mut(0) else { return };
+        // SAFETY: it is this CPU's own, and the caller has shut out a nested sample. Each name has room.
+        unsafe {
+            let (bytes, len) = ((&raw mut (*path).bytes).cast::<u8>(), &raw mut (*path).len);
+            bytes.write(0);
+            len.write_volatile(0);
+            for level in 1..MAX_LEVEL + 1 {
+                let at = len.read_volatile() as usize;
+                if level > self.level || at >= CGROUP_PATH {
+                    break;
+                }
+                let ancestor: u64 = kernel(self.address, config!(cgroups.cgroup_ancestors) + 8 * level);
+                let name: u64 = kernel(kernel(ancestor, config!(cgroups.cgroup_node)), config!(cgroups.node_name));
+                bytes.add(at).write(b'/');
+                // The count includes the NUL, which the next slash replaces.
+                let count = bpf_probe_read_kernel_str(bytes.add(at + 1).cast(), MAX_NAME as u32 - 1, name as _);
+                len.write_volatile((at as u64).wrapping_add(count as u64));
+            }
+            let _ = CGROUP_PATHS.insert(self.id, &*bytes.cast::<[u8; CGROUP_PATH]>(), BPF_NOEXIST.into());
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Symbolises ended periods and hands them on. It has a thread of its own, as files and debug servers can be slow.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{Sender, channel};
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, anyhow};
+
+use super::labels::Labels;
+use super::metrics::Metrics;
+use super::outlet::Outlet;
+use super::request::Request;
+use crate::aggregate::Aggregate;
+use crate::binary::Files;
+use crate::profile::{Label, LabelValue, Profile};
+use crate::symbol::Symbolizer;
+
+/// With this many intervals waiting, the current one is prolonged. Requests have a limit of their own.
+const MAX_WAITING: usize = 2;
+
+pub struct Period {
+    pub samples: Aggregate,
+    /// For each of the samples' origins. `None` leaves its samples out.
+    pub labels: Vec<Option<Labels>>,
+    pub start: SystemTime,
+    pub duration: Duration,
+}
+
+pub struct Workshop {
+    /// A profile without samples, which has the sample types and the period.
+    pub outline: Profile,
+    pub files: Arc<Files>,
+    pub symbolizer: Symbolizer,
+    pub outlet: Outlet,
+    pub metrics: Arc<Metrics>,
+}
+
+pub struct Finisher {
+    queue: Sender<(Period, Option<Request>)>,
+    waiting: Arc<AtomicUsize>,
+    thread: JoinHandle<()>,
+}
+
+fn ended<E>(_: E) -> anyhow::Error {
+    anyhow!("the thread that looks up symbols has failed")
+}
+
+impl Finisher {
+    pub fn start(mut workshop: Workshop) -> std::io::Result<Self> {
+        let (queue, periods) = channel::<(Period, Option<Request>)>();
+        let waiting = Arc::new(AtomicUsize::new(0));
+        let left = waiting.clone();
+        let thread = std::thread::Builder::new().name("symbols".into()).spawn(move || {
+            for (period, request) in periods {
+                let (profile, left_out) = workshop.finish(period);
+                if let Some(Request { reply, permit, .. }) = request {
+                    let _ = reply.send((profile, permit));
+                } else {
+                    workshop.outlet.submit(profile);
+                    workshop.metrics.finished_interval(left_out);
+                    left.fetch_sub(1, Ordering::Relaxed);
+                }
+                workshop.tidy();
+            }
+            workshop.outlet.close();
+        })?;
+        Ok(Self { queue, waiting, thread })
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.waiting.load(Ordering::Relaxed) >= MAX_WAITING
+    }
+
+    pub fn interval(&self, period: Period) -> Result<()> {
+        self.waiting.fetch_add(1, Ordering::Relaxed);
+        self.queue.send((period, None)).map_err(ended)
+    }
+
+    pub fn request(&self, period: Period, request: Request) -> Result<()> {
+        self.queue.send((period, Some(request))).map_err(ended)
+    }
+
+    /// Returns once everything has been handed on.
+    pub fn close(self) -> Result<()> {
+        drop(self.queue);
+        self.thread.join().map_err(ended)
+    }
+}
+
+impl Workshop {
+    /// Also counts the samples that were left out.
+    fn finish(&mut self, Period { samples, labels, start, duration }: Period) -> (Profile, u64) {
+        let start = start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let outline = Profile { start, duration, ..self.outline.clone() };
+        let mut profile = samples.finish(&mut self.symbolizer, outline).profile;
+        let is_kept: Vec<_> = labels.iter().map(Option::is_some).collect();
+        for (set, labels) in profile.label_sets.iter_mut().zip(labels) {
+            set.retain(|label| &*label.key != "process");
+            set.extend(labels.into_iter().flatten().map(|(key, text)| Label { key, value: LabelValue::Text(text) }));
+        }
+        let (kept, left_out): (Vec<_>, Vec<_>) =
+            profile.samples.iter().partition(|sample| is_kept[sample.labels as usize]);
+        if left_out.is_empty() {
+            return (profile, 0);
+        }
+        (profile.select(kept.into_iter()), left_out.iter().map(|sample| sample.values[0]).sum())
+    }
+
+    fn tidy(&self) {
+        self.files.trim();
+        let files = self.files.size();
+        self.metrics.entries("files", files.files);
+        self.metrics.bytes("files", files.bytes);
+        self.metrics.bytes("symbols", self.symbolizer.bytes_in_memory());
+        // glibc keeps what a burst has freed; musl gives it back by itself.
+        // SAFETY: the function has no preconditions.
+        #[cfg(target_env = "gnu")]
+        unsafe {
+            libc::malloc_trim(0)
+        };
+    }
+}

@@ -1,0 +1,149 @@
+//! The parts of a pod that labels come from.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use crate::agent::labels::Labels;
+
+/// A container that keeps restarting has a new id each time.
+const MAX_CONTAINERS: usize = 256;
+/// Holds the uid by which the kubelet, and so the cgroup, knows a static pod.
+const MIRROR: &str = "kubernetes.io/config.mirror";
+
+/// A pod as the API server sends it.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Object {
+    pub metadata: Metadata,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub resource_version: String,
+    uid: String,
+    name: String,
+    namespace: String,
+    labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+    owner_references: Vec<Owner>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Owner {
+    kind: String,
+    name: String,
+    controller: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    container_statuses: Vec<Container>,
+    init_container_statuses: Vec<Container>,
+    ephemeral_container_statuses: Vec<Container>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Container {
+    name: String,
+    /// `RUNTIME://ID`
+    #[serde(rename = "containerID")]
+    id: String,
+}
+
+pub struct Pod {
+    pub labels: Labels,
+    /// Ids and names, the newest first.
+    containers: Vec<(Arc<str>, Arc<str>)>,
+}
+
+impl Pod {
+    pub fn container(&self, id: &str) -> Option<Arc<str>> {
+        self.containers.iter().find(|(known, _)| &**known == id).map(|(_, name)| name.clone())
+    }
+}
+
+/// The name that one of a pod's own labels has on a sample.
+pub fn label_key(key: &str) -> String {
+    format!("pod_label_{}", key.replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
+}
+
+impl Object {
+    pub fn uid(&self) -> &str {
+        self.metadata.annotations.get(MIRROR).unwrap_or(&self.metadata.uid)
+    }
+
+    /// Keeps the containers of the pod's `earlier` state, whose samples may not have been labelled yet.
+    pub fn digest(&self, chosen: &[String], earlier: Option<&Pod>) -> Pod {
+        let Metadata { name, namespace, labels: own, .. } = &self.metadata;
+        let names = [("pod", &**name), ("namespace", namespace), ("workload", self.workload())];
+        let mut labels: Labels = names.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
+        labels.extend(chosen.iter().filter_map(|key| Some((label_key(key).into(), own.get(key)?.as_str().into()))));
+
+        let Status { container_statuses, init_container_statuses, ephemeral_container_statuses } = &self.status;
+        let all = container_statuses.iter().chain(init_container_statuses).chain(ephemeral_container_statuses);
+        let named = |container: &Container| Some((container.id.split_once("://")?.1.into(), (*container.name).into()));
+        let mut containers: Vec<_> = all.filter_map(named).take(MAX_CONTAINERS).collect();
+        for container in earlier.iter().flat_map(|pod| &pod.containers) {
+            if containers.len() < MAX_CONTAINERS && !containers.contains(container) {
+                containers.push(container.clone());
+            }
+        }
+        Pod { labels, containers }
+    }
+
+    /// A Deployment's and a CronJob's names are cut from their children's, which needs no right to read those.
+    fn workload(&self) -> &str {
+        let Metadata { name: pod, labels, owner_references, .. } = &self.metadata;
+        let Some(Owner { kind, name, .. }) = owner_references.iter().find(|owner| owner.controller) else { return pod };
+        let is_minute = |text: &str| text.len() == 8 && text.bytes().all(|byte| byte.is_ascii_digit());
+        match (kind.as_str(), name.rsplit_once('-')) {
+            ("ReplicaSet", Some((stem, hash))) if labels.get("pod-template-hash").is_some_and(|own| own == hash) => {
+                stem
+            }
+            ("Job", Some((stem, minute))) if is_minute(minute) => stem,
+            ("Node", _) => pod.strip_suffix(name).and_then(|stem| stem.strip_suffix('-')).unwrap_or(pod),
+            _ => name,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn the_workload_is_what_a_person_deployed() {
+        for (kind, owner, workload) in [
+            ("ReplicaSet", "shop-web-5d9c7b", "shop-web"),
+            ("ReplicaSet", "shop-web", "shop-web"),
+            ("Job", "backup-29334720", "backup"),
+            ("Job", "migrate-12", "migrate-12"),
+            ("StatefulSet", "db", "db"),
+            ("Node", "node-1", "etcd"),
+        ] {
+            let owners =
+                json!([{"kind": "ConfigMap", "name": "other"}, {"kind": kind, "name": owner, "controller": true}]);
+            let labels = json!({"pod-template-hash": "5d9c7b"});
+            let pod = json!({"metadata": {"name": "etcd-node-1", "labels": labels, "ownerReferences": owners}});
+            assert_eq!(from_value::<Object>(pod).unwrap().workload(), workload);
+        }
+    }
+
+    #[test]
+    fn a_restarted_container_is_known_by_both_its_ids() {
+        let state = |id: &str| -> Object {
+            from_value(json!({"status": {"containerStatuses": [{"name": "app", "containerID": id}]}})).unwrap()
+        };
+        let pod = state("cri-o://new").digest(&[], Some(&state("cri-o://old").digest(&[], None)));
+        assert_eq!(["old", "new", "other"].map(|id| pod.container(id)), [Some("app".into()), Some("app".into()), None]);
+    }
+}

@@ -1,0 +1,120 @@
+//! The labels of a sample: from its process, its cgroup, its pod and the settings.
+
+mod place;
+mod rules;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use place::Place;
+pub use rules::{Rule, Rules};
+
+use super::kubernetes::Pods;
+use crate::aggregate::Origin;
+use crate::event::MappedFile;
+use crate::unwind::EndReason;
+
+pub type Labels = BTreeMap<Arc<str>, Arc<str>>;
+
+/// The labels that can differ within one cgroup.
+pub const OF_PROCESS: [&str; 3] = ["process", "executable", "service_name"];
+pub const OF_HOST: [&str; 3] = ["node", "container_id", "unit"];
+pub const OF_POD: [&str; 4] = ["namespace", "pod", "container", "workload"];
+
+const MAX_PLACES: usize = 1 << 16;
+
+/// A process, as far as its labels go.
+#[derive(Clone)]
+pub struct Runner {
+    pub name: Arc<str>,
+    pub executable: Option<Arc<str>>,
+    is_kernel: bool,
+}
+
+impl Runner {
+    pub fn of((origin, program): &(Origin, Option<Arc<MappedFile>>)) -> Self {
+        Self {
+            name: origin.process.clone(),
+            executable: program.as_ref().map(|program| program.path.to_string_lossy().into()),
+            is_kernel: program.is_none() && origin.end == EndReason::Complete,
+        }
+    }
+
+    fn service_name(&self) -> &str {
+        match self.executable.as_deref().and_then(|path| Path::new(path).file_name()?.to_str()) {
+            Some(name) => name,
+            None if self.is_kernel => "kernel",
+            None if self.name.is_empty() => "unknown",
+            None => &self.name,
+        }
+    }
+}
+
+pub struct Labeller {
+    node: Arc<str>,
+    /// An empty value takes the label away.
+    overrides: Labels,
+    pods: Option<Arc<Pods>>,
+    /// By cgroup id, with when each was last sampled.
+    places: HashMap<u64, (Place, Instant)>,
+}
+
+impl Labeller {
+    pub fn new(node: Arc<str>, overrides: Labels, pods: Option<Arc<Pods>>) -> Self {
+        Self { node, overrides, pods, places: HashMap::default() }
+    }
+
+    pub fn learn(&mut self, cgroup: u64, path: &str) {
+        if self.places.len() < MAX_PLACES || self.places.contains_key(&cgroup) {
+            self.places.insert(cgroup, (Place::of(path), Instant::now()));
+        }
+    }
+
+    /// Forgets the cgroups that were last sampled, and the pods that were deleted, longer ago than `age`.
+    pub fn forget(&mut self, age: Duration) {
+        self.places.retain(|_, (_, seen)| seen.elapsed() < age);
+        self.pods.iter().for_each(|pods| pods.forget(age));
+    }
+
+    pub fn cgroups(&self) -> usize {
+        self.places.len()
+    }
+
+    /// False while labels may yet come: the API server hears of a container a moment after it starts.
+    pub fn is_settled(&self, cgroup: u64) -> bool {
+        self.places.get(&cgroup).is_some_and(|(place, _)| match (&self.pods, &place.pod_uid) {
+            (Some(pods), Some(uid)) => pods
+                .get(uid)
+                .is_some_and(|pod| place.container_id.as_ref().is_none_or(|id| pod.container(id).is_some())),
+            _ => true,
+        })
+    }
+
+    /// Without a runner, the labels that all processes in the cgroup share.
+    pub fn labels(&self, cgroup: u64, runner: Option<&Runner>) -> Labels {
+        let mut labels = Labels::new();
+        let place = self.places.get(&cgroup).map(|(place, _)| place);
+        let container_id = place.and_then(|place| place.container_id.clone());
+        let unit = place.and_then(|place| place.unit.clone());
+        let pod = place.and_then(|place| self.pods.as_ref()?.get(place.pod_uid.as_ref()?));
+        labels.extend(pod.iter().flat_map(|pod| pod.labels.clone()));
+        let service_name = (labels.get("workload").or(unit.as_ref()).cloned())
+            .or_else(|| runner.map(|runner| runner.service_name().into()));
+        let found = [
+            ("node", Some(self.node.clone())),
+            ("container", pod.and_then(|pod| pod.container(container_id.as_ref()?))),
+            ("container_id", container_id),
+            ("unit", unit),
+            ("service_name", service_name),
+            ("process", runner.map(|runner| runner.name.clone())),
+            ("executable", runner.and_then(|runner| runner.executable.clone())),
+        ];
+        labels.extend(found.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
+        labels.extend(self.overrides.clone());
+        labels.retain(|_, value| !value.is_empty());
+        labels
+    }
+}

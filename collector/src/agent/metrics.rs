@@ -1,0 +1,130 @@
+//! What the agent tells of itself: its metrics, and whether it is well.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::{Metric, Registry};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::aggregate::Tally;
+use crate::source::live::{Counts, now};
+use crate::unwind::EndReason;
+
+/// Longer than any file can hold sampling up.
+const LONGEST_SILENCE: Duration = Duration::from_secs(300);
+
+type By<M> = Family<[(&'static str, &'static str); 1], M>;
+
+pub struct Metrics {
+    taken: Counter,
+    samples: Counter,
+    guessed: Counter,
+    incomplete: By<Counter>,
+    lost: By<Counter>,
+    excluded: By<Counter>,
+    resyncs: Counter,
+    intervals: Counter,
+    pub prolonged: Counter,
+    pub requests: Family<[(&'static str, u16); 1], Counter>,
+    cache_entries: By<Gauge>,
+    cache_bytes: By<Gauge>,
+    pub ring_bytes: Gauge,
+    cpu: Counter<f64, AtomicU64>,
+    resident: Gauge,
+    open_files: Gauge,
+    /// When the threads that drain the rings last answered.
+    heartbeat: AtomicU64,
+    pub stopping: AtomicBool,
+}
+
+pub fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+impl Metrics {
+    pub fn new(root: &mut Registry) -> Self {
+        let cpu = register(root, "process_cpu_seconds", "The agent's own CPU time");
+        let resident = register(root, "process_resident_memory_bytes", "The agent's resident memory, rings included");
+        let open_files = register(root, "process_open_fds", "The agent's open files");
+        let ours = root.sub_registry_with_prefix("stackslice");
+        let metrics = Self {
+            taken: register(ours, "samples_taken", "Samples that the kernel took"),
+            samples: register(ours, "samples", "Samples that were unwound"),
+            guessed: register(ours, "samples_guessed", "Stacks that reached their root by frame pointers"),
+            incomplete: register(ours, "samples_incomplete", "Stacks that were cut short"),
+            lost: register(ours, "samples_lost", "Samples that were taken and never unwound"),
+            excluded: register(ours, "samples_excluded", "Samples left out by the include and exclude rules"),
+            resyncs: register(ours, "resyncs", "Readings of /proc that made up for missing records"),
+            intervals: register(ours, "intervals", "Intervals whose profile was finished"),
+            prolonged: register(ours, "intervals_prolonged", "Intervals that ran on because symbols were slow to come"),
+            requests: register(ours, "profile_requests", "Answers of the profile routes"),
+            cache_entries: register(ours, "cache_entries", "Entries in each cache"),
+            cache_bytes: register(ours, "cache_bytes", "Memory that each cache takes"),
+            ring_bytes: register(ours, "ring_bytes", "The size of all rings shared with the kernel"),
+            cpu,
+            resident,
+            open_files,
+            heartbeat: AtomicU64::new(now()),
+            stopping: AtomicBool::new(false),
+        };
+        // A series that first appears with a count shows no rise, so alerts would miss it.
+        for cause in ["ring-full", "reentered", "backlog-full", "profile-full"] {
+            metrics.lost.get_or_create(&[("cause", cause)]).inc_by(0);
+        }
+        metrics
+    }
+
+    pub fn count(&self, tally: &Tally) {
+        self.samples.inc_by(tally.samples());
+        self.guessed.inc_by(tally.ending(EndReason::CompleteGuessed));
+        for (end, count) in tally.incomplete() {
+            self.incomplete.get_or_create(&[("reason", end.name())]).inc_by(count);
+        }
+        self.lost.get_or_create(&[("cause", "profile-full")]).inc_by(tally.no_room);
+    }
+
+    /// Takes over the sampler's totals.
+    pub fn follow(&self, counts: &Counts) {
+        let set = |counter: &Counter, total| counter.inner().store(total, Ordering::Relaxed);
+        set(&self.taken, counts.taken);
+        set(&self.resyncs, counts.resyncs);
+        set(&self.excluded.get_or_create(&[("by", "kernel")]), counts.excluded);
+        counts.lost.iter().for_each(|(&cause, &total)| set(&self.lost.get_or_create(&[("cause", cause)]), total));
+    }
+
+    pub fn finished_interval(&self, excluded: u64) {
+        self.excluded.get_or_create(&[("by", "agent")]).inc_by(excluded);
+        self.intervals.inc();
+    }
+
+    pub fn entries(&self, cache: &'static str, entries: usize) {
+        self.cache_entries.get_or_create(&[("cache", cache)]).set(entries as i64);
+    }
+
+    pub fn bytes(&self, cache: &'static str, bytes: usize) {
+        self.cache_bytes.get_or_create(&[("cache", cache)]).set(bytes as i64);
+    }
+
+    /// Reads what the agent itself costs.
+    pub fn measure(&self) {
+        let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
+        self.cpu.inner().store(cpu.as_secs_f64().to_bits(), Ordering::Relaxed);
+        let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
+        let pages: i64 = statm.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0);
+        self.resident.set(pages * rustix::param::page_size() as i64);
+        self.open_files.set(std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as i64);
+    }
+
+    pub fn beat(&self) {
+        self.heartbeat.store(now(), Ordering::Relaxed);
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        Duration::from_nanos(now().saturating_sub(self.heartbeat.load(Ordering::Relaxed))) < LONGEST_SILENCE
+    }
+}

@@ -1,0 +1,44 @@
+//! A client's request for a profile of the next seconds.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use super::labels::{Labels, Rule};
+use crate::event::Pid;
+use crate::profile::Profile;
+
+pub const LONGEST: Duration = Duration::from_secs(300);
+/// As long as Docker and podman print them.
+const SHORT_CONTAINER_ID: usize = 12;
+
+pub struct Request {
+    pub length: Duration,
+    pub narrowing: Narrowing,
+    /// The permit comes back with the profile: a request counts against the limit for as long as it holds memory.
+    pub reply: oneshot::Sender<(Profile, OwnedSemaphorePermit)>,
+    pub permit: OwnedSemaphorePermit,
+}
+
+/// A sample must match one of the values of each parameter.
+#[derive(Default)]
+pub struct Narrowing {
+    pub pids: Vec<Pid>,
+    parameters: BTreeMap<String, Vec<Rule>>,
+}
+
+impl Narrowing {
+    pub fn add(&mut self, key: &str, pattern: &str) {
+        let rules = self.parameters.entry(key.into()).or_default();
+        rules.push(Rule::new(key, pattern));
+        if matches!(key, "container" | "container_id") && pattern.len() >= SHORT_CONTAINER_ID {
+            rules.push(Rule::new("container_id", &format!("{pattern}*")));
+        }
+    }
+
+    pub fn admits(&self, pid: Pid, labels: &Labels) -> bool {
+        (self.pids.is_empty() || self.pids.contains(&pid))
+            && self.parameters.values().all(|rules| rules.iter().any(|rule| rule.matches(labels)))
+    }
+}

@@ -1,0 +1,117 @@
+//! Where the agent listens, and who may have profiles.
+
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use axum::http::header::{AUTHORIZATION, HOST, WWW_AUTHENTICATE};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use subtle::ConstantTimeEq;
+
+use crate::agent::outlet::secret;
+use crate::text::printable;
+
+const PORT: u16 = 7071;
+const TOKEN_VARIABLE: &str = "STACKSLICE_TOKEN";
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "HTTP")]
+pub struct Settings {
+    /// Where to serve profiles, metrics and health: IP:PORT, or an IP alone
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1", value_parser = address)]
+    listen: SocketAddr,
+    /// The bearer token that the profile routes ask for; or set STACKSLICE_TOKEN
+    #[arg(long, value_name = "FILE", conflicts_with = "allow_anonymous")]
+    token_file: Option<PathBuf>,
+    /// Serve profiles beyond loopback without a token
+    #[arg(long)]
+    allow_anonymous: bool,
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let text = match text.strip_prefix("localhost") {
+        Some(port) => format!("127.0.0.1{port}"),
+        None if text.starts_with(':') && text.parse::<IpAddr>().is_err() => format!("0.0.0.0{text}"),
+        None => text.into(),
+    };
+    let address = text.parse().or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, PORT)));
+    address.map_err(|_| format!("expected an address such as 127.0.0.1:{PORT} or [::1]:{PORT}"))
+}
+
+pub enum Access {
+    Anyone,
+    Loopback,
+    Token(String),
+    /// Read for each request, so that it can be replaced while the agent runs.
+    TokenFile(PathBuf),
+}
+
+impl Settings {
+    pub fn access(&self) -> Result<Access> {
+        Ok(match (&self.token_file, std::env::var_os(TOKEN_VARIABLE)) {
+            (Some(path), _) => secret::read(path).map(|_| Access::TokenFile(path.clone()))?,
+            (None, Some(token)) => Access::Token(secret::parse(token.as_encoded_bytes(), TOKEN_VARIABLE)?),
+            _ if self.allow_anonymous => Access::Anyone,
+            _ if self.listen.ip().to_canonical().is_loopback() => Access::Loopback,
+            _ => bail!(
+                "anyone who can reach {} could read profiles; pass --token-file, set {TOKEN_VARIABLE}, or pass \
+                 --allow-anonymous",
+                self.listen
+            ),
+        })
+    }
+
+    pub fn bind(&self) -> Result<TcpListener> {
+        let listener = TcpListener::bind(self.listen)
+            .map_err(|error| anyhow::anyhow!("cannot listen on {}: {error}; choose another --listen", self.listen))?;
+        listener.set_nonblocking(true).context("setting up the listener")?;
+        Ok(listener)
+    }
+}
+
+impl Access {
+    /// The answer to a request that may not have profiles.
+    pub fn refusal(&self, headers: &HeaderMap) -> Option<Response> {
+        let token = match self {
+            Self::Anyone => return None,
+            Self::Loopback => {
+                let advice = "without a token, profiles are served only to localhost or an IP address\n";
+                return is_rebindable(headers).then(|| (StatusCode::FORBIDDEN, advice).into_response());
+            }
+            Self::Token(token) => Some(token.clone()),
+            Self::TokenFile(path) => {
+                secret::read(path).inspect_err(|error| log::warn!("{}", printable(&format!("{error:#}")))).ok()
+            }
+        };
+        let offered = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let is_right = offered.zip(token).is_some_and(|((scheme, offered), token)| {
+            scheme.eq_ignore_ascii_case("bearer") && bool::from(offered.trim().as_bytes().ct_eq(token.as_bytes()))
+        });
+        let advice = "send the agent's token in the header `Authorization: Bearer TOKEN`\n";
+        (!is_right).then(|| (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], advice).into_response())
+    }
+}
+
+/// A web page can point its own domain at 127.0.0.1, and then read what a browser on this host fetches from it.
+fn is_rebindable(headers: &HeaderMap) -> bool {
+    let is_local = |authority: Authority| {
+        let host = authority.host();
+        host.eq_ignore_ascii_case("localhost") || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+    };
+    headers.get(HOST).is_some_and(|host| !Authority::try_from(host.as_bytes()).is_ok_and(is_local))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn addresses_are_read_as_people_write_them() {
+        let read = |text| super::address(text).map(|address| address.to_string()).unwrap_or_default();
+        assert_eq!(
+            ["localhost:80", ":80", "::1", "[::]:80", "10.1.2.3", "80", "host:80"].map(read),
+            ["127.0.0.1:80", "0.0.0.0:80", "[::1]:7071", "[::]:80", "10.1.2.3:7071", "", ""]
+        );
+    }
+}

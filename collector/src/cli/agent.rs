@@ -1,0 +1,139 @@
+//! `stackslice agent`: profiles without end, until a signal comes.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rustix::process::{Resource, Rlimit};
+
+use super::output::SymbolArgs;
+use super::quantity;
+use super::sampling::{LimitArgs, TargetArgs};
+use super::signals::Signals;
+use crate::agent::labels::{OF_HOST, OF_POD, OF_PROCESS, Rule, Rules};
+use crate::agent::{Agent, Settings, kubernetes, outlet, server};
+use crate::binary::Files;
+use crate::source::live::Target;
+
+/// Pyroscope refuses a profile that began over an hour ago.
+const INTERVALS: std::ops::RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(3600);
+/// These tell samples of one process apart.
+const RESERVED: [&str; 4] = ["pid", "tid", "thread", "unwind"];
+
+const SETTINGS: &str = "\
+Each flag is also a variable, as STACKSLICE_OUTPUT_DIR is for --output-dir, and a key of the --config file.
+Flags win over variables, and variables over the file. With no target, the whole host is profiled.";
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(after_help = SETTINGS, mut_arg("symbols", |symbols| symbols.default_value("names")))]
+pub struct Args {
+    /// Read settings from this TOML file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Samples a second, on each busy CPU
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 19, allow_negative_numbers = true)]
+    frequency: u64,
+    /// How long each profile covers
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = interval)]
+    interval: Duration,
+    #[command(flatten)]
+    labels: LabelArgs,
+    #[command(flatten)]
+    target: TargetArgs,
+    #[command(flatten)]
+    outlet: outlet::Settings,
+    #[command(flatten)]
+    server: server::Settings,
+    #[command(flatten)]
+    kubernetes: kubernetes::Settings,
+    #[command(flatten)]
+    symbols: SymbolArgs,
+    #[command(flatten)]
+    limits: LimitArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Labels")]
+struct LabelArgs {
+    /// This node's name, as Kubernetes knows it [default: the host name]
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    node: Option<String>,
+    /// Add or override a label, or drop it with an empty value; may repeat
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    label: Vec<(String, String)>,
+    /// Keep only samples that match one of these; * and ? are wildcards
+    #[arg(long, value_name = "KEY=PATTERN", value_parser = pair)]
+    include: Vec<(String, String)>,
+    /// Leave out samples that match any of these
+    #[arg(long, value_name = "KEY=PATTERN", value_parser = pair)]
+    exclude: Vec<(String, String)>,
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    let length = Some(quantity::duration(text)?).filter(|length| INTERVALS.contains(length));
+    length.ok_or_else(|| "expected a time from 100ms to 1h".into())
+}
+
+/// Keys are those that Prometheus and Pyroscope take.
+fn pair(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("expected a label, = and a value, such as namespace=shop")?;
+    let key = key.trim();
+    if RESERVED.contains(&key) {
+        return Err(format!("the label {key} can be neither set nor chosen by"));
+    }
+    if !key.starts_with(|c: char| c.is_ascii_alphabetic())
+        || !key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    {
+        return Err("a label's name begins with a letter, and has only letters, digits and _".into());
+    }
+    Ok((key.into(), value.trim().into()))
+}
+
+impl Args {
+    fn settings(self) -> Result<Settings> {
+        let LabelArgs { node, label, include, exclude } = self.labels;
+        let of_pod = OF_POD.into_iter().filter(|_| self.kubernetes.is_on());
+        let mut keys: Vec<_> = OF_PROCESS.into_iter().chain(OF_HOST).chain(of_pod).map(String::from).collect();
+        keys.extend(self.kubernetes.pod_label.iter().map(|key| kubernetes::label_key(key)));
+        keys.extend(label.iter().map(|(key, _)| key.clone()));
+        keys.sort();
+        keys.dedup();
+        for (key, _) in include.iter().chain(&exclude) {
+            let cure = if OF_POD.contains(&key.as_str()) { "pass --kubernetes, or use" } else { "use" };
+            ensure!(
+                keys.contains(key),
+                "no sample has the label {key} to choose by; {cure} one of {}",
+                keys.join(", ")
+            );
+        }
+        let rules = |pairs: &[(String, String)]| pairs.iter().map(|(key, pattern)| Rule::new(key, pattern)).collect();
+        Ok(Settings {
+            sampling: self.limits.options(self.target.target().unwrap_or(Target::All), self.frequency),
+            interval: self.interval,
+            files: Files::new(self.symbols.search()?),
+            symbols: self.symbols.symbols,
+            node: node.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into()),
+            labels: label.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
+            keys,
+            rules: Rules { include: rules(&include), exclude: rules(&exclude) },
+            kubernetes: self.kubernetes,
+            server: self.server,
+            outlet: self.outlet,
+        })
+    }
+}
+
+pub fn run(args: Args) -> Result<u8> {
+    let settings = args.settings()?;
+    // Every mapped file is held open. Raising the limit may be refused.
+    let open_files = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let mut signals = Signals::new()?;
+        let agent = Agent::start(settings)?;
+        say!("stackslice: sampling started; listening on http://{}", agent.address()?);
+        agent.run(async { _ = signals.next().await }).await?;
+        Ok(0)
+    })
+}
