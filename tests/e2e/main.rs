@@ -1,11 +1,14 @@
 //! End-to-end tests: the real profiler, on the real kernel, with programs whose stacks are known.
 
 mod bad_input;
+mod container;
 mod endings;
 mod files;
 mod go;
 mod maps;
 mod output;
+mod push;
+mod push_server;
 mod sampling;
 mod stacks;
 mod symbols;
@@ -16,11 +19,13 @@ fn main() -> std::process::ExitCode {
     #[rustfmt::skip]
     let topics = [
         bad_input::tests(),
+        container::tests(),
         endings::tests(),
         files::tests(),
         go::tests(),
         maps::tests(),
         output::tests(),
+        push::tests(),
         sampling::tests(),
         stacks::tests(),
         symbols::tests(),

@@ -4,6 +4,7 @@ use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use stackslice_tests::machine::Arch;
 use xshell::{Cmd, Shell, cmd};
 
 /// Cargo unifies features over the packages that it is given, so every test build names the same ones. This program
@@ -53,6 +54,16 @@ pub fn release_profiler(sh: &Shell) -> Result<PathBuf> {
 /// Builds `stackslice` and `e2e`.
 pub fn end_to_end_build(sh: &Shell) -> Cmd<'_> {
     cmd!(sh, "cargo build --bin stackslice --test e2e").args(TESTED_PACKAGES)
+}
+
+/// Makes a build static, with musl.
+pub fn statically(build: Cmd<'_>, arch: Arch) -> Cmd<'_> {
+    let arch = arch.name();
+    let target = format!("{arch}-unknown-linux-musl");
+    // Rust brings musl and a linker for any target. The little C among our dependencies needs only a compiler.
+    build
+        .args(["--target", &target, "--config", &format!("target.{target}.linker='rust-lld'")])
+        .env(format!("CC_{}", target.replace('-', "_")), format!("{arch}-linux-gnu-gcc"))
 }
 
 /// Removes what `cargo run` says of this package from the environment. Some build scripts watch these variables, and

@@ -3,6 +3,7 @@
 mod bench;
 mod cargo;
 mod ebpf;
+mod image;
 mod places;
 mod run;
 mod setup;
@@ -30,6 +31,8 @@ enum Chore {
     Test(test::Options),
     /// Run the end-to-end tests in guest kernels
     Vm(vm::Options),
+    /// Build the container image
+    Image(image::Options),
     /// Measure cost and accuracy beside perf and samply
     Bench(bench::Options),
     /// Rebuild the BPF objects that are checked in under collector/bpf
@@ -63,6 +66,7 @@ fn perform(chore: Chore) -> Result<()> {
     match chore {
         Chore::Run { arguments } => run::run(&sh, &arguments),
         Chore::Test(options) => test::run(&sh, &options),
+        Chore::Image(options) => image::build(&sh, &options),
         Chore::Vm(options) => vm::run(&sh, &options),
         Chore::Bench(options) => bench::run(&sh, &options),
         Chore::BuildEbpf { check } => ebpf::build(&sh, check),

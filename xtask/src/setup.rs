@@ -32,9 +32,20 @@ const NEWER_GO: Tool = Conda { folder: "go-1.26", command: "go", package: "go-no
 pub const SAMPLY: Tool = Conda { folder: "samply", command: "samply", package: "samply=0.13.1" };
 pub const RUFF: Tool = Conda { folder: "ruff", command: "ruff", package: "ruff=0.16" };
 pub const MYPY: Tool = Conda { folder: "mypy", command: "mypy", package: "mypy=2.3" };
+pub const PODMAN: Tool = Debian("podman runc");
+pub const MUSL_TARGET: Tool =
+    RustTarget(if cfg!(target_arch = "aarch64") { "aarch64-unknown-linux-musl" } else { "x86_64-unknown-linux-musl" });
 
-pub const FOR_TESTS: &[Tool] =
-    &[COMPILERS, CROSS_COMPILERS, REAL_PROGRAMS, READERS, NEWER_GO, Debian("busybox-static git sudo tmux xz-utils")];
+pub const FOR_TESTS: &[Tool] = &[
+    COMPILERS,
+    CROSS_COMPILERS,
+    REAL_PROGRAMS,
+    READERS,
+    NEWER_GO,
+    PODMAN,
+    Debian("openssl"),
+    Debian("busybox-static git sudo tmux xz-utils"),
+];
 pub const FOR_BENCHMARKS: &[Tool] = &[COMPILERS, REAL_PROGRAMS, NEWER_GO, Debian("libc6-dbg linux-perf")];
 pub const FOR_GUESTS: &[Tool] = &[
     COMPILERS,
@@ -60,6 +71,19 @@ impl std::error::Error for Lacks {}
 /// Holds one environment for each conda-forge package. Tests know it as `STACKSLICE_TOOLS`.
 pub fn conda() -> PathBuf {
     places::cache().join("conda")
+}
+
+/// A Python that has OTLP's own message definitions, for the server that the agent's tests push to.
+pub fn otlp_python(sh: &Shell) -> Result<PathBuf> {
+    const VERSION: &str = "1.46.2";
+    let folder = places::cache().join(format!("otlp-{VERSION}"));
+    let python = folder.join("bin/python");
+    if cmd!(sh, "{python} -c 'import opentelemetry.proto'").quiet().ignore_stderr().run().is_err() {
+        ensure(sh, &[Debian("python3-venv")])?;
+        cmd!(sh, "/usr/bin/python3 -m venv --clear {folder}").run()?;
+        cmd!(sh, "{python} -m pip install --quiet opentelemetry-proto=={VERSION} protobuf==7.37.1").run()?;
+    }
+    Ok(python)
 }
 
 impl Tool {

@@ -11,7 +11,7 @@ use xshell::{Shell, cmd};
 
 use crate::cargo::{self, Built, TESTED_PACKAGES};
 use crate::setup::{self, Lacks};
-use crate::{ebpf, vm};
+use crate::{ebpf, image, vm};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -121,6 +121,14 @@ fn unit(sh: &Shell, test_arguments: &[String]) -> Result<()> {
 fn end_to_end(sh: &Shell, test_arguments: &[String]) -> Result<()> {
     let built = Built::by(cargo::end_to_end_build(sh))?;
     let tests = sh.cmd(built.path("e2e")?).env("STACKSLICE_BIN", built.path("stackslice")?);
+    // Without one of these, the tests that need it say so themselves.
+    let extras = [
+        ("STACKSLICE_OTLP_PYTHON", setup::otlp_python(sh).map(|path| path.display().to_string())),
+        ("STACKSLICE_IMAGE", image::for_tests(sh)),
+    ];
+    let tests = tests.envs(extras.into_iter().filter_map(|(name, made)| {
+        made.inspect_err(|error| eprintln!("no {name}: {error:#}")).ok().map(|value| (name, value))
+    }));
     // They count samples against CPU time, so none may take the processor from another.
     Ok(tests.arg("--test-threads=1").args(test_arguments).run()?)
 }

@@ -32,7 +32,7 @@ sh /command
 
 /// Writes the archive `image`, of a system that runs `command`, prints its status and stops.
 pub fn build(sh: &Shell, arch: Arch, kernel: &Kernel, command: &str, image: &Path) -> Result<()> {
-    let built = static_build(sh, arch)?;
+    let built = Built::by(cargo::statically(cargo::end_to_end_build(sh), arch))?;
     let root = image.with_file_name("root");
     sh.remove_path(&root)?;
     sh.create_dir(root.join("bin"))?;
@@ -50,14 +50,4 @@ pub fn build(sh: &Shell, arch: Arch, kernel: &Kernel, command: &str, image: &Pat
     cmd!(sh, "chmod -R a+rx .").quiet().run()?;
     let files = cmd!(sh, "find .").read()?;
     Ok(cmd!(sh, "cpio --quiet --create --format=newc --owner=0:0 -O {image}").stdin(files + "\n").quiet().run()?)
-}
-
-fn static_build(sh: &Shell, arch: Arch) -> Result<Built> {
-    let arch = arch.name();
-    let target = format!("{arch}-unknown-linux-musl");
-    // Rust brings musl and a linker for any target. The little C among our dependencies needs only a compiler.
-    let build = cargo::end_to_end_build(sh)
-        .args(["--target", &target, "--config", &format!("target.{target}.linker='rust-lld'")])
-        .env(format!("CC_{}", target.replace('-', "_")), format!("{arch}-linux-gnu-gcc"));
-    Built::by(build)
 }

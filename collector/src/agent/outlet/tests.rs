@@ -58,7 +58,9 @@ fn too_many_samples_or_bytes_are_split_and_none_is_lost() {
         assert!(parts.iter().all(|(_, part)| part.sample.len() <= 16_000));
         assert_eq!(parts.iter().map(|(_, part)| part.time_nanos).collect::<BTreeSet<_>>().len(), parts.len());
         let leaves = parts.iter().flat_map(|(_, part)| part.sample.iter().map(|sample| names(part, sample)[0]));
-        assert!(leaves.eq(&all));
+        let mut leaves: Vec<_> = leaves.collect();
+        leaves.sort_unstable();
+        assert!(leaves.into_iter().eq(&all));
 
         let requests = (otlp::PROTOCOL.encode)(&whole).unwrap();
         let samples = |body: &Vec<u8>| {

@@ -1,0 +1,177 @@
+"""A loopback server for Pyroscope's and OTLP's pushes, which holds them to the documented limits.
+
+It prints its port, refuses connections until it reads a line, and then prints a line of JSON for each request.
+"""
+
+import argparse
+import datetime
+import gzip
+import json
+import re
+import ssl
+import sys
+import threading
+import time
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.unknown_fields import UnknownFieldSet
+from opentelemetry.proto.collector.profiles.v1development import profiles_service_pb2
+
+SCHEMA = {
+    "Push": [("series", 1, "Series*")],
+    "Series": [("labels", 1, "Pair*"), ("samples", 2, "Raw*")],
+    "Pair": [("name", 1, "string"), ("value", 2, "string")],
+    "Raw": [("raw_profile", 1, "bytes"), ("id", 2, "string")],
+    "Pprof": [("sample", 2, "Sample*"), ("time_nanos", 9, "int64")],
+    "Sample": [("location_id", 1, "uint64*"), ("value", 2, "int64*")],
+}
+
+
+def compile_schema():
+    file = descriptor_pb2.FileDescriptorProto(name="push.proto", syntax="proto3")
+    for name, fields in SCHEMA.items():
+        message = file.message_type.add(name=name)
+        for field_name, number, kind in fields:
+            field = message.field.add(name=field_name, number=number)
+            field.label = field.LABEL_REPEATED if "*" in kind else field.LABEL_OPTIONAL
+            kind = kind.rstrip("*")
+            if kind in SCHEMA:
+                field.type_name = kind
+            else:
+                field.type = getattr(field, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    return message_factory.GetMessages([file], pool)
+
+
+MESSAGES = compile_schema()
+
+
+def stamp(nanos):
+    """A profile's start, as the agent writes it in a file's name."""
+    assert -600 < time.time() - nanos / 1e9 < 3600, "outside the ingestion window"
+    start = datetime.datetime.fromtimestamp(nanos // 10**9, datetime.UTC)
+    return f"{start:%Y%m%dT%H%M%S}.{nanos // 10**6 % 1000:03}Z"
+
+
+def read_pyroscope(headers, body):
+    assert headers["content-type"] == "application/proto"
+    for series in MESSAGES["Push"].FromString(body).series:
+        labels = {pair.name: pair.value for pair in series.labels}
+        assert len(labels) == len(series.labels) <= 30, "labels"
+        assert all(re.fullmatch(r"[a-zA-Z_]\w*", name, re.ASCII) for name in labels)
+        assert labels["__name__"] == "process_cpu" and labels["service_name"]
+        for raw in series.samples:
+            plain = gzip.decompress(raw.raw_profile)
+            pprof = MESSAGES["Pprof"].FromString(plain)
+            assert len(plain) <= 4 << 20 and len(pprof.sample) <= 16_000, "size"
+            assert all(len(each.location_id) <= 1000 for each in pprof.sample), "depth"
+            path = options.keep / f"{uuid.UUID(raw.id)}.pb.gz"
+            path.write_bytes(raw.raw_profile)
+            yield {
+                "id": raw.id,
+                "start": stamp(pprof.time_nanos),
+                "samples": sum(sample.value[0] for sample in pprof.sample),
+                "labels": labels,
+                "path": str(path),
+            }
+
+
+def check_known(message):
+    """A field of the wrong number or type would decode as an unknown one."""
+    assert len(UnknownFieldSet(message)) == 0, f"unknown in {message.DESCRIPTOR.name}"
+    for field, value in message.ListFields():
+        if field.message_type:
+            for inner in value if field.is_repeated else [value]:
+                check_known(inner)
+
+
+def read_otlp(headers, body):
+    assert headers["content-type"] == "application/x-protobuf"
+    assert headers["content-encoding"] == "gzip"
+    request_type = profiles_service_pb2.ExportProfilesServiceRequest
+    request = request_type.FromString(gzip.decompress(body))
+    check_known(request)
+    tables = request.dictionary
+    for field in tables.DESCRIPTOR.fields:
+        zero = getattr(tables, field.name)[0]
+        assert zero == type(zero)(), f"{field.name} lacks its zero value"
+    text = tables.string_table
+
+    def names(sample):
+        for index in tables.stack_table[sample.stack_index].location_indices:
+            for line in tables.location_table[index].lines:
+                yield text[tables.function_table[line.function_index].name_strindex]
+
+    for resource in request.resource_profiles:
+        attributes = resource.resource.attributes
+        (scope,) = resource.scope_profiles
+        (profile,) = scope.profiles
+        kinds = (profile.sample_type, profile.period_type)
+        kinds = [(text[k.type_strindex], text[k.unit_strindex]) for k in kinds]
+        assert kinds == [("samples", "count"), ("cpu", "nanoseconds")], kinds
+        assert len(profile.profile_id) == 16 and profile.period > 0
+        yield {
+            "id": profile.profile_id.hex(),
+            "start": stamp(profile.time_unix_nano),
+            "samples": sum(sum(sample.values) for sample in profile.samples),
+            "labels": {pair.key: pair.value.string_value for pair in attributes},
+            "stacks": [" ".join(names(sample)) for sample in profile.samples],
+        }
+
+
+ROUTES = {
+    "/push.v1.PusherService/Push": ("pyroscope", read_pyroscope),
+    "/v1development/profiles": ("otlp", read_otlp),
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_POST(self):
+        outlet, read = ROUTES[self.path]
+        body = self.rfile.read(int(self.headers["content-length"]))
+        entry = {"outlet": outlet, "time": time.monotonic(), "bytes": len(body)}
+        entry["headers"] = {key.lower(): value for key, value in self.headers.items()}
+        with lock:
+            try:
+                entry["profiles"] = list(read(self.headers, body))
+                answer = next(scripts[outlet], "200")
+            except Exception as error:  # noqa: BLE001
+                entry["error"], answer = repr(error), "400"
+            print(json.dumps(entry | {"answer": answer}), flush=True)
+        if answer == "slow":
+            # Until the agent hangs up.
+            self.rfile.read()
+            return
+        # A careless server's error page.
+        page = b"" if answer == "200" else str(self.headers["authorization"]).encode()
+        self.send_response_only(int(answer))
+        if answer == "429":
+            self.send_header("Retry-After", "2")
+        self.send_header("Content-Length", str(len(page)))
+        self.end_headers()
+        self.wfile.write(page)
+
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--keep", type=Path, help="a folder for the pushed pprof files")
+parser.add_argument("--tls", nargs=2, metavar=("CERTIFICATE", "KEY"))
+parser.add_argument("answers", nargs="*", help="each route's first: a status, or slow")
+options = parser.parse_args()
+scripts = {outlet: iter(options.answers) for outlet, _ in ROUTES.values()}
+lock = threading.Lock()
+
+server = ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False)
+server.server_bind()
+print(f"port {server.server_port} bound", flush=True)
+sys.stdin.readline()
+server.server_activate()
+if options.tls:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(*options.tls)
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+server.serve_forever()
