@@ -1,6 +1,8 @@
 //! End-to-end tests: the real profiler, on the real kernel, with programs whose stacks are known.
 
 mod bad_input;
+mod capture;
+mod capture_stacks;
 mod container;
 mod endings;
 mod files;
@@ -9,6 +11,7 @@ mod maps;
 mod output;
 mod push;
 mod push_server;
+mod report;
 mod sampling;
 mod stacks;
 mod symbols;
@@ -19,6 +22,8 @@ fn main() -> std::process::ExitCode {
     #[rustfmt::skip]
     let topics = [
         bad_input::tests(),
+        capture::tests(),
+        capture_stacks::tests(),
         container::tests(),
         endings::tests(),
         files::tests(),
@@ -26,6 +31,7 @@ fn main() -> std::process::ExitCode {
         maps::tests(),
         output::tests(),
         push::tests(),
+        report::tests(),
         sampling::tests(),
         stacks::tests(),
         symbols::tests(),

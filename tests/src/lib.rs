@@ -9,6 +9,7 @@ pub mod process;
 pub mod profile;
 pub mod profiler;
 pub mod programs;
+pub mod report;
 pub mod stats;
 pub mod target;
 pub mod workloads;

@@ -116,7 +116,7 @@ impl Sink for Collector {
         match &event.kind {
             EventKind::Sample(sample) => return self.sample(event.pid, event.tid, sample, waiting),
             EventKind::Throttle { paused } => self.aggregate.tally.throttled |= paused,
-            _ => self.processes.apply(event),
+            _ => self.processes.apply(self.files.unzip(event, waiting)?.as_ref().unwrap_or(event)),
         }
         Ok(())
     }

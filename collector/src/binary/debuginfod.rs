@@ -8,6 +8,10 @@ use std::{env, fs, io};
 use super::{DebugFinder, Located};
 use crate::event::BuildId;
 
+/// What is asked for, which is also its name in the cache.
+const DEBUG_FILE: &str = "debuginfo";
+const EXECUTABLE: &str = "executable";
+
 const MAX_DOWNLOAD: u64 = 4 << 30;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A server may have to unpack a package before it answers.
@@ -65,21 +69,23 @@ impl Debuginfod {
 
     /// The debug file with this build id. None when no server is set.
     pub fn fetch(&self, finder: &mut DebugFinder<'_>, id: &BuildId) -> Option<Result<Located, FetchFailure>> {
-        (!self.servers.is_empty()).then(|| self.fetch_from_any(finder, id))
+        let found = |path| finder.at(path, id).ok_or(FetchFailure::WrongFile);
+        (!self.servers.is_empty()).then(|| self.fetch_from_any(id, DEBUG_FILE).and_then(found))
     }
 
-    fn fetch_from_any(&self, finder: &mut DebugFinder<'_>, id: &BuildId) -> Result<Located, FetchFailure> {
+    /// Where the binary with this build id now is, if a server has it.
+    pub fn executable(&self, id: &BuildId) -> Option<PathBuf> {
+        (!self.servers.is_empty()).then(|| self.fetch_from_any(id, EXECUTABLE).ok())?
+    }
+
+    fn fetch_from_any(&self, id: &BuildId, kind: &str) -> Result<PathBuf, FetchFailure> {
         let cache = self.cache.as_ref().ok_or(FetchFailure::Cache(io::ErrorKind::NotFound))?;
         let folder = cache.join(id.to_string());
-        let path = folder.join("debuginfo");
+        let path = folder.join(kind);
         // Clients note a miss with an empty file.
         match fs::metadata(&path) {
-            Ok(cached) if cached.len() > 0 => {
-                if let Some(found) = finder.at(path.clone(), id) {
-                    return Ok(found);
-                }
-            }
-            Ok(miss) if age(miss.modified()) < RETRY_AFTER => return Err(FetchFailure::Missing),
+            Ok(cached) if cached.len() > 0 && DebugFinder::has_build_id(&path, id) => return Ok(path),
+            Ok(miss) if miss.len() == 0 && age(miss.modified()) < RETRY_AFTER => return Err(FetchFailure::Missing),
             _ => {}
         }
         remove_unused(cache);
@@ -87,12 +93,12 @@ impl Debuginfod {
         let mut failure = FetchFailure::Missing;
         for server in &self.servers {
             let mut download = tempfile::NamedTempFile::new_in(&folder)?;
-            match server.download(id, download.as_file_mut()) {
+            match server.download(id, kind, download.as_file_mut()) {
                 Ok(false) => {}
                 Ok(true) if !DebugFinder::has_build_id(download.path(), id) => failure = FetchFailure::WrongFile,
                 Ok(true) => {
                     download.persist(&path).map_err(io::Error::from)?;
-                    return finder.at(path, id).ok_or(FetchFailure::WrongFile);
+                    return Ok(path);
                 }
                 Err(reason) => failure = reason,
             }
@@ -106,7 +112,7 @@ impl Debuginfod {
 
 impl Server {
     /// False if the server does not have the file.
-    fn download(&self, id: &BuildId, into: &mut fs::File) -> Result<bool, FetchFailure> {
+    fn download(&self, id: &BuildId, kind: &str, into: &mut fs::File) -> Result<bool, FetchFailure> {
         let failed = || self.failed.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, failure)) = failed().as_ref().filter(|(when, _)| when.elapsed() < RETRY_AFTER) {
             return Err(failure.clone());
@@ -118,7 +124,7 @@ impl Server {
             .timeout_recv_response(Some(ANSWER_TIMEOUT))
             .timeout_global(Some(DOWNLOAD_TIMEOUT))
             .build();
-        let request = config.new_agent().get(format!("{}/buildid/{id}/debuginfo", self.url));
+        let request = config.new_agent().get(format!("{}/buildid/{id}/{kind}", self.url));
         let outcome = request.call().and_then(|response| {
             Ok(io::copy(&mut response.into_body().into_with_config().limit(MAX_DOWNLOAD).reader(), into)?)
         });
@@ -138,8 +144,9 @@ impl Server {
 fn remove_unused(cache: &Path) {
     let setting = fs::read_to_string(cache.join("max_unused_age_s")).ok().and_then(|text| text.trim().parse().ok());
     let max_unused = setting.map_or(DEFAULT_MAX_UNUSED, Duration::from_secs);
-    for folder in fs::read_dir(cache).into_iter().flatten().flatten() {
-        let path = folder.path().join("debuginfo");
+    let folders: Vec<_> = fs::read_dir(cache).into_iter().flatten().flatten().collect();
+    for (folder, kind) in folders.iter().flat_map(|folder| [(folder, DEBUG_FILE), (folder, EXECUTABLE)]) {
+        let path = folder.path().join(kind);
         if folder.file_type().is_ok_and(|kind| kind.is_dir())
             && fs::symlink_metadata(&path).is_ok_and(|file| age(file.accessed()) > max_unused)
         {

@@ -1,13 +1,16 @@
 //! The cache of binaries, shared by all threads.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::ffi::OsString;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
-use super::{Binary, DebugSearch, Unusable, open, watchdog};
-use crate::event::{BuildId, FileStamp, MappedFile, OpenFile, Waiting, WouldWait};
+use super::archive::{self, Entry};
+use super::find::Wanted;
+use super::identity::Identity;
+use super::{Binary, Contents, DebugSearch, Debuginfod, Unusable, watchdog};
+use crate::event::{Event, EventKind, FileStamp, MappedFile, Mapping, OpenFile, Snapshot, Waiting, WouldWait};
 
 /// Past either bound, the binaries that nobody holds are dropped, the least recently used first.
 const MAX_FILES: usize = 512;
@@ -16,9 +19,12 @@ const MAX_BYTES: usize = 128 << 20;
 const MAX_IDLE: Duration = Duration::from_secs(600);
 /// How long a failure that may pass is remembered.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
+const MAX_ARCHIVES: usize = 64;
 
 pub struct Files {
     search: Arc<DebugSearch>,
+    debuginfod: Arc<Debuginfod>,
+    archives: RwLock<HashMap<Key, Arc<[Entry]>>>,
     /// Never held during I/O.
     slots: RwLock<HashMap<Key, Arc<Slot>, foldhash::fast::RandomState>>,
     started: Instant,
@@ -26,8 +32,29 @@ pub struct Files {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Key {
-    Opened(FileStamp),
-    Path(PathBuf, Option<BuildId>),
+    /// With the name of the entry, for a library in an archive.
+    Opened(FileStamp, Option<OsString>),
+    Recorded(Wanted),
+}
+
+fn key_of(file: &MappedFile, waiting: Waiting) -> Result<Result<Key, Unusable>, WouldWait> {
+    if file.is_anonymous() {
+        return Ok(Err(Unusable::Anonymous));
+    }
+    let opened = match (file.opened.get(), file.opening, waiting) {
+        (None, true, Waiting::Forbidden) => return Err(WouldWait),
+        (None, true, Waiting::Allowed) => Some(file.opened.wait()),
+        (opened, ..) => opened,
+    };
+    Ok(match opened {
+        Some(Ok(open)) => Ok(Key::Opened(open.stamp, archive::split(&file.path).1.map(Into::into))),
+        Some(Err(failure)) => Err((*failure).into()),
+        None => Ok(Key::Recorded(wanted(file))),
+    })
+}
+
+fn wanted(file: &MappedFile) -> Wanted {
+    Wanted { path: file.path.clone(), build_id: file.build_id.clone(), fingerprint: file.fingerprint }
 }
 
 #[derive(Default)]
@@ -63,7 +90,9 @@ impl Slot {
 
 impl Files {
     pub fn new(search: DebugSearch) -> Self {
-        Self { search: Arc::new(search), slots: RwLock::default(), started: Instant::now() }
+        let debuginfod = Arc::new(Debuginfod::new(&search.debuginfod_urls, Debuginfod::standard_cache()));
+        let (archives, slots) = Default::default();
+        Self { search: Arc::new(search), debuginfod, archives, slots, started: Instant::now() }
     }
 
     pub fn search(&self) -> &Arc<DebugSearch> {
@@ -72,30 +101,67 @@ impl Files {
 
     /// The binary behind a mapping, with its unwind tables in memory.
     pub fn binary(&self, file: &MappedFile, waiting: Waiting) -> Result<Result<Arc<Binary>, Unusable>, WouldWait> {
-        if file.is_anonymous() {
-            return Ok(Err(Unusable::Anonymous));
+        match key_of(file, waiting)? {
+            Err(unusable) => Ok(Err(unusable)),
+            Ok(key) => match self.cached(&key) {
+                Some(outcome) => Ok(outcome),
+                None if waiting == Waiting::Forbidden => Err(WouldWait),
+                None => Ok(self.load(key, file)),
+            },
         }
-        let opened = match (file.opened.get(), file.opening, waiting) {
-            (None, true, Waiting::Forbidden) => return Err(WouldWait),
-            (None, true, Waiting::Allowed) => Some(file.opened.wait()),
-            (opened, ..) => opened,
+    }
+
+    /// Reads only as much of a file as it takes to know it again. It may wait.
+    pub fn identify(&self, file: &MappedFile) -> Result<Identity, Unusable> {
+        key_of(file, Waiting::Allowed).unwrap_or(Err(Unusable::Stalled))?;
+        self.read(file, Identity::of)
+    }
+
+    /// An event that maps archives, as one that maps the libraries in them. `None` for any other event.
+    pub fn unzip(&self, event: &Event<'_>, waiting: Waiting) -> Result<Option<Event<'static>>, WouldWait> {
+        let is_archive = |mapping: &Mapping| archive::is_archive(&mapping.file.path);
+        let unzip = |mapping: &Mapping| {
+            let entries = is_archive(mapping).then(|| self.entries(&mapping.file, waiting)).transpose()?;
+            Ok(entries.and_then(|entries| archive::rename(mapping, &entries)).unwrap_or_else(|| mapping.clone()))
         };
-        let (key, opened) = match opened {
-            Some(Ok(open)) => (Key::Opened(open.stamp), Some(open)),
-            Some(Err(failure)) => return Ok(Err((*failure).into())),
-            None => (Key::Path(file.path.clone(), file.build_id.clone()), None),
-        };
-        let outcome = match self.cached(&key) {
-            Some(outcome) => outcome,
-            None if waiting == Waiting::Forbidden => return Err(WouldWait),
-            None => self.load(key, file.path.clone(), opened.cloned()),
-        };
-        Ok(outcome.and_then(|binary| match &file.build_id {
-            Some(wanted) if !binary.build_id.as_ref().is_some_and(|found| same_build(wanted, found)) => {
-                Err(Unusable::OtherBuild)
+        let kind = match &event.kind {
+            EventKind::Map(mapping) if is_archive(mapping) => EventKind::Map(unzip(mapping)?),
+            EventKind::Snapshot(snapshot) if snapshot.mappings.iter().any(is_archive) => {
+                let mappings = snapshot.mappings.iter().map(unzip).collect::<Result<_, _>>()?;
+                EventKind::Snapshot(Arc::new(Snapshot { mappings, ..Snapshot::clone(snapshot) }))
             }
-            _ => Ok(binary),
-        }))
+            _ => return Ok(None),
+        };
+        Ok(Some(Event { time: event.time, cpu: event.cpu, pid: event.pid, tid: event.tid, kind }))
+    }
+
+    fn entries(&self, file: &MappedFile, waiting: Waiting) -> Result<Arc<[Entry]>, WouldWait> {
+        let Ok(key) = key_of(file, waiting)? else { return Ok(Arc::default()) };
+        let known = self.archives.read().unwrap_or_else(PoisonError::into_inner).get(&key).cloned();
+        if known.is_some() || waiting == Waiting::Forbidden {
+            return known.ok_or(WouldWait);
+        }
+        let entries: Arc<[_]> = self.read(file, |contents| Ok(archive::entries(&contents))).unwrap_or_default().into();
+        let mut archives = self.archives.write().unwrap_or_else(PoisonError::into_inner);
+        if archives.len() == MAX_ARCHIVES {
+            archives.clear();
+        }
+        archives.insert(key, entries.clone());
+        Ok(entries)
+    }
+
+    /// Works on a file's bytes, under the watchdog. Unless it is open, it is looked for first.
+    fn read<T: Send + 'static>(
+        &self,
+        file: &MappedFile,
+        work: impl FnOnce(Contents) -> Result<T, Unusable> + Send + 'static,
+    ) -> Result<T, Unusable> {
+        let opened: Option<Arc<OpenFile>> = file.opened.get().cloned().transpose()?;
+        let (wanted, search, debuginfod) = (wanted(file), self.search.clone(), self.debuginfod.clone());
+        watchdog::watch(opened.as_ref().map(|open| open.stamp.device), move || match opened {
+            Some(open) => work(archive::contents_of(&wanted.path, open.into())?),
+            None => work(wanted.find(&search, &debuginfod)?),
+        })?
     }
 
     pub fn size(&self) -> CacheSize {
@@ -137,7 +203,7 @@ impl Files {
         slot.outcome.get().cloned()
     }
 
-    fn load(&self, key: Key, path: PathBuf, opened: Option<Arc<OpenFile>>) -> Result<Arc<Binary>, Unusable> {
+    fn load(&self, key: Key, file: &MappedFile) -> Result<Arc<Binary>, Unusable> {
         let slot = {
             let mut slots = self.slots.write().unwrap_or_else(PoisonError::into_inner);
             let slot = slots.entry(key).or_default();
@@ -147,17 +213,10 @@ impl Files {
             slot.clone()
         };
         let outcome = slot.outcome.get_or_init(|| {
-            let search = self.search.clone();
-            let outcome = watchdog::watch(opened.as_ref().map(|open| open.stamp.device), move || {
-                let open = match opened {
-                    Some(open) => open,
-                    None if path.is_absolute() => open::regular_file(None, &path)?,
-                    None => return Err(Unusable::Io(std::io::ErrorKind::NotFound)),
-                };
-                Binary::load(path, open.into(), &search).map(Arc::new)
-            });
+            let (path, search) = (file.path.clone(), self.search.clone());
+            let outcome = self.read(file, move |contents| Binary::load(path, contents, &search).map(Arc::new));
             slot.used.store(self.now(), Ordering::Relaxed);
-            outcome.flatten()
+            outcome
         });
         self.trim();
         outcome.clone()
@@ -166,10 +225,4 @@ impl Files {
     fn now(&self) -> u64 {
         self.started.elapsed().as_millis() as u64
     }
-}
-
-/// Older perf records give every build id as 20 bytes, cut or padded with zeros.
-fn same_build(recorded: &BuildId, found: &BuildId) -> bool {
-    let fitted = || found.0.iter().copied().chain(std::iter::repeat(0)).take(20);
-    recorded == found || recorded.0.iter().copied().eq(fitted())
 }

@@ -1,12 +1,15 @@
 //! Opens and caches files by identity: ELF segments, unwind tables and debug files.
 
+mod archive;
 pub mod cfi;
 mod contents;
 mod debug_file;
 mod debuginfod;
 mod elf;
 mod files;
+mod find;
 pub mod go;
+mod identity;
 mod open;
 mod read_only;
 mod section;
@@ -41,6 +44,8 @@ pub struct BinaryId(pub u64);
 pub struct DebugSearch {
     pub directories: Vec<PathBuf>,
     pub debuginfod_urls: Vec<String>,
+    /// Holds the files that a recording names, as a root does.
+    pub symfs: Option<PathBuf>,
 }
 
 /// Why a file cannot be used.
@@ -66,6 +71,8 @@ pub enum Unusable {
     Changed,
     #[error("it is from another build")]
     OtherBuild,
+    #[error("it is not on this machine: pass --symfs with a copy of it")]
+    Missing,
 }
 
 impl From<io::Error> for Unusable {

@@ -2,14 +2,16 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 use super::invoker::Invoker;
 
+#[derive(Clone)]
 pub enum Destination {
     Stdout,
     /// A device or a pipe, which must not be replaced.
@@ -72,7 +74,32 @@ impl Destination {
                 Ok(())
             }),
         };
-        written.with_context(|| format!("cannot write {}", self.path().unwrap_or("standard output".as_ref()).display()))
+        written.with_context(|| self.cannot_write())
+    }
+
+    pub fn cannot_write(&self) -> String {
+        format!("cannot write {}", self.path().unwrap_or("standard output".as_ref()).display())
+    }
+
+    /// For a result that is written bit by bit, and that only its owner may read.
+    pub fn open_private(&self) -> io::Result<(File, Unpublished)> {
+        Ok(match self {
+            Self::Stdout => (io::stdout().as_fd().try_clone_to_owned()?.into(), Unpublished(None)),
+            Self::Stream(path) => (File::options().write(true).open(path)?, Unpublished(None)),
+            Self::File(path) => {
+                let (file, name) = draft_with_mode(path, 0o600)?.into_parts();
+                (file, Unpublished(Some((name, path.clone()))))
+            }
+        })
+    }
+}
+
+/// A file that is being written, and has not yet taken the place of the one at its path. Dropping it deletes it.
+pub struct Unpublished(Option<(TempPath, PathBuf)>);
+
+impl Unpublished {
+    pub fn publish(self) -> io::Result<()> {
+        self.0.map_or(Ok(()), |(name, path)| Ok(name.persist(path)?))
     }
 }
 
@@ -82,8 +109,11 @@ fn folder_of(path: &Path) -> &Path {
 
 /// A hidden file beside `path`, with the mode and the owner that `path` should have.
 fn draft(path: &Path) -> io::Result<NamedTempFile> {
+    draft_with_mode(path, fs::metadata(path).map_or(0o666, |existing| existing.permissions().mode() & 0o666))
+}
+
+fn draft_with_mode(path: &Path, mode: u32) -> io::Result<NamedTempFile> {
     let folder = folder_of(path);
-    let mode = fs::metadata(path).map_or(0o666, |existing| existing.permissions().mode() & 0o666);
     let draft =
         tempfile::Builder::new().prefix(".stackslice").permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;
     if let Some(invoker) = Invoker::through_sudo() {

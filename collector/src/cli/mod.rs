@@ -10,6 +10,7 @@ macro_rules! say {
 
 mod agent;
 mod agent_settings;
+mod capture;
 mod cure;
 mod destination;
 mod doctor;
@@ -34,6 +35,8 @@ const EXAMPLES: &str = "\
 Examples:
   stackslice --pid 1234 -d 10s                 Profile a running process
   stackslice -F 999 -o top.txt -- ./app args   Launch a command, and write a table
+  stackslice --all -d 1m -o host.slices        Capture now, to unwind elsewhere
+  stackslice report host.slices                Show a capture, perf.data or a profile
   stackslice doctor                            See what this host allows";
 
 /// A sampling profiler for Linux that gets whole stacks from unmodified binaries.

@@ -153,6 +153,7 @@ impl SymbolArgs {
         Ok(DebugSearch {
             directories: self.debug_dir.clone(),
             debuginfod_urls: urls.split_whitespace().map(Into::into).collect(),
+            symfs: None,
         })
     }
 }

@@ -11,6 +11,8 @@ use rustix::process::{PidfdFlags, Resource, Rlimit, Signal};
 use tokio::io::unix::AsyncFd;
 use tokio::time::{MissedTickBehavior, sleep};
 
+use super::capture::{CaptureArgs, Sinks};
+use super::destination::Destination;
 use super::launch::Launched;
 use super::output::{Kind, OutputArgs, SymbolArgs, outline};
 use super::progress::Progress;
@@ -22,7 +24,8 @@ use crate::aggregate::{Collector, Tally};
 use crate::binary::Files;
 use crate::event::Pid;
 use crate::export::Format;
-use crate::source::live::{Sampler, Session, Target};
+use crate::source::capture::Writer;
+use crate::source::live::{self, Options, Sampler, Session, Target};
 use crate::source::{Facts, SampledEvent};
 use crate::symbol::Symbolizer;
 
@@ -50,6 +53,8 @@ pub struct Args {
     symbols: SymbolArgs,
     #[command(flatten)]
     limits: LimitArgs,
+    #[command(flatten)]
+    capture: CaptureArgs,
 }
 
 pub fn run(args: Args) -> Result<u8> {
@@ -61,19 +66,34 @@ async fn record(args: Args) -> Result<u8> {
     let to_launch = command.map(|_| Target::Processes { pids: Vec::new(), children: !args.target.no_children });
     let target =
         args.target.target().or(to_launch).context("nothing to profile; pass --pid, --cgroup, --all or -- COMMAND")?;
-    let options = args.limits.options(target, args.frequency);
     let output = args.output.check(Format::Pprof)?;
-    let Kind::Profile(format) = output.kind else { anyhow::bail!("choose another format") };
+    let capture_to = args.capture.check(&output)?;
+    let options = Options { lifecycle: capture_to.is_some(), ..args.limits.options(target, args.frequency) };
     let files = Arc::new(Files::new(args.symbols.search()?));
     let named = options.target.named_processes()?.into_iter().filter_map(watch).collect();
 
     let open_files = raise_open_file_limit();
     let mut signals = Signals::new()?;
     let sampler = Sampler::attach(&options)?;
-    let (began, start) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+    let began = Instant::now();
+    let mut facts = Facts {
+        events: vec![SampledEvent::cpu_clock(options.period())],
+        machine: std::env::consts::ARCH.into(),
+        origin: live::now(),
+        start: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+        ..Facts::default()
+    };
+    let (writer, unpublished) =
+        capture_to.as_ref().map(|to| args.capture.start(to, &facts, &files)).transpose()?.unzip();
     let mut launched = None;
     let mut session = sampler.start(
-        |resync| Collector::new(files.clone(), move |pid| resync.process(pid)),
+        |resync| {
+            let on_unknown = move |pid| resync.process(pid);
+            Sinks {
+                collector: (output.kind != Kind::Capture).then(|| Collector::new(files.clone(), on_unknown.clone())),
+                capture: writer.as_ref().map(|writer| writer.sink(on_unknown)),
+            }
+        },
         |targets| {
             launched = command
                 .map(|command| Launched::start(command, targets, output.uses_stdout(), open_files))
@@ -81,6 +101,9 @@ async fn record(args: Args) -> Result<u8> {
             anyhow::Ok(launched.as_ref().and_then(Launched::pid))
         },
     )?;
+    if let Some((unpublished, to)) = unpublished.zip(capture_to.as_ref()) {
+        unpublished.publish().with_context(|| to.cannot_write())?;
+    }
 
     let progress = Progress::new();
     let signal = tokio::select! {
@@ -88,9 +111,9 @@ async fn record(args: Args) -> Result<u8> {
         () = target_ends(launched.as_mut(), named) => None,
         () = threads_end(&options.target) => None,
         () = sleep(args.duration.unwrap_or(Duration::MAX)) => None,
-        () = show_progress(&progress, &mut session, began) => None,
+        () = follow(&progress, &mut session, writer.as_ref(), began) => None,
     };
-    let duration = began.elapsed();
+    facts.duration = began.elapsed();
     let impatience = Impatience::allow();
     let counts = session.stop()?;
     if let (Some(launched), Some(signal @ (Signal::TERM | Signal::HUP))) = (&launched, signal) {
@@ -98,18 +121,26 @@ async fn record(args: Args) -> Result<u8> {
     }
 
     progress.show("Looking up symbols…".into());
-    let aggregate =
-        session.sinks().map(|mut sink| sink.take()).reduce(|all, shard| all.merge(&shard)).unwrap_or_default();
+    let aggregates = session.sinks().filter_map(|mut sinks| sinks.collector.as_mut().map(Collector::take));
+    let aggregate = aggregates.reduce(|all, shard| all.merge(&shard)).unwrap_or_default();
     drop(session);
-    let events = vec![SampledEvent::cpu_clock(options.period())];
-    let outline = outline(&Facts { events, start, duration, ..Facts::default() });
-    let finished = aggregate.finish(&mut Symbolizer::new(files, args.symbols.symbols), outline);
-    drop(progress);
-    output.destination.write(|out| format.write(&finished.profile, out))?;
-    let summary = Summary { finished: &finished, counts: &counts };
-    output.stats.iter().try_for_each(|stats| stats.write(|out| summary.write_stats(out)))?;
-    summary.print_counts();
-    summary.print_blame(args.symbols.symbols);
+    let finish = |(writer, to): (Writer, Destination)| {
+        let cut_off = || format!("{} any further (`stackslice report` reads what it holds)", to.cannot_write());
+        writer.finish(facts.duration, &counts).with_context(cut_off)
+    };
+    let captured = writer.zip(capture_to).map(finish).transpose()?;
+    if let Kind::Profile(format) = output.kind {
+        let finished = aggregate.finish(&mut Symbolizer::new(files, args.symbols.symbols), outline(&facts));
+        drop(progress);
+        output.destination.write(|out| format.write(&finished.profile, out))?;
+        let summary = Summary { finished: &finished, counts: &counts };
+        output.stats.iter().try_for_each(|stats| stats.write(|out| summary.write_stats(out)))?;
+        summary.print_counts();
+        summary.print_blame(args.symbols.symbols);
+    } else {
+        drop(progress);
+        summary::print_captured(&counts, facts.duration, captured.unwrap_or(0));
+    }
     summary::print_next_step(&output);
 
     drop(impatience);
@@ -153,8 +184,9 @@ async fn threads_end(target: &Target) {
     }
 }
 
-async fn show_progress(progress: &Progress, session: &mut Session<Collector>, began: Instant) {
-    if !progress.is_shown() && !log::log_enabled!(log::Level::Debug) {
+/// Shows progress, and keeps a capture's counts current. Returns only if the capture cannot be written.
+async fn follow(progress: &Progress, session: &mut Session<Sinks>, writer: Option<&Writer>, began: Instant) {
+    if writer.is_none() && !progress.is_shown() && !log::log_enabled!(log::Level::Debug) {
         return pending().await;
     }
     let mut ticks = tokio::time::interval(PROGRESS_INTERVAL);
@@ -162,9 +194,17 @@ async fn show_progress(progress: &Progress, session: &mut Session<Collector>, be
     loop {
         ticks.tick().await;
         let counts = session.counts().unwrap_or_default();
-        if progress.is_shown() {
+        if let Some(writer) = writer {
+            if !writer.update(began.elapsed(), &counts) {
+                return;
+            }
+            let (seconds, lost) = (began.elapsed().as_secs_f64(), counts.lost.values().sum::<u64>());
+            progress.show(format!("Capturing {seconds:.1} s: {} samples, {lost} lost. Ctrl-C stops.", counts.taken));
+        } else if progress.is_shown() {
             let mut tally = Tally::default();
-            session.sinks().for_each(|sink| tally.absorb(sink.tally()));
+            session
+                .sinks()
+                .for_each(|sinks| sinks.collector.iter().for_each(|collector| tally.absorb(collector.tally())));
             progress.update(began.elapsed(), &tally, &counts);
         }
     }

@@ -3,9 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use super::output::{Kind, Output};
 use crate::aggregate::{Blame, Finished};
+use crate::binary::Unusable;
 use crate::export::Format;
 use crate::source::Counts;
 use crate::symbol::SymbolLevel;
@@ -14,6 +16,7 @@ use crate::unwind::EndReason;
 
 /// How many files are named for each kind of trouble.
 const BLAMED_FILES: usize = 3;
+const OTHER_BUILDS: usize = 20;
 
 /// Rounded down, so that only all of them is 100%.
 pub fn share(part: u64, whole: u64) -> String {
@@ -81,6 +84,10 @@ impl Summary<'_> {
     }
 
     pub fn print_blame(&self, level: SymbolLevel) {
+        for blame in self.finished.blame.iter().filter(|blame| is_other_build(blame)).take(OTHER_BUILDS) {
+            let path = printable(&blame.path);
+            say!("  {path} was not used: the file here is from another build; pass --symfs with the recorded one");
+        }
         self.blame(
             "stacks end in",
             self.finished.tally.samples(),
@@ -99,12 +106,30 @@ impl Summary<'_> {
 
     /// Names the files that each account for at least 1% of `total`.
     fn blame(&self, what: &str, total: u64, count: impl Fn(&Blame) -> u64, otherwise: &str) {
-        let mut files: Vec<_> = self.finished.blame.iter().filter(|&blame| count(blame) > total / 100).collect();
+        let mut files: Vec<_> =
+            self.finished.blame.iter().filter(|&blame| count(blame) > total / 100 && !is_other_build(blame)).collect();
         files.sort_by_key(|&blame| Reverse(count(blame)));
         for blame in files.into_iter().take(BLAMED_FILES) {
             let advice = blame.advice.as_deref().unwrap_or(otherwise);
             say!("  {} of {what} {}: {}", share(count(blame), total), printable(&blame.path), printable(advice));
         }
+    }
+}
+
+fn is_other_build(blame: &Blame) -> bool {
+    blame.advice == Some(Unusable::OtherBuild.to_string())
+}
+
+/// For a capture, whose stacks are not yet unwound.
+pub fn print_captured(counts: &Counts, duration: Duration, bytes: u64) {
+    let (lost, size) = (counts.lost.values().sum::<u64>(), indicatif::BinaryBytes(bytes));
+    say!(
+        "{} samples captured in {:.1} s, in {size}: {lost} lost.",
+        counts.taken.saturating_sub(lost),
+        duration.as_secs_f64()
+    );
+    for (cause, count) in &counts.lost {
+        say!("  {count} lost: {cause}{}", remedy(cause));
     }
 }
 

@@ -14,8 +14,10 @@ pub struct MappedFile {
     pub inode: Option<Inode>,
     /// Known when the source says so. A file with another build id must not be used.
     pub build_id: Option<BuildId>,
+    /// Stands in for the build id of a file that has none.
+    pub fingerprint: Option<u64>,
     /// A live source opens each file as soon as it is mapped, on another thread, and puts the outcome here.
-    /// For the vDSO it supplies a copy in memory. Other sources leave it unset for good.
+    /// For the vDSO it supplies a copy in memory. A capture sets it for a file that it holds or could not read.
     pub opened: OnceLock<Result<Arc<OpenFile>, OpenFailure>>,
     /// `opened` is set or soon will be.
     pub opening: bool,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::address::RunAddress;
-use crate::event::{MappedFile, Mapping};
+use crate::event::{Arch, MappedFile, Mapping};
 
 /// Above `vm.max_map_count` on any distribution.
 const MAX_MAPPINGS: usize = 1 << 21;
@@ -44,6 +44,18 @@ impl AddressSpace {
     pub fn find(&self, address: RunAddress) -> Option<&Mapping> {
         let (_, mapping) = self.by_start.range(..=address).next_back()?;
         mapping.contains(address).then_some(mapping)
+    }
+
+    /// The nearest mapping on each side of an address.
+    pub fn neighbours(&self, address: RunAddress) -> impl Iterator<Item = &Mapping> {
+        let (below, above) = (self.by_start.range(..address).next_back(), self.by_start.range(address..).next());
+        below.into_iter().chain(above).map(|(_, mapping)| mapping)
+    }
+
+    /// Pointer authentication signs a return address in the bits that the address space does not use.
+    pub fn address_mask(&self, arch: Arch) -> u64 {
+        let highest = self.by_start.values().next_back().filter(|_| arch == Arch::Aarch64);
+        highest.map_or(u64::MAX, |mapping| u64::MAX >> (mapping.end.0 | 1).leading_zeros())
     }
 
     pub fn mappings(&self) -> impl Iterator<Item = &Mapping> {

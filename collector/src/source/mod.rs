@@ -1,5 +1,6 @@
 //! Where events come from. Each source yields them in time order.
 
+pub mod capture;
 mod input;
 pub mod live;
 mod recording;
@@ -19,6 +20,7 @@ pub enum Opened {
 pub fn open(input: Input) -> Result<Opened, ReadError> {
     Ok(match input.head() {
         [] => return Err(ReadError::Empty),
+        head if capture::is_capture(head) => Opened::Recording(Box::new(capture::Reader::new(input)?)),
         _ => Opened::Other(input),
     })
 }

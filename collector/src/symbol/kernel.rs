@@ -1,4 +1,4 @@
-//! Names the running kernel's addresses from `/proc/kallsyms`.
+//! Names kernel addresses from a recording's own list, or for the running kernel by BPF or from `/proc/kallsyms`.
 //!
 //! The list is read afresh for each batch, because modules and BPF programs come and go. The kernel formats it as we
 //! read, which is slow, so reading stops as soon as nothing further can matter.
@@ -9,6 +9,7 @@ use std::io::{self, BufRead, BufReader};
 use super::wanted::Wanted;
 use super::{FileSymbols, Resolved, SourceFrame};
 use crate::address::RunAddress;
+use crate::source::KernelNames;
 
 /// The list gives no sizes, and unlisted code may follow a module or a BPF program.
 const MAX_LOADED_FUNCTION: u64 = 64 << 10;
@@ -16,8 +17,18 @@ const UNNAMED: &str = "[kernel]";
 const HIDDEN: &str =
     "the kernel hides its addresses: run with CAP_SYSLOG, and with the sysctl kernel.kptr_restrict at 0 or 1";
 
-pub fn resolve(addresses: &[RunAddress]) -> FileSymbols {
-    running(addresses)
+pub fn resolve(names: &KernelNames, addresses: &[RunAddress]) -> FileSymbols {
+    let listed = match names {
+        KernelNames::Running => return running(addresses),
+        KernelNames::Listed(functions) => Some(functions),
+        KernelNames::Unknown => None,
+    };
+    let name = |address: u64| {
+        let (_, (end, name)) = listed?.range(..=address).next_back()?;
+        (address < *end).then_some(&**name)
+    };
+    let resolved = addresses.iter().map(|address| resolved(name(address.0))).collect();
+    FileSymbols { resolved, has_lines: false, advice: Some("the recording lacks the kernel's names for them".into()) }
 }
 
 fn running(addresses: &[RunAddress]) -> FileSymbols {

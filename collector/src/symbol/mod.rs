@@ -20,6 +20,7 @@ use self::lookup::Settings;
 use self::memory::Memory;
 use crate::address::{FileOffset, RunAddress};
 use crate::binary::{Binary, Debuginfod, Files};
+use crate::source::KernelNames;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum SymbolLevel {
@@ -67,13 +68,19 @@ pub struct FileSymbols {
 pub struct Symbolizer {
     settings: Arc<Settings>,
     memory: Memory,
+    /// The running kernel's, until those of a recording are put here.
+    pub kernel_names: KernelNames,
 }
 
 impl Symbolizer {
     pub fn new(files: Arc<Files>, level: SymbolLevel) -> Self {
         let search = files.search().clone();
         let debuginfod = Debuginfod::new(&search.debuginfod_urls, Debuginfod::standard_cache());
-        Self { settings: Arc::new(Settings { search, debuginfod, level }), memory: Memory::default() }
+        Self {
+            settings: Arc::new(Settings { search, debuginfod, level }),
+            memory: Memory::default(),
+            kernel_names: KernelNames::Running,
+        }
     }
 
     /// Looks up sorted, distinct offsets.
@@ -84,12 +91,12 @@ impl Symbolizer {
         self.memory.recall(binary.id, offsets, |new| lookup::resolve(binary, &self.settings, new))
     }
 
-    /// Looks up sorted, distinct addresses of the running kernel.
+    /// Looks up sorted, distinct addresses of the kernel.
     pub fn kernel(&mut self, addresses: &[RunAddress]) -> FileSymbols {
         if self.settings.level == SymbolLevel::None {
             FileSymbols::unknown(addresses.len())
         } else {
-            kernel::resolve(addresses)
+            kernel::resolve(&self.kernel_names, addresses)
         }
     }
 

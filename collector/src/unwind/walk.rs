@@ -42,7 +42,7 @@ pub fn walk(
     process: Process<'_>,
     stack: &UserStack<'_>,
 ) -> Result<EndReason, WouldWait> {
-    let cursor = Cursor::new(stack, address_mask(stack.registers.arch, &process));
+    let cursor = Cursor::new(stack, process.space.address_mask(stack.registers.arch));
     let checkpoint = Checkpoint { cursor: cursor.clone(), frames: 0, runs: 0, run_start: cursor.sp() };
     let mut walk =
         Walk { rules, recall, trail, process, stack, run_start: cursor.sp(), cursor, checkpoint, in_full_until: 0 };
@@ -53,12 +53,6 @@ pub fn walk(
         Err(Failure::UnknownRegister) => Ok(EndReason::NoUnwindInfo),
         Err(Failure::WouldWait) => Err(WouldWait),
     }
-}
-
-/// Pointer authentication signs a return address in the bits that the address space does not use.
-fn address_mask(arch: Arch, process: &Process<'_>) -> u64 {
-    let highest = if arch == Arch::Aarch64 { process.space.mappings().last() } else { None };
-    highest.map_or(u64::MAX, |mapping| u64::MAX >> (mapping.end.0 | 1).leading_zeros())
 }
 
 struct Walk<'a> {

@@ -13,7 +13,7 @@ use super::output::{Kind, OutputArgs, SymbolArgs, outline};
 use super::progress::Progress;
 use super::summary::{self, Summary};
 use crate::aggregate::{Blame, Collector, Finished, Tally};
-use crate::binary::Files;
+use crate::binary::{DebugSearch, Files};
 use crate::event::{Sink, Waiting};
 use crate::export::Format;
 use crate::import::{self, Merger};
@@ -37,6 +37,9 @@ pub struct Args {
     output: OutputArgs,
     #[command(flatten)]
     symbols: SymbolArgs,
+    /// Look for the recorded binaries here first, under their paths or their bare names
+    #[arg(long, value_name = "DIR", help_heading = "Symbols")]
+    symfs: Option<PathBuf>,
 }
 
 pub fn run(args: Args) -> Result<u8> {
@@ -53,7 +56,10 @@ pub fn run(args: Args) -> Result<u8> {
     }
     super::record::raise_open_file_limit();
 
-    let files = Arc::new(Files::new(args.symbols.search()?));
+    if let Some(folder) = &args.symfs {
+        ensure!(folder.is_dir(), "--symfs {} is not a folder", folder.display());
+    }
+    let files = Arc::new(Files::new(DebugSearch { symfs: args.symfs.clone(), ..args.symbols.search()? }));
     let mut report = Report {
         args: &args,
         symbolizer: Symbolizer::new(files.clone(), args.symbols.symbols),
@@ -132,6 +138,7 @@ impl Report<'_> {
             }
         }
         let facts = recording.facts();
+        self.symbolizer.kernel_names = facts.kernel.clone();
         let Finished { mut profile, tally, frames, blame } =
             collector.take().finish(&mut self.symbolizer, outline(facts));
         filter.narrow(&mut profile, facts)?;

@@ -80,7 +80,12 @@ impl Fixture {
         let settings = Settings { search, debuginfod: Debuginfod::new(&self.urls, Some(self.path("cache"))), level };
         let offset = |&address| binary.file.elf.file_offset(LinkAddress(address)).unwrap_or_default();
         let offsets: Vec<_> = addresses.iter().map(offset).collect();
-        Symbolizer { settings: Arc::new(settings), memory: Memory::default() }.user(binary, &offsets)
+        Symbolizer {
+            settings: Arc::new(settings),
+            memory: Memory::default(),
+            kernel_names: crate::source::KernelNames::Running,
+        }
+        .user(binary, &offsets)
     }
 
     /// The frames at an address of `a`, and the advice.

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod bpf;
+mod captures;
 mod cost;
 mod growth;
 mod lines;
@@ -20,6 +21,8 @@ pub(super) const SECTIONS: &[Section] = &[
     Section::new("growth", "Memory over time", growth::run),
     Section::new("bpf", "Time in BPF", bpf::run),
     Section::new("lines", "Lines from large debug data", lines::run),
+    Section::new("captures", "The size of captures", captures::sizes),
+    Section::new("report", "Reports on long captures", captures::streaming),
     Section::new("fast", "Losses at 20,000 Hz", loss::fast),
     Section::new("overload", "Overload", loss::overload),
     Section { by_default: false, ..Section::new("accuracy", "Accuracy", accuracy::run) },

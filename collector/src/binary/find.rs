@@ -1,0 +1,108 @@
+//! Finds the file that a recording names, on a machine that may not be the one where it was made.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::identity::{fingerprint, same_build};
+use super::watchdog::blocking;
+use super::{Contents, DebugSearch, Debuginfod, Elf, Unusable, archive, open};
+use crate::event::BuildId;
+
+/// What a recording knows of a file.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Wanted {
+    pub path: PathBuf,
+    pub build_id: Option<BuildId>,
+    pub fingerprint: Option<u64>,
+}
+
+impl Wanted {
+    /// The first file that is the right one, or else why the first that exists is not.
+    pub fn find(&self, search: &DebugSearch, debuginfod: &Debuginfod) -> Result<Contents, Unusable> {
+        let on_disk =
+            self.places(search).into_iter().map(|(root, path)| Ok(open::regular_file(root.as_ref(), &path)?.into()));
+        let vdso = (self.path == Path::new("[vdso]") && self.build_id.is_some()).then(own_vdso).flatten();
+        let fetched = self.build_id.iter().filter_map(|id| debuginfod.executable(id));
+        let fetched = fetched.map(|path| Ok(open::regular_file(None, &path)?.into()));
+        let mut failure = None;
+        for candidate in on_disk.chain(vdso.map(Ok)).chain(fetched) {
+            match candidate.and_then(|file| self.check(archive::contents_of(&self.path, file)?)) {
+                Ok(contents) => return Ok(contents),
+                Err(Unusable::Io(io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)) => {}
+                Err(reason) => failure = failure.or(Some(reason)),
+            }
+        }
+        Err(failure.unwrap_or(Unusable::Missing))
+    }
+
+    fn is_identified(&self) -> bool {
+        self.build_id.is_some() || self.fingerprint.is_some()
+    }
+
+    fn places(&self, search: &DebugSearch) -> Vec<(Option<Arc<OwnedFd>>, PathBuf)> {
+        let (path, entry) = archive::split(&self.path);
+        let mut places = Vec::new();
+        if let Some(symfs) = search.symfs.as_ref().filter(|_| path.is_absolute()) {
+            // A copy of a system's tree has links that are meant from its own root. One made by hand may link out.
+            places.extend(blocking(|| File::open(symfs)).ok().map(|root| (Some(Arc::new(root.into())), path.into())));
+            places.push((None, symfs.join(path.strip_prefix("/").unwrap_or(path))));
+        }
+        // With nothing to check a file against, `--symfs` says that this machine's are not the ones.
+        let mut others = Vec::new();
+        if path.is_absolute() && (self.is_identified() || search.symfs.is_none()) {
+            others.push(path.into());
+        }
+        let names = || [Some(path), entry.map(Path::new)].into_iter().flatten().filter_map(Path::file_name);
+        for folder in search.symfs.iter().chain(&search.directories).filter(|_| self.is_identified()) {
+            others.extend(names().map(|name| folder.join(name)));
+        }
+        let hex = self.build_id.as_ref().map(ToString::to_string).unwrap_or_default();
+        if let Some((first, rest)) = hex.split_at_checked(2) {
+            let by_id = Path::new(".build-id").join(first).join(rest);
+            others.extend(search.directories.iter().map(|folder| folder.join(&by_id)));
+            // Where perf keeps copies of what it has recorded.
+            let cache = std::env::home_dir().map(|home| home.join(".debug").join(&by_id));
+            others.extend(cache.iter().flat_map(|folder| [folder.join("elf"), folder.join("vdso")]));
+        }
+        places.extend(others.into_iter().map(|path| (None, path)));
+        places
+    }
+
+    fn check(&self, contents: Contents) -> Result<Contents, Unusable> {
+        if !self.is_identified() {
+            return Ok(contents);
+        }
+        let elf = Elf::parse(contents)
+            .map_err(|reason| if reason == Unusable::NotElf { Unusable::OtherBuild } else { reason })?;
+        let is_same = match &self.build_id {
+            Some(wanted) => elf.build_id.as_ref().is_some_and(|found| same_build(wanted, found)),
+            None => Some(fingerprint(&elf)?) == self.fingerprint,
+        };
+        if !is_same {
+            Err(Unusable::OtherBuild)
+        } else if elf.section(".text").is_none() && elf.section(".debug_info").is_some() {
+            // A debug file has the build id, but neither code nor `.eh_frame`.
+            Err(Unusable::Io(io::ErrorKind::NotFound))
+        } else {
+            Ok(elf.contents)
+        }
+    }
+}
+
+/// It is the recording's too, if that was made under the same build of the kernel.
+fn own_vdso() -> Option<Contents> {
+    let maps = std::fs::read("/proc/self/maps").ok()?;
+    let line = String::from_utf8_lossy(maps.split(|&byte| byte == b'\n').find(|line| line.ends_with(b" [vdso]"))?)
+        .into_owned();
+    let (start, end) = line.split(' ').next()?.split_once('-')?;
+    let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
+    let mut image = vec![0; end.checked_sub(start)? as usize];
+    File::open("/proc/self/mem").ok()?.read_exact_at(&mut image, start).ok()?;
+    Some(Bytes::from(image).into())
+}

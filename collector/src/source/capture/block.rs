@@ -1,0 +1,187 @@
+//! The file's header, and the checksummed blocks after it, which can be found again after damage.
+
+use std::io::{self, BufRead, Read};
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::Invalid;
+use crate::source::ReadError;
+
+const MAGIC: &[u8; 8] = b"\x89SLICES\n";
+const VERSION: u32 = 1;
+const FILE_HEADER: usize = 16;
+pub const MARKER: &[u8; 8] = b"\xb1\x0cSLICE\xfe";
+const BLOCK_HEADER: usize = 44;
+/// Room for one raw sample of three stacks of 64 MiB.
+const MAX_BLOCK: u32 = 384 << 20;
+const ZSTD_LEVEL: i32 = 3;
+
+/// Everything but samples and the bytes of files.
+pub const HISTORY: u16 = 0;
+/// The bytes of files.
+pub const CONTENTS: u16 = 1;
+/// The samples of each shard.
+pub const SAMPLES: std::ops::Range<u16> = 256..512;
+
+pub fn is_capture(head: &[u8]) -> bool {
+    let is_start = !head.is_empty() && MAGIC.starts_with(&head[..head.len().min(MAGIC.len())]);
+    is_start || head.get(FILE_HEADER..).is_some_and(|rest| rest.starts_with(MARKER))
+}
+
+pub fn file_header() -> Vec<u8> {
+    with_checksum([&MAGIC[..], &VERSION.to_le_bytes()].concat())
+}
+
+fn with_checksum(mut bytes: Vec<u8>) -> Vec<u8> {
+    bytes.put_u32_le(crc32fast::hash(&bytes));
+    bytes
+}
+
+fn ends_in_checksum(bytes: &[u8]) -> bool {
+    bytes.split_last_chunk().is_some_and(|(body, &sum)| crc32fast::hash(body) == u32::from_le_bytes(sum))
+}
+
+/// Where a block belongs.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub stream: u16,
+    /// Counts the blocks of a stream from zero.
+    pub sequence: u32,
+    /// The time of the latest event in it or in any block before it.
+    pub latest: u64,
+}
+
+pub struct Packer {
+    capture: u32,
+    compressor: zstd::bulk::Compressor<'static>,
+}
+
+impl Packer {
+    /// `capture` tells this file's blocks from those of another.
+    pub fn new(capture: u32) -> io::Result<Self> {
+        Ok(Self { capture, compressor: zstd::bulk::Compressor::new(ZSTD_LEVEL)? })
+    }
+
+    pub fn pack(&mut self, place: Place, records: &[u8]) -> io::Result<Vec<u8>> {
+        let stored = self.compressor.compress(records)?;
+        let mut header = MARKER.to_vec();
+        header.put_u32_le(self.capture);
+        header.put_u32_le(place.stream.into());
+        header.put_u32_le(place.sequence);
+        header.put_u64_le(place.latest);
+        header.put_u32_le(stored.len() as u32);
+        header.put_u32_le(records.len() as u32);
+        header.put_u32_le(crc32fast::hash(&stored));
+        Ok([with_checksum(header), stored].concat())
+    }
+}
+
+pub struct Block {
+    pub place: Place,
+    pub stored: Vec<u8>,
+    pub plain_len: usize,
+}
+
+impl Block {
+    pub fn unpack(&self) -> Result<Bytes, Invalid> {
+        let plain = zstd::bulk::decompress(&self.stored, self.plain_len).ok();
+        plain.filter(|plain| plain.len() == self.plain_len).map(Bytes::from).ok_or(Invalid)
+    }
+}
+
+/// What a scan passed over.
+#[derive(Default)]
+pub struct Damage {
+    /// How many stretches of the file were not sound blocks.
+    pub places: u64,
+    /// Where the first begins.
+    pub first: u64,
+    /// The file ends inside a block.
+    pub cut: bool,
+    /// Sound blocks of another capture.
+    pub foreign: u64,
+}
+
+pub struct Scanner<R> {
+    input: R,
+    position: u64,
+    capture: Option<u32>,
+    pub damage: Damage,
+}
+
+impl<R: BufRead> Scanner<R> {
+    pub fn new(input: R) -> Result<Self, ReadError> {
+        let mut scanner = Self { input, position: 0, capture: None, damage: Damage::default() };
+        let mut header = Vec::new();
+        if !scanner.fill(&mut header, FILE_HEADER)? {
+            return Err(ReadError::Malformed("it is a capture that was cut off in its header".into()));
+        }
+        match (&header[MAGIC.len()..]).get_u32_le() {
+            _ if !ends_in_checksum(&header) && scanner.input.fill_buf()?.starts_with(MARKER) => scanner.note_damage(0),
+            VERSION => {}
+            0 => return Err(ReadError::Malformed("its header is damaged".into())),
+            newer => return Err(ReadError::NewerVersion(newer)),
+        }
+        Ok(scanner)
+    }
+
+    /// The next sound block.
+    pub fn next(&mut self) -> io::Result<Option<Block>> {
+        loop {
+            let Some(header) = self.find_header()? else { return Ok(None) };
+            let (start, mut fields) = (self.position - BLOCK_HEADER as u64, &header[MARKER.len()..]);
+            let (capture, stream, sequence) = (fields.get_u32_le(), fields.get_u32_le(), fields.get_u32_le());
+            let (latest, stored_len, plain_len) = (fields.get_u64_le(), fields.get_u32_le(), fields.get_u32_le());
+            let mut stored = Vec::new();
+            if stored_len.max(plain_len) > MAX_BLOCK {
+                self.note_damage(start);
+            } else if !self.fill(&mut stored, stored_len as usize)? {
+                self.damage.cut = true;
+                return Ok(None);
+            } else if crc32fast::hash(&stored) != fields.get_u32_le() {
+                self.note_damage(start);
+            } else if *self.capture.get_or_insert(capture) != capture {
+                self.damage.foreign += 1;
+            } else if let Ok(stream) = stream.try_into() {
+                return Ok(Some(Block {
+                    place: Place { stream, sequence, latest },
+                    stored,
+                    plain_len: plain_len as usize,
+                }));
+            }
+        }
+    }
+
+    fn find_header(&mut self) -> io::Result<Option<Vec<u8>>> {
+        let (start, mut header, mut skipped) = (self.position, Vec::new(), false);
+        while self.fill(&mut header, BLOCK_HEADER)? {
+            if header.starts_with(MARKER) && ends_in_checksum(&header) {
+                return Ok(Some(header));
+            }
+            if !std::mem::replace(&mut skipped, true) {
+                self.note_damage(start);
+            }
+            header.drain(..memchr::memchr(MARKER[0], &header[1..]).map_or(BLOCK_HEADER, |at| at + 1));
+        }
+        self.damage.cut |= !skipped && !header.is_empty();
+        Ok(None)
+    }
+
+    /// Reads until `buffer` holds `len` bytes. False if the input ends first.
+    fn fill(&mut self, buffer: &mut Vec<u8>, len: usize) -> io::Result<bool> {
+        match self.input.by_ref().take((len - buffer.len()) as u64).read_to_end(buffer) {
+            Ok(read) => self.position += read as u64,
+            // A gzipped copy was cut off.
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
+            Err(error) => return Err(error),
+        }
+        Ok(buffer.len() == len)
+    }
+
+    fn note_damage(&mut self, at: u64) {
+        if self.damage.places == 0 {
+            self.damage.first = at;
+        }
+        self.damage.places += 1;
+    }
+}

@@ -1,0 +1,80 @@
+//! Numbers the files that mappings name, and describes each so that it can be known again elsewhere.
+
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::messages::{self, Kind, state};
+use crate::binary::{Contents, Files, Unusable, watchdog};
+use crate::event::{FileStamp, MappedFile};
+
+/// Past this many files, numbering starts afresh.
+const MAX_FILES: usize = 1 << 16;
+const PIECE: u64 = 1 << 20;
+/// A larger file is left out of a bundle.
+pub const MAX_BUNDLED: u64 = 4 << 30;
+
+pub struct Catalog {
+    pub files: Arc<Files>,
+    bundle: bool,
+    ids: HashMap<(PathBuf, Option<FileStamp>), u32>,
+    stored: u32,
+}
+
+impl Catalog {
+    pub fn new(files: Arc<Files>, bundle: bool) -> Self {
+        Self { files, bundle, ids: HashMap::default(), stored: 0 }
+    }
+
+    /// Call it between events, so that no number changes its meaning within one.
+    pub fn trim(&mut self) {
+        if self.ids.len() > MAX_FILES {
+            self.ids.clear();
+        }
+    }
+
+    /// A file's number. The records that must come before its first use go to `write`.
+    pub fn id(&mut self, file: &MappedFile, mut write: impl FnMut(Kind) -> io::Result<()>) -> io::Result<u32> {
+        let stamp = file.opening.then(|| file.opened.wait().as_ref().ok()).flatten().map(|open| open.stamp);
+        let key = (file.path.clone(), stamp);
+        if let Some(&id) = self.ids.get(&key) {
+            return Ok(id);
+        }
+        let id = self.ids.len() as u32;
+        self.ids.insert(key, id);
+        let mut record = messages::File { id, path: file.path.as_os_str().as_bytes().to_vec(), ..Default::default() };
+        match self.files.identify(file) {
+            Ok(identity) => {
+                record.build_id = identity.build_id.map(|id| id.0.into()).unwrap_or_default();
+                record.fingerprint = identity.fingerprint;
+                let size = identity.contents.size();
+                if (self.bundle || file.path == Path::new("[vdso]")) && size <= MAX_BUNDLED {
+                    self.stored += 1;
+                    (record.contents, record.size) = (self.stored, size);
+                    store(self.stored, &identity.contents, &mut write)?;
+                }
+            }
+            Err(Unusable::Anonymous) => {}
+            Err(Unusable::NotElf) => record.state = state::NOT_ELF,
+            Err(_) => record.state = state::UNREADABLE,
+        }
+        write(Kind::File(record)).map(|()| id)
+    }
+}
+
+/// Stops where the file fails or changes. A reader uses no file that is short of its size.
+fn store(id: u32, contents: &Contents, mut write: impl FnMut(Kind) -> io::Result<()>) -> io::Result<()> {
+    for offset in (0..contents.size()).step_by(PIECE as usize) {
+        let contents = contents.clone();
+        let piece = watchdog::watch(contents.device(), move || {
+            let bytes = contents.read_up_to(offset, PIECE)?;
+            contents.check_unchanged().map(|()| bytes)
+        });
+        let Ok(bytes) = piece.flatten() else { break };
+        write(Kind::Contents(messages::Contents { id, offset, bytes }))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,86 @@
+//! The events other than samples, to records and back.
+
+use std::io;
+use std::sync::Arc;
+
+use super::messages::{self, Kind, Record};
+use super::queue::Job;
+use crate::address::{FileOffset, RunAddress};
+use crate::event::{Event, EventKind, MappedFile, Mapping, Snapshot};
+
+/// What the writer must do for an event, if it is of a kind that is stored.
+pub fn job(time: u64, event: &Event<'_>) -> Option<Job> {
+    let Event { cpu, pid, tid, .. } = *event;
+    let mapped = |kind| Some(Job::Mapped(Box::new(Event { time, cpu, pid, tid, kind })));
+    let kind = match &event.kind {
+        EventKind::Map(mapping) => return mapped(EventKind::Map(mapping.clone())),
+        EventKind::Snapshot(snapshot) => return mapped(EventKind::Snapshot(snapshot.clone())),
+        &EventKind::Fork { parent_pid, parent_tid } => Kind::Fork(messages::Fork { parent_pid, parent_tid }),
+        EventKind::Exec { name } => Kind::Exec(name.to_string()),
+        EventKind::Name { name } => Kind::Name(name.to_string()),
+        EventKind::Exit => Kind::Exit(()),
+        EventKind::Arguments(arguments) => Kind::Arguments(messages::Arguments { arguments: arguments.to_vec() }),
+        &EventKind::ExitStatus(status) => Kind::ExitStatus(status),
+        EventKind::Gone => Kind::Gone(()),
+        &EventKind::Throttle { paused } => Kind::Throttle(paused),
+        &EventKind::Lost { count } => Kind::Lost(count),
+        EventKind::MapsLost => Kind::MapsLost(()),
+        _ => return None,
+    };
+    Some(Job::Record(time, Box::new(Record { time: 0, cpu, pid, tid, kind: Some(kind) })))
+}
+
+/// The record of a [`Job::Mapped`]. `id` gives each file's number.
+pub fn mapped(event: &Event<'_>, mut id: impl FnMut(&MappedFile) -> io::Result<u32>) -> io::Result<Record> {
+    let mut encode = |mapping: &Mapping| {
+        let Mapping { start, end, pgoff, file } = mapping;
+        Ok(messages::Mapping { start: start.0, len: end.0.saturating_sub(start.0), pgoff: pgoff.0, file: id(file)? })
+    };
+    let kind = match &event.kind {
+        EventKind::Map(mapping) => Some(Kind::Map(encode(mapping)?)),
+        EventKind::Snapshot(snapshot) => Some(Kind::Snapshot(messages::Snapshot {
+            name: snapshot.name.to_string(),
+            threads: snapshot
+                .threads
+                .iter()
+                .map(|(tid, name)| messages::Thread { tid: *tid, name: name.to_string() })
+                .collect(),
+            parent: snapshot.parent,
+            arguments: snapshot.arguments.to_vec(),
+            mappings: snapshot.mappings.iter().map(encode).collect::<io::Result<_>>()?,
+        })),
+        _ => None,
+    };
+    Ok(Record { time: 0, cpu: event.cpu, pid: event.pid, tid: event.tid, kind })
+}
+
+/// `None` for a sample, and for a record that is no event.
+pub fn event(kind: Kind, file: impl Fn(u32) -> Arc<MappedFile>) -> Option<EventKind<'static>> {
+    let decode = |mapping: messages::Mapping| Mapping {
+        start: RunAddress(mapping.start),
+        end: RunAddress(mapping.start.saturating_add(mapping.len)),
+        pgoff: FileOffset(mapping.pgoff),
+        file: file(mapping.file),
+    };
+    Some(match kind {
+        Kind::Map(mapping) => EventKind::Map(decode(mapping)),
+        Kind::Fork(messages::Fork { parent_pid, parent_tid }) => EventKind::Fork { parent_pid, parent_tid },
+        Kind::Exec(name) => EventKind::Exec { name: name.into() },
+        Kind::Name(name) => EventKind::Name { name: name.into() },
+        Kind::Exit(()) => EventKind::Exit,
+        Kind::Arguments(list) => EventKind::Arguments(list.arguments.into()),
+        Kind::ExitStatus(status) => EventKind::ExitStatus(status),
+        Kind::Snapshot(snapshot) => EventKind::Snapshot(Arc::new(Snapshot {
+            name: snapshot.name.into(),
+            threads: snapshot.threads.into_iter().map(|thread| (thread.tid, thread.name.into())).collect(),
+            parent: snapshot.parent,
+            arguments: snapshot.arguments.into(),
+            mappings: snapshot.mappings.into_iter().map(decode).collect(),
+        })),
+        Kind::Gone(()) => EventKind::Gone,
+        Kind::Throttle(paused) => EventKind::Throttle { paused },
+        Kind::MapsLost(()) => EventKind::MapsLost,
+        Kind::Lost(count) => EventKind::Lost { count },
+        _ => return None,
+    })
+}

@@ -1,0 +1,305 @@
+//! The records of format version 1, as protocol buffers. Numbers are never reused, and meanings never change.
+
+use bytes::Bytes;
+use prost::{Message, Oneof};
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Record {
+    /// Nanoseconds after the previous record of its block, or after zero.
+    #[prost(sint64, tag = "1")]
+    pub time: i64,
+    #[prost(uint32, tag = "2")]
+    pub cpu: u32,
+    #[prost(uint32, tag = "3")]
+    pub pid: u32,
+    #[prost(uint32, tag = "4")]
+    pub tid: u32,
+    /// `None` for a kind from a later version.
+    #[prost(oneof = "Kind", tags = "8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 32, 33, 34, 35, 36")]
+    pub kind: Option<Kind>,
+}
+
+#[derive(Clone, PartialEq, Oneof)]
+pub enum Kind {
+    #[prost(message, tag = "8")]
+    Sample(Box<Sample>),
+    #[prost(message, tag = "9")]
+    Map(Mapping),
+    #[prost(message, tag = "10")]
+    Fork(Fork),
+    #[prost(string, tag = "11")]
+    Exec(String),
+    #[prost(string, tag = "12")]
+    Name(String),
+    #[prost(message, tag = "13")]
+    Exit(()),
+    #[prost(message, tag = "14")]
+    Arguments(Arguments),
+    #[prost(int32, tag = "15")]
+    ExitStatus(i32),
+    #[prost(message, tag = "16")]
+    Snapshot(Snapshot),
+    #[prost(message, tag = "17")]
+    Gone(()),
+    #[prost(bool, tag = "18")]
+    Throttle(bool),
+    #[prost(uint64, tag = "19")]
+    Lost(u64),
+    #[prost(message, tag = "20")]
+    MapsLost(()),
+    #[prost(message, tag = "32")]
+    Start(Start),
+    #[prost(message, tag = "33")]
+    Totals(Totals),
+    #[prost(message, tag = "34")]
+    File(File),
+    #[prost(message, tag = "35")]
+    Contents(Contents),
+    #[prost(message, tag = "36")]
+    KernelFunction(KernelFunction),
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Sample {
+    #[prost(uint32, tag = "1")]
+    pub event: u32,
+    #[prost(uint64, tag = "2")]
+    pub period: u64,
+    #[prost(uint64, tag = "3")]
+    pub cgroup: u64,
+    #[prost(fixed64, repeated, tag = "4")]
+    pub kernel: Vec<u64>,
+    /// One of [`context`].
+    #[prost(uint32, tag = "5")]
+    pub context: u32,
+    #[prost(message, optional, tag = "6")]
+    pub stack: Option<Stack>,
+    #[prost(fixed64, repeated, tag = "7")]
+    pub chain: Vec<u64>,
+}
+
+pub mod context {
+    pub const STACK: u32 = 0;
+    pub const KERNEL_ONLY: u32 = 1;
+    pub const IN_EXEC: u32 = 2;
+    pub const IN_EXIT: u32 = 3;
+    pub const CHAIN: u32 = 4;
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Stack {
+    /// ELF's number for the processor, or zero.
+    #[prost(uint32, tag = "1")]
+    pub machine: u32,
+    #[prost(fixed64, tag = "2")]
+    pub ip: u64,
+    #[prost(fixed64, tag = "3")]
+    pub sp: u64,
+    #[prost(bytes = "bytes", tag = "4")]
+    pub registers: Bytes,
+    #[prost(bool, tag = "5")]
+    pub in_syscall: bool,
+    #[prost(message, repeated, tag = "6")]
+    pub slices: Vec<Slice>,
+    #[prost(fixed64, repeated, tag = "7")]
+    pub go: Vec<u64>,
+    #[prost(bool, tag = "8")]
+    pub before_exec: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Slice {
+    /// Relative to the stack pointer.
+    #[prost(sint64, tag = "1")]
+    pub start: i64,
+    #[prost(uint32, tag = "2")]
+    pub len: u32,
+    #[prost(uint32, tag = "3")]
+    pub end: u32,
+    /// Which slice of the thread's previous sample in this block it repeats words of.
+    #[prost(uint32, tag = "4")]
+    pub earlier: u32,
+    #[prost(bytes = "bytes", tag = "5")]
+    pub words: Bytes,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Mapping {
+    #[prost(uint64, tag = "1")]
+    pub start: u64,
+    #[prost(uint64, tag = "2")]
+    pub len: u64,
+    #[prost(uint64, tag = "3")]
+    pub pgoff: u64,
+    #[prost(uint32, tag = "4")]
+    pub file: u32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Fork {
+    #[prost(uint32, tag = "1")]
+    pub parent_pid: u32,
+    #[prost(uint32, tag = "2")]
+    pub parent_tid: u32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Arguments {
+    #[prost(string, repeated, tag = "1")]
+    pub arguments: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Snapshot {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(message, repeated, tag = "2")]
+    pub threads: Vec<Thread>,
+    #[prost(uint32, optional, tag = "3")]
+    pub parent: Option<u32>,
+    #[prost(string, repeated, tag = "4")]
+    pub arguments: Vec<String>,
+    #[prost(message, repeated, tag = "5")]
+    pub mappings: Vec<Mapping>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Thread {
+    #[prost(uint32, tag = "1")]
+    pub tid: u32,
+    #[prost(string, tag = "2")]
+    pub name: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Start {
+    #[prost(string, tag = "1")]
+    pub machine: String,
+    #[prost(uint64, tag = "2")]
+    pub origin: u64,
+    #[prost(uint64, tag = "3")]
+    pub unix_time: u64,
+    #[prost(message, repeated, tag = "4")]
+    pub events: Vec<SampledEvent>,
+    #[prost(bool, tag = "5")]
+    pub raw_stacks: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SampledEvent {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "2")]
+    pub column: String,
+    #[prost(string, tag = "3")]
+    pub unit: String,
+    #[prost(uint64, tag = "4")]
+    pub period: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Totals {
+    #[prost(uint64, tag = "1")]
+    pub duration: u64,
+    #[prost(uint64, tag = "2")]
+    pub taken: u64,
+    #[prost(btree_map = "string, uint64", tag = "3")]
+    pub lost: std::collections::BTreeMap<String, u64>,
+    #[prost(uint64, tag = "4")]
+    pub resyncs: u64,
+    /// The recording has ended.
+    #[prost(bool, tag = "5")]
+    pub last: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct File {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(bytes = "vec", tag = "2")]
+    pub path: Vec<u8>,
+    /// One of [`state`].
+    #[prost(uint32, tag = "3")]
+    pub state: u32,
+    #[prost(bytes = "vec", tag = "4")]
+    pub build_id: Vec<u8>,
+    #[prost(fixed64, optional, tag = "5")]
+    pub fingerprint: Option<u64>,
+    /// The id of its stored bytes, or zero.
+    #[prost(uint32, tag = "6")]
+    pub contents: u32,
+    #[prost(uint64, tag = "7")]
+    pub size: u64,
+}
+
+pub mod state {
+    pub const KNOWN: u32 = 0;
+    pub const NOT_ELF: u32 = 1;
+    pub const UNREADABLE: u32 = 2;
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Contents {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(uint64, tag = "2")]
+    pub offset: u64,
+    #[prost(bytes = "bytes", tag = "3")]
+    pub bytes: Bytes,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct KernelFunction {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(fixed64, repeated, tag = "2")]
+    pub addresses: Vec<u64>,
+}
+
+/// The records of one block, on their way in.
+#[derive(Default)]
+pub struct Draft {
+    pub bytes: Vec<u8>,
+    previous: u64,
+    pub latest: u64,
+}
+
+impl Draft {
+    pub fn event(&mut self, time: u64, record: Record) {
+        self.put(&Record { time: time.wrapping_sub(self.previous) as i64, ..record });
+        (self.previous, self.latest) = (time, self.latest.max(time));
+    }
+
+    /// Adds a record that has no time.
+    pub fn note(&mut self, kind: Kind) {
+        self.put(&Record { kind: Some(kind), ..Record::default() });
+    }
+
+    fn put(&mut self, record: &Record) {
+        prost::encoding::encode_varint(record.encoded_len() as u64, &mut self.bytes);
+        record.encode_raw(&mut self.bytes);
+    }
+}
+
+/// The records of one block, on their way out.
+#[derive(Default)]
+pub struct Records {
+    rest: Bytes,
+    time: u64,
+}
+
+impl Records {
+    pub fn new(plain: Bytes) -> Self {
+        Self { rest: plain, time: 0 }
+    }
+
+    /// The next record, and its time.
+    pub fn next(&mut self) -> Result<Option<(u64, Record)>, super::Invalid> {
+        if self.rest.is_empty() {
+            return Ok(None);
+        }
+        let record = Record::decode_length_delimited(&mut self.rest).inspect_err(|_| self.rest.clear())?;
+        self.time = self.time.wrapping_add_signed(record.time);
+        Ok(Some((self.time, record)))
+    }
+}

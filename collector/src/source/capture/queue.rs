@@ -1,0 +1,91 @@
+//! The bounded queue from the sinks to the thread that writes. Its lock is never held during I/O.
+
+use std::collections::VecDeque;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::block::Place;
+use super::messages::{Record, Totals};
+use crate::event::{Event, Waiting, WouldWait};
+
+/// Past this, sinks wait, and the source's own backlog takes the strain and counts what it drops.
+const MAX_BYTES: usize = 32 << 20;
+
+pub enum Job {
+    /// An event that is ready to be written, and its time.
+    Record(u64, Box<Record>),
+    /// One that names files, which must be looked at first.
+    Mapped(Box<Event<'static>>),
+    /// A block of samples, and the kernel addresses that are new in it.
+    Samples(Place, Vec<u8>, Vec<u64>),
+    Totals(Totals),
+}
+
+impl Job {
+    /// Roughly.
+    fn bytes(&self) -> usize {
+        512 + if let Self::Samples(_, records, _) = self { records.len() } else { 0 }
+    }
+}
+
+#[derive(Default)]
+pub struct Queue {
+    state: Mutex<State>,
+    work: Condvar,
+    room: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<Job>,
+    bytes: usize,
+    /// Nobody takes jobs any more.
+    closed: bool,
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Queue {
+    pub fn wait_for_room(&self, waiting: Waiting) -> Result<(), WouldWait> {
+        let state = lock(&self.state);
+        if waiting == Waiting::Forbidden && state.bytes > MAX_BYTES {
+            return Err(WouldWait);
+        }
+        drop(self.room.wait_while(state, |state| state.bytes > MAX_BYTES));
+        Ok(())
+    }
+
+    pub fn push(&self, job: Job) {
+        let mut state = lock(&self.state);
+        if !state.closed {
+            state.bytes += job.bytes();
+            state.jobs.push_back(job);
+            self.work.notify_one();
+        }
+    }
+
+    /// The next job, unless there is none by the deadline.
+    pub fn pop(&self, deadline: Instant) -> Option<Job> {
+        let patience: Duration = deadline.saturating_duration_since(Instant::now());
+        let waited = self.work.wait_timeout_while(lock(&self.state), patience, |state| state.jobs.is_empty());
+        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let job = state.jobs.pop_front()?;
+        if state.bytes > MAX_BYTES {
+            self.room.notify_all();
+        }
+        state.bytes -= job.bytes();
+        Some(job)
+    }
+
+    pub fn len(&self) -> usize {
+        lock(&self.state).jobs.len()
+    }
+
+    pub fn close(&self) {
+        let dropped = std::mem::replace(&mut *lock(&self.state), State { closed: true, ..State::default() });
+        self.room.notify_all();
+        drop(dropped);
+    }
+}

@@ -1,0 +1,167 @@
+//! Keeps the words and registers that unwinding can need, and replaces the rest.
+//!
+//! Zero means something to an unwinder, so it stays and nothing else becomes it. A dropped word keeps only whether it
+//! could have been an address, so a stack that goes wrong on one ends for the same reason as it would have.
+
+use smallvec::SmallVec;
+
+use super::words::{Run, SOME_ADDRESS, SOME_NUMBER};
+use crate::address::RunAddress;
+use crate::event::{Arch, Event, GoThread, Pid, SliceEnd, UserContext, UserStack};
+use crate::process::{AddressSpace, ProcessTable};
+
+const PAGE: u64 = 4096;
+const REMEMBERED_PAGES: usize = 4096;
+/// How far a stack may go on past a copy that was cut short.
+const UNCOPIED_STACK: u64 = 64 << 20;
+/// Segments are aligned to at most this.
+const SEGMENT_GAP: u64 = 64 << 10;
+/// aarch64 has the number of a system call in x8, and a new thread is known by that of `clone` or `clone3`.
+const CLONE_CALLS: (usize, [u64; 2]) = (8, [220, 435]);
+
+pub struct Sieve {
+    processes: ProcessTable,
+    stranger: AddressSpace,
+    /// Changes with every event that can change a mapping.
+    generation: u32,
+    pages: Vec<Page>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Page {
+    number: u64,
+    owner: (u64, u32),
+    is_code: bool,
+}
+
+impl Sieve {
+    pub fn new() -> Self {
+        let pages = vec![Page::default(); REMEMBERED_PAGES];
+        Self { processes: ProcessTable::default(), stranger: AddressSpace::default(), generation: 1, pages }
+    }
+
+    pub fn follow(&mut self, event: &Event<'_>) {
+        self.processes.apply(event);
+        self.generation = self.generation.wrapping_add(1);
+    }
+
+    /// Whether a sample's process is known, and has code where it was sampled.
+    pub fn knows(&self, pid: Pid, user: &UserContext<'_>) -> bool {
+        self.processes.of_sample(pid, user).is_some_and(|process| match user {
+            _ if process.maps_lost => false,
+            UserContext::Stack(stack) => process.space.find(RunAddress(stack.registers.ip)).is_some(),
+            _ => true,
+        })
+    }
+
+    /// `registers` and `slices` hold those of `stack`.
+    pub fn sift(&mut self, pid: Pid, stack: &UserStack<'_>, registers: &mut [u64], slices: &mut [Run]) {
+        let process = self.processes.of_sample(pid, &UserContext::Stack(stack.clone()));
+        let (space, arch) = (process.map_or(&self.stranger, |process| &process.space), stack.registers.arch);
+        let mut pass = Pass {
+            space,
+            owner: (space.epoch(), self.generation),
+            pages: &mut self.pages,
+            address_mask: space.address_mask(arch),
+            stacks: extents(stack),
+            targets: Vec::new(),
+        };
+        for (number, register) in registers.iter_mut().enumerate() {
+            let is_clone = arch == Arch::Aarch64 && number == CLONE_CALLS.0 && CLONE_CALLS.1.contains(register);
+            let sifted = if is_clone || number == arch.stack_pointer() { *register } else { pass.word(*register) };
+            let is_constant = sifted == SOME_ADDRESS && is_callee_saved(arch, number) && is_in_image(space, *register);
+            *register = if is_constant { *register } else { sifted };
+        }
+        for slice in slices.iter_mut() {
+            let by_go = stack.go.map_or_else(Vec::new, |go| calls_into_c(&go, &slice.words));
+            slice.words.iter_mut().for_each(|word| *word = pass.word(*word));
+            by_go.into_iter().for_each(|(index, word)| slice.words[index] = word);
+        }
+        // An unwind rule may read a frame's size through a pointer.
+        for address in pass.targets {
+            let Some(size) = stack.word(address).filter(|&size| size < PAGE && size % 16 == 0) else { continue };
+            for slice in slices.iter_mut().filter(|slice| address.wrapping_sub(slice.start) % 8 == 0) {
+                if let Some(word) = slice.words.get_mut((address.wrapping_sub(slice.start) / 8) as usize) {
+                    *word = size;
+                }
+            }
+        }
+    }
+}
+
+struct Pass<'a> {
+    space: &'a AddressSpace,
+    owner: (u64, u32),
+    pages: &'a mut [Page],
+    address_mask: u64,
+    stacks: SmallVec<[(u64, u64); 4]>,
+    /// The addresses in a stack that were kept.
+    targets: Vec<u64>,
+}
+
+impl Pass<'_> {
+    #[inline]
+    fn word(&mut self, word: u64) -> u64 {
+        if word < PAGE {
+            return if word == 0 { 0 } else { SOME_NUMBER };
+        }
+        if self.stacks.iter().any(|&(low, high)| low <= word && word <= high) {
+            self.targets.push(word);
+            return word;
+        }
+        // A signature is dropped along with all else that might be data.
+        let address = word & self.address_mask;
+        if !(PAGE..1 << 56).contains(&address) {
+            SOME_NUMBER
+        } else if self.is_code(address / PAGE) || address.is_multiple_of(PAGE) && self.is_code(address / PAGE - 1) {
+            address
+        } else {
+            SOME_ADDRESS
+        }
+    }
+
+    #[inline]
+    fn is_code(&mut self, number: u64) -> bool {
+        let page = &mut self.pages[number as usize % REMEMBERED_PAGES];
+        if (page.number, page.owner) != (number, self.owner) {
+            *page = Page { number, owner: self.owner, is_code: self.space.find(RunAddress(number * PAGE)).is_some() };
+        }
+        page.is_code
+    }
+}
+
+/// The lowest and the highest address of each of a thread's stacks, holes included.
+fn extents(stack: &UserStack<'_>) -> SmallVec<[(u64, u64); 4]> {
+    let (mut extents, mut start) = (SmallVec::new(), None);
+    for slice in stack.slices {
+        let (low, end) = (start.take().unwrap_or(slice.start), slice.start.saturating_add(slice.len.into()));
+        match slice.end {
+            SliceEnd::Hole => start = Some(low),
+            SliceEnd::Top => extents.push((low, end)),
+            _ => extents.push((low, end.saturating_add(UNCOPIED_STACK))),
+        }
+    }
+    extents.extend(stack.go.map(|go| (go.low, go.high)));
+    extents
+}
+
+/// Go notes a call into C as the goroutine's address beside the depth of its stack.
+fn calls_into_c(go: &GoThread, words: &[u64]) -> Vec<(usize, u64)> {
+    let is_depth = |word: u64| word.is_multiple_of(8) && go.holds(go.high.wrapping_sub(word));
+    let pairs = words.windows(2).enumerate();
+    let notes = pairs.filter(|(_, pair)| pair[0] == go.g && is_depth(pair[1]) || pair[1] == go.g && is_depth(pair[0]));
+    notes.flat_map(|(index, pair)| [(index, pair[0]), (index + 1, pair[1])]).collect()
+}
+
+fn is_callee_saved(arch: Arch, number: usize) -> bool {
+    if arch == Arch::Aarch64 { (19..=29).contains(&number) } else { matches!(number, 3 | 6 | 12..=15) }
+}
+
+/// Whether an address may be among the constants beside a file's code, which unwind rules can read.
+fn is_in_image(space: &AddressSpace, address: u64) -> bool {
+    space.neighbours(RunAddress(address)).filter(|mapping| !mapping.file.is_anonymous()).any(|mapping| {
+        let before = mapping.pgoff.0.saturating_add(SEGMENT_GAP);
+        let after = (mapping.end.0 - mapping.start.0).saturating_add(2 * SEGMENT_GAP);
+        (mapping.start.0.saturating_sub(before)..mapping.end.0.saturating_add(after)).contains(&address)
+    })
+}
