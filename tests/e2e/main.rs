@@ -1,5 +1,7 @@
 //! End-to-end tests: the real profiler, on the real kernel, with programs whose stacks are known.
 
+mod agent;
+mod agent_http;
 mod bad_input;
 mod capture;
 mod capture_stacks;
@@ -7,6 +9,7 @@ mod container;
 mod endings;
 mod files;
 mod go;
+mod kubernetes;
 mod maps;
 mod output;
 mod push;
@@ -21,6 +24,8 @@ mod workloads;
 fn main() -> std::process::ExitCode {
     #[rustfmt::skip]
     let topics = [
+        agent::tests(),
+        agent_http::tests(),
         bad_input::tests(),
         capture::tests(),
         capture_stacks::tests(),
@@ -28,6 +33,7 @@ fn main() -> std::process::ExitCode {
         endings::tests(),
         files::tests(),
         go::tests(),
+        kubernetes::tests(),
         maps::tests(),
         output::tests(),
         push::tests(),

@@ -15,12 +15,16 @@ pub enum Need {
     Privileges,
     /// A command on `PATH`. Such a test never runs in a guest.
     Tool(&'static str),
+    /// A [`machine::unpacked_tool`]. Such a test never runs in a guest.
+    Unpacked(&'static str),
     /// A row of [`programs::ALL`].
     Program(&'static str),
     /// An environment variable that is set. Such a test never runs in a guest.
     Variable(&'static str),
     /// A mounted cgroup v2 hierarchy.
     Cgroups,
+    /// A host whose controllers are bound to cgroup v1.
+    CgroupsV1,
     Arch(Arch),
     /// A throwaway kernel, for a test that samples every process or changes a setting.
     Guest,
@@ -44,6 +48,7 @@ impl Need {
         match self {
             Self::Privileges => missing(machine::is_privileged(), "root"),
             Self::Tool(name) => Self::Host.unmet().or_else(|| missing(machine::find_tool(name).is_some(), name)),
+            Self::Unpacked(path) => Self::Host.unmet().or_else(|| missing(machine::unpacked_tool(path).exists(), path)),
             Self::Variable(name) => Self::Host.unmet().or_else(|| missing(std::env::var_os(name).is_some(), name)),
             Self::Program(name) => {
                 let program = programs::named(name);
@@ -53,6 +58,7 @@ impl Need {
                 arch.into_iter().chain(host).chain(tools).find_map(Self::unmet)
             }
             Self::Cgroups => missing(machine::cgroup_root().is_some(), "cgroup v2"),
+            Self::CgroupsV1 => elsewhere(machine::cgroup_v1_root().is_some(), "a host with cgroup v1"),
             Self::Arch(arch) => elsewhere(arch == Arch::HOST, arch.name()),
             Self::Guest => elsewhere(machine::in_guest(), "a guest kernel"),
             Self::Host => elsewhere(!machine::in_guest(), "the host"),

@@ -1,7 +1,9 @@
 //! What the end-to-end tests and the benchmarks share: programs whose stacks are known, real workloads, and the
 //! means to run the profiler and read what it wrote.
 
+pub mod agent;
 pub mod cases;
+pub mod cgroup;
 pub mod chain;
 pub mod harness;
 pub mod machine;

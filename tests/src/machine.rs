@@ -71,3 +71,14 @@ pub fn cgroup_root() -> Option<PathBuf> {
         (fields.get(2) == Some(&"cgroup2")).then(|| fields[1].into())
     })
 }
+
+/// A tool that `cargo xtask test` has unpacked, by its path below their folder.
+pub fn unpacked_tool(path: &str) -> PathBuf {
+    let usual = || env::home_dir().unwrap_or_default().join(".cache/stackslice/conda");
+    env::var_os("STACKSLICE_TOOLS").map_or_else(usual, PathBuf::from).join(path)
+}
+
+/// Where the `pids` controller is mounted, if that is a v1 hierarchy.
+pub fn cgroup_v1_root() -> Option<PathBuf> {
+    Some(PathBuf::from("/sys/fs/cgroup/pids")).filter(|root| root.join("tasks").exists())
+}

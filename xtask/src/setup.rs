@@ -19,16 +19,21 @@ pub enum Tool {
         command: &'static str,
         package: &'static str,
     },
+    /// A Debian package that would start a service if installed. It is only unpacked, in its name under [`conda`].
+    Unpacked(&'static str),
     RustTarget(&'static str),
 }
 
-use Tool::{Conda, Debian, RustTarget};
+use Tool::{Conda, Debian, RustTarget, Unpacked};
 
 const COMPILERS: Tool = Debian("gcc g++ binutils musl-tools libc6-dev-i386 lib32gcc-12-dev lld-22 mold clang-22 dwz");
 const CROSS_COMPILERS: Tool = Debian("gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross");
 const REAL_PROGRAMS: Tool = Debian("python3 sqlite3 nodejs golang-go");
 const READERS: Tool = Debian("llvm-22 elfutils gdb debuginfod libc6-dbg linux-perf");
 const NEWER_GO: Tool = Conda { folder: "go-1.26", command: "go", package: "go-nocgo=1.26" };
+const API_SERVER: Tool = Conda { folder: "kubernetes", command: "kube-apiserver", package: "kubernetes-server=1.34" };
+const KUBECTL: Tool = Conda { folder: "kubectl", command: "kubectl", package: "kubernetes-client=1.34" };
+const ETCD: Tool = Conda { folder: "etcd", command: "etcd", package: "etcd=3.4" };
 pub const SAMPLY: Tool = Conda { folder: "samply", command: "samply", package: "samply=0.13.1" };
 pub const RUFF: Tool = Conda { folder: "ruff", command: "ruff", package: "ruff=0.16" };
 pub const MYPY: Tool = Conda { folder: "mypy", command: "mypy", package: "mypy=2.3" };
@@ -43,6 +48,10 @@ pub const FOR_TESTS: &[Tool] = &[
     READERS,
     NEWER_GO,
     PODMAN,
+    API_SERVER,
+    KUBECTL,
+    ETCD,
+    Unpacked("prometheus"),
     Debian("openssl"),
     Debian("busybox-static git sudo tmux xz-utils"),
 ];
@@ -101,7 +110,7 @@ impl Tool {
 
 /// Installs what is missing. What this user or machine has no means to install ends as [`Lacks`], after the rest.
 pub fn ensure(sh: &Shell, tools: &[Tool]) -> Result<()> {
-    let (mut debian, mut lacking) = (Vec::new(), Vec::new());
+    let (mut debian, mut unpacked, mut lacking) = (Vec::new(), Vec::new(), Vec::new());
     for tool in tools {
         match *tool {
             Debian(packages) => debian.extend(packages.split(' ')),
@@ -114,6 +123,8 @@ pub fn ensure(sh: &Shell, tools: &[Tool]) -> Result<()> {
                 sh.remove_path(&prefix)?;
                 cmd!(sh, "micromamba create -qy -p {prefix} --override-channels -c conda-forge {package}").run()?;
             }
+            Unpacked(package) if conda().join(package).exists() => {}
+            Unpacked(package) => unpacked.push(package),
             RustTarget(target) => {
                 if !sh.path_exists(cmd!(sh, "rustc --print target-libdir --target {target}").read()?) {
                     cmd!(sh, "rustup target add {target}").run()?;
@@ -122,7 +133,24 @@ pub fn ensure(sh: &Shell, tools: &[Tool]) -> Result<()> {
         }
     }
     lacking.extend(install_from_debian(sh, &debian)?);
+    for package in unpacked {
+        if let Err(error) = unpack_from_debian(sh, package) {
+            lacking.push(format!("Debian's {package} ({error})"));
+        }
+    }
     if lacking.is_empty() { Ok(()) } else { Err(Lacks(lacking.join("; ")).into()) }
+}
+
+fn unpack_from_debian(sh: &Shell, package: &str) -> Result<()> {
+    let scratch = tempfile::tempdir_in(sh.create_dir(conda())?)?;
+    let _inside = sh.push_dir(scratch.path());
+    if cmd!(sh, "apt-get -qq download {package}").run().is_err() {
+        cmd!(sh, "apt-get -qq update").ignore_status().run()?;
+        cmd!(sh, "apt-get -qq download {package}").run()?;
+    }
+    let archive = sh.read_dir(".")?;
+    cmd!(sh, "dpkg -x {archive...} files").run()?;
+    Ok(std::fs::rename(scratch.path().join("files"), conda().join(package))?)
 }
 
 /// Says what is lacking, if the packages cannot be installed.
