@@ -1,6 +1,7 @@
 //! The sections of the benchmark. A new one is a file here and a line below.
 
 mod accuracy;
+mod agent;
 mod bpf;
 mod captures;
 mod cost;
@@ -25,6 +26,7 @@ pub(super) const SECTIONS: &[Section] = &[
     Section::new("report", "Reports on long captures", captures::streaming),
     Section::new("fast", "Losses at 20,000 Hz", loss::fast),
     Section::new("overload", "Overload", loss::overload),
+    Section::new("agent", "The agent among 1,000 processes", agent::run),
     Section { by_default: false, ..Section::new("accuracy", "Accuracy", accuracy::run) },
 ];
 

@@ -1,0 +1,90 @@
+//! What the agent costs with its default settings, among a thousand processes on busy CPUs.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use stackslice_tests::agent::Agent;
+use stackslice_tests::cgroup::Cgroup;
+use stackslice_tests::process::{Process, shell};
+use stackslice_tests::{profiler, programs, workloads};
+
+use crate::bench::Bench;
+use crate::bench::figures::MIB;
+use crate::bench::meter::field;
+use crate::bench::report::{Report, Table};
+
+const PROCESSES: usize = 1000;
+const BINARIES: usize = 50;
+const CHURN: Duration = Duration::from_millis(500);
+const BUSY: [&str; 3] = ["node", "python3", "rustc"];
+
+pub fn run(bench: &Bench<'_>, report: &mut Report) -> Result<()> {
+    // The first interval loads every file. The steady state is whole intervals after that.
+    let (interval, measured) = if bench.options.quick { (10, 2) } else { (60, 3) };
+    let cgroup = Cgroup::new()?;
+    let copies: Vec<_> = (0..BINARIES).map(|copy| bench.scratch.join(format!("idle-{copy}"))).collect();
+    for (copy, path) in copies.iter().enumerate() {
+        // Other bytes at the end make it another file to any cache.
+        fs::write(path, [fs::read(programs::path("chain")?)?, copy.to_string().into_bytes()].concat())?;
+    }
+    let (gate, _held) = std::io::pipe()?;
+    let mut turns = (0..BINARIES).cycle();
+    let mut idler = || -> Result<_> {
+        let copy = turns.next().unwrap_or(0);
+        let mut command = cgroup.command(&format!("idle-{copy}.service"), &Command::new(&copies[copy]))?;
+        Ok(command.env("PACE_GATED", "1").stdin(gate.try_clone()?).stdout(Stdio::null()).spawn()?)
+    };
+    let mut idlers = (0..PROCESSES).map(|_| idler()).collect::<Result<VecDeque<_>>>()?;
+    let mut busy = Vec::new();
+    for workload in workloads::ALL.iter().filter(|workload| BUSY.contains(&workload.name)) {
+        let mut again = shell(r#"while "$@" > /dev/null; do :; done"#, &[]);
+        profiler::append_command(&mut again, &workload.command(bench.scratch, 10)?);
+        busy.push(Process::spawn(&mut cgroup.command(&format!("{}.service", workload.name), &again)?)?);
+    }
+
+    let mut command = Command::new(&bench.profilers.stackslice);
+    command.args(["agent", "--interval", &interval.to_string(), "--cgroup"]).arg(&cgroup.0);
+    let agent = Agent::start(command.env_remove("DEBUGINFOD_URLS"))?;
+    let (start, status) = (Instant::now(), format!("/proc/{}/status", agent.process.pid()));
+    let mut churn_until = |intervals: u64| -> Result<(f64, f64, u64)> {
+        let mut resident = 0;
+        while start.elapsed().as_secs() < intervals * interval + interval / 4 {
+            let mut oldest = idlers.pop_front().context("no process")?;
+            oldest.kill()?;
+            oldest.wait()?;
+            idlers.push_back(idler()?);
+            resident = resident.max(field(&fs::read_to_string(&status)?, "VmRSS").context("no VmRSS")? << 10);
+            sleep(CHURN - Duration::from_millis((start.elapsed().as_millis() % CHURN.as_millis()) as u64));
+        }
+        let usage = fs::read_to_string(cgroup.0.join("cpu.stat"))?;
+        let micros: f64 = usage.split_whitespace().nth(1).context("no usage_usec")?.parse()?;
+        Ok((agent.process.cpu_time()?.as_secs_f64(), micros / 1e6, resident))
+    };
+    let (before, after) = (churn_until(1)?, churn_until(1 + measured)?);
+    let (own, profiled, resident) = (after.0 - before.0, after.1 - before.1, after.2 as f64 / MIB);
+    let peak = (field(&fs::read_to_string(&status)?, "VmHWM").context("no VmHWM")? << 10) as f64 / MIB;
+    let (rings, lost) = (agent.metric("stackslice_ring_bytes")? / MIB, agent.metric("stackslice_samples_lost")?);
+    let written = agent.metric("stackslice_export_delivered_bytes")? / agent.metric("stackslice_intervals_total")?;
+    let profile = agent.all_samples()?;
+    let whole = 100.0 * profile.count(|sample| sample.end().starts_with("complete")) as f64 / profile.total() as f64;
+    for mut idler in idlers {
+        idler.kill()?;
+        idler.wait()?;
+    }
+
+    let (share, table) = (100.0 * own / profiled, Table::new(&["Measure", "Result"]));
+    table.row("CPU time profiled", [format!("{profiled:.0} s in {} s", measured * interval)]);
+    table.row("The agent's CPU time", [format!("{:.0} ms, or {share:.3}%", own * 1e3)]);
+    table.row("Resident memory, rings included", [format!("{resident:.1} MiB; {peak:.1} MiB at most since the start")]);
+    table.row("Rings", [format!("{rings:.1} MiB")]);
+    table.row("Whole stacks", [format!("{whole:.2}% of {}; {lost} lost", profile.total())]);
+    table.row("One interval's file", [format!("{:.0} KiB", written / 1024.0)]);
+    report.ratio("The agent's CPU time, over 0.1% of what it profiles", Some(share / 0.1), 1.0, 1.0);
+    report.ratio("The agent's resident memory, over 64 MiB", Some(resident / 64.0), 1.0, 1.0);
+    report.ratio("The agent's incomplete stacks, over 1%", Some(100.0 - whole), 1.0, 1.0);
+    Ok(())
+}
