@@ -8,10 +8,13 @@ mod capture_stacks;
 mod container;
 mod endings;
 mod files;
+mod gmon;
 mod go;
+mod inspect;
 mod kubernetes;
 mod maps;
 mod output;
+mod perf_data;
 mod push;
 mod push_server;
 mod report;
@@ -32,12 +35,15 @@ fn main() -> std::process::ExitCode {
         container::tests(),
         endings::tests(),
         files::tests(),
+        gmon::tests(),
         go::tests(),
         kubernetes::tests(),
+        inspect::tests(),
         maps::tests(),
         output::tests(),
         push::tests(),
         report::tests(),
+        perf_data::tests(),
         sampling::tests(),
         stacks::tests(),
         symbols::tests(),

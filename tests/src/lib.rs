@@ -7,6 +7,7 @@ pub mod cgroup;
 pub mod chain;
 pub mod harness;
 pub mod machine;
+pub mod offline;
 pub mod process;
 pub mod profile;
 pub mod profiler;

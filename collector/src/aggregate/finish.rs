@@ -12,7 +12,8 @@ use super::stacks::{Aggregate, Origin};
 use super::tally::Tally;
 use crate::address::{FileOffset, RunAddress};
 use crate::profile::{
-    FrameKind, Function, FunctionId, Label, LabelValue, Line, Location, Mapping, MappingId, Profile, StackId,
+    FrameKind, Function, FunctionId, Label, LabelValue, Line, Location, Mapping, MappingId, Profile, ProgramLayout,
+    StackId,
 };
 use crate::symbol::{FileSymbols, SourceFrame, Symbolizer};
 
@@ -39,11 +40,15 @@ pub struct Blame {
 impl Aggregate {
     /// `profile` brings the sample types and the times.
     pub fn finish(self, symbolizer: &mut Symbolizer, mut profile: Profile) -> Finished {
-        let order = self.regions_program_first();
+        let main = self.main_program().cloned();
+        let is_main = |region: &Region| Some(&region.mapping.file.path) == main.as_ref();
+        let mut order: Vec<_> = (0..self.sites.regions.len()).collect();
+        order.sort_by_key(|&region| !is_main(&self.sites.regions[region]));
         let Self { tally, sites, stacks, mut samples, origins, .. } = { self };
         samples.iter_mut().for_each(|sample| sample.values.resize(profile.sample_types.len(), 0));
         profile.label_sets = labels(origins.iter().map(|(origin, _)| origin));
         (profile.stacks, profile.samples) = (stacks, samples);
+        show_a_sampled_event(&mut profile);
 
         let mut builder = Builder {
             weights: weigh(&profile, &sites.sites),
@@ -71,8 +76,9 @@ impl Aggregate {
             }
             builder.profile.locations.push(location);
         }
-        for region in order {
-            builder.add_user(&sites.regions[region], &mut wanted[region], symbolizer);
+        for index in order {
+            let region = &sites.regions[index];
+            builder.add_user(region, is_main(region), &mut wanted[index], symbolizer);
         }
         builder.add_kernel(&mut kernel, symbolizer);
 
@@ -81,18 +87,25 @@ impl Aggregate {
         Finished { profile: builder.profile, tally, frames, blame }
     }
 
-    /// Region indices, beginning with those of the program that has the most samples.
-    fn regions_program_first(&self) -> Vec<usize> {
+    /// The one with the most samples.
+    fn main_program(&self) -> Option<&PathBuf> {
         let mut by_program: BTreeMap<&PathBuf, u64> = BTreeMap::new();
         let mut by_origin = vec![0; self.origins.len()];
         self.samples.iter().for_each(|sample| by_origin[sample.labels as usize] += sample.values[0]);
         for ((_, program), count) in self.origins.iter().zip(by_origin) {
             program.iter().for_each(|program| *by_program.entry(&program.path).or_default() += count);
         }
-        let main = by_program.into_iter().max_by_key(|&(_, count)| count).map(|(path, _)| path);
-        let mut order: Vec<_> = (0..self.sites.regions.len()).collect();
-        order.sort_by_key(|&region| Some(&self.sites.regions[region].mapping.file.path) != main);
-        order
+        by_program.into_iter().max_by_key(|&(_, count)| count).map(|(path, _)| path)
+    }
+}
+
+/// A recording's first event may never have fired, such as that for a kind of core that did not run the program.
+fn show_a_sampled_event(profile: &mut Profile) {
+    let is_sampled = |&column: &usize| profile.samples.iter().any(|sample| sample.values[column] > 0);
+    let usual = profile.default_sample_type;
+    if let Some(column) = (usual..profile.sample_types.len()).find(is_sampled).filter(|&column| column != usual) {
+        (profile.default_sample_type, profile.period) = (column, 0);
+        profile.period_type = profile.sample_types[column].clone();
     }
 }
 
@@ -158,16 +171,15 @@ impl Builder {
     fn add_user(
         &mut self,
         Region { mapping, binary, .. }: &Region,
+        is_main: bool,
         wanted: &mut [(u64, usize)],
         symbolizer: &mut Symbolizer,
     ) {
         wanted.sort_unstable();
-        let symbols = match binary {
-            Ok(binary) => {
-                symbolizer.user(binary, &wanted.iter().map(|&(offset, _)| FileOffset(offset)).collect::<Vec<_>>())
-            }
-            Err(unusable) => FileSymbols { advice: Some(unusable.to_string()), ..FileSymbols::default() },
-        };
+        let offsets: Vec<_> = wanted.iter().map(|&(offset, _)| FileOffset(offset)).collect();
+        let symbols = symbolizer.mapped(mapping, binary, &offsets);
+        let program = binary.as_ref().ok().filter(|_| is_main).zip(offsets.first());
+        let program = program.and_then(|(binary, &offset)| ProgramLayout::new(binary, mapping.pgoff, offset));
         let build_id = binary.as_ref().map_or(&mapping.file.build_id, |binary| &binary.build_id);
         let mapping = Mapping {
             start: mapping.start.0,
@@ -175,6 +187,7 @@ impl Builder {
             file_offset: mapping.pgoff.0,
             path: mapping.file.path.to_string_lossy().into(),
             build_id: build_id.as_ref().map(ToString::to_string).unwrap_or_default(),
+            program,
             ..Mapping::default()
         };
         self.add_mapping(mapping, FrameKind::Native, wanted, symbols);

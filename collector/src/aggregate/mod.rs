@@ -1,6 +1,7 @@
 //! Follows the events, unwinds each sample against the maps of its moment, and adds up equal stacks.
 
 mod finish;
+mod join;
 mod recent;
 mod sites;
 mod stacks;
@@ -9,6 +10,7 @@ mod tally;
 use std::sync::Arc;
 
 pub use finish::{Blame, Finished};
+use join::Joiner;
 use recent::RecentStacks;
 pub use stacks::{Aggregate, Origin};
 pub use tally::Tally;
@@ -28,6 +30,7 @@ pub struct Collector {
     unwinder: Unwinder,
     chain: Vec<Frame>,
     recent: RecentStacks,
+    joiner: Option<Joiner>,
     aggregate: Aggregate,
     on_unknown: Box<dyn Fn(Pid) + Send>,
 }
@@ -42,9 +45,15 @@ impl Collector {
             stranger: Process::default(),
             chain: Vec::new(),
             recent: RecentStacks::default(),
+            joiner: None,
             aggregate: Aggregate::default(),
             on_unknown: Box::new(on_unknown),
         }
+    }
+
+    /// Completes stacks that were cut at a limit, from other samples. They are counted only once they are taken.
+    pub fn join_stacks(&mut self) {
+        self.joiner = Some(Joiner::default());
     }
 
     pub fn tally(&self) -> &Tally {
@@ -54,6 +63,9 @@ impl Collector {
     /// The samples since the last call.
     pub fn take(&mut self) -> Aggregate {
         self.recent = RecentStacks::default();
+        if let Some(joiner) = &mut self.joiner {
+            std::mem::take(joiner).release(&mut self.aggregate);
+        }
         std::mem::take(&mut self.aggregate)
     }
 
@@ -86,6 +98,7 @@ impl Collector {
         let mut stack = self.recent.intern(tid, &process.space, root, frames, stacks, |address| {
             sites.user(address, pid, &process.space, &self.files, waiting)
         })?;
+        let user_stack = stack;
         for (depth, &address) in sample.kernel.iter().enumerate().rev() {
             stack = stacks.push(stack, sites.kernel(lookup_address(address, depth)));
         }
@@ -100,7 +113,14 @@ impl Collector {
             thread: process.thread_name(tid).clone(),
             end,
         };
-        self.aggregate.add(stack, origin, sample, process.space.program());
+        let program = process.space.program();
+        if let Some(joiner) = &mut self.joiner
+            && let Some(outermost) = joiner.learn(&origin, frames, user_stack, stacks)
+        {
+            joiner.hold(outermost, stack, origin, sample, program);
+        } else {
+            self.aggregate.add(stack, origin, sample.event, [1, sample.period], program);
+        }
         self.aggregate.tally.stack_bytes += stack_bytes;
         Ok(())
     }

@@ -10,7 +10,7 @@ use smallvec::smallvec;
 
 use super::sites::Sites;
 use super::tally::Tally;
-use crate::event::{self, MappedFile, Pid};
+use crate::event::{MappedFile, Pid};
 use crate::profile::{LabelSetId, Sample, StackId, StackTree};
 use crate::unwind::EndReason;
 
@@ -50,13 +50,14 @@ impl Aggregate {
         &mut self,
         stack: StackId,
         origin: Origin,
-        sample: &event::Sample<'_>,
+        event: usize,
+        [count, weight]: [u64; 2],
         program: Option<&Arc<MappedFile>>,
     ) {
-        *self.tally.by_end.entry(origin.end).or_default() += 1;
+        *self.tally.by_end.entry(origin.end).or_default() += count;
         let labels = self.label_set(origin, program);
-        self.add_value(stack, labels, 0, 1);
-        self.add_value(stack, labels, 1 + sample.event, sample.period);
+        self.add_value(stack, labels, 0, count);
+        self.add_value(stack, labels, 1 + event, weight);
     }
 
     fn label_set(&mut self, origin: Origin, program: Option<&Arc<MappedFile>>) -> LabelSetId {

@@ -37,5 +37,5 @@ impl Tally {
 }
 
 pub(super) fn reaches_root(end: EndReason) -> bool {
-    matches!(end, EndReason::Complete | EndReason::CompleteGuessed)
+    matches!(end, EndReason::Complete | EndReason::CompleteGuessed | EndReason::CompleteInferred)
 }

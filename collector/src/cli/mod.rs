@@ -14,6 +14,7 @@ mod capture;
 mod cure;
 mod destination;
 mod doctor;
+mod inspect;
 mod invoker;
 mod launch;
 mod output;
@@ -61,6 +62,9 @@ enum Command {
     Report(Box<report::Args>),
     /// Profile without end: a file or a push for each interval, and profiles over HTTP
     Agent(Box<agent::Args>),
+    /// List the processes, maps or events of a capture or perf.data, or look up an address
+    #[command(subcommand)]
+    Inspect(inspect::Subject),
     /// Check what this host allows, what is missing, and the cure
     Doctor,
 }
@@ -86,6 +90,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Some(Command::Record(args)) => record::run(*args),
         Some(Command::Report(args)) => report::run(*args),
         Some(Command::Agent(args)) => agent::run(*args),
+        Some(Command::Inspect(subject)) => inspect::run(&subject),
         Some(Command::Doctor) => doctor::run(),
     };
     outcome.unwrap_or_else(|error| {

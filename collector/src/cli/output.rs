@@ -27,6 +27,9 @@ pub struct OutputArgs {
     /// Also write the counts of samples, as JSON
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
+    /// Move all addresses, so that the profile does not give away where anything was in memory
+    #[arg(long)]
+    anonymize: bool,
 }
 
 #[derive(clap::Args)]
@@ -76,6 +79,7 @@ impl Kind {
             Self::Profile(Format::Pprof) => "profile.pb.gz",
             Self::Profile(Format::Folded) => "profile.folded",
             Self::Profile(Format::Table) => "-",
+            Self::Profile(Format::Gmon) => "gmon.out",
             Self::Capture => "profile.slices",
         }
     }
@@ -89,6 +93,7 @@ pub struct Output {
     pub destination: Destination,
     pub kind: Kind,
     pub stats: Option<Destination>,
+    anonymize: bool,
 }
 
 impl OutputArgs {
@@ -98,6 +103,10 @@ impl OutputArgs {
         let kind = self.format.or_else(|| Kind::of_path(self.output.as_ref()?)).unwrap_or(usual);
         let default = if usual.is_text() && kind.is_text() { "-" } else { kind.default_path() };
         let path = self.output.as_deref().unwrap_or(default.as_ref());
+        ensure!(
+            !(self.anonymize && kind == Kind::Capture),
+            "a capture cannot be unwound without its addresses; pass --anonymize to `stackslice report` instead"
+        );
         let destination = Destination::check(path)?;
         let stats = self.stats.as_deref().map(Destination::check).transpose()?;
         let collides = stats.as_ref().is_some_and(|stats| stats.collides_with(&destination));
@@ -106,11 +115,18 @@ impl OutputArgs {
             let name = kind.to_possible_value().unwrap_or_default();
             bail!("{} is not text; redirect it, or pass --format table", name.get_name());
         }
-        Ok(Output { destination, kind, stats })
+        Ok(Output { destination, kind, anonymize: self.anonymize, stats })
     }
 }
 
 impl Output {
+    pub fn write_profile(&self, format: Format, profile: &mut Profile) -> Result<()> {
+        if self.anonymize {
+            profile.anonymize();
+        }
+        self.destination.write(|out| format.write(profile, out))
+    }
+
     fn destinations(&self) -> impl Iterator<Item = &Destination> {
         std::iter::once(&self.destination).chain(&self.stats)
     }
@@ -145,6 +161,14 @@ pub fn outline(facts: &Facts) -> Profile {
 }
 
 impl SymbolArgs {
+    /// For a recording, whose binaries may be under `symfs`.
+    pub fn search_under(&self, symfs: Option<&Path>) -> Result<DebugSearch> {
+        if let Some(folder) = symfs {
+            ensure!(folder.is_dir(), "--symfs {} is not a folder", folder.display());
+        }
+        Ok(DebugSearch { symfs: symfs.map(Into::into), ..self.search()? })
+    }
+
     pub fn search(&self) -> Result<DebugSearch> {
         for folder in &self.debug_dir {
             ensure!(folder.is_dir(), "--debug-dir {} is not a folder", folder.display());

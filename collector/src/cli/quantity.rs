@@ -27,6 +27,12 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "expected a time above zero, such as 10, 10s, 1.5m or 500ms".into())
 }
 
+/// A time since some start, which unlike a duration may be zero.
+pub fn moment(text: &str) -> Result<Duration, String> {
+    let is_zero = text.starts_with('0') && text.trim_start_matches(['0', '.']).chars().all(|c| "mus".contains(c));
+    if is_zero { Ok(Duration::ZERO) } else { duration(text) }
+}
+
 pub fn size(text: &str) -> Result<u64, String> {
     const UNITS: &[(&[&str], f64)] = &[
         (&["", "b"], 1.0),

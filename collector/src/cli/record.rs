@@ -130,9 +130,9 @@ async fn record(args: Args) -> Result<u8> {
     };
     let captured = writer.zip(capture_to).map(finish).transpose()?;
     if let Kind::Profile(format) = output.kind {
-        let finished = aggregate.finish(&mut Symbolizer::new(files, args.symbols.symbols), outline(&facts));
+        let mut finished = aggregate.finish(&mut Symbolizer::new(files, args.symbols.symbols), outline(&facts));
         drop(progress);
-        output.destination.write(|out| format.write(&finished.profile, out))?;
+        output.write_profile(format, &mut finished.profile)?;
         let summary = Summary { finished: &finished, counts: &counts };
         output.stats.iter().try_for_each(|stats| stats.write(|out| summary.write_stats(out)))?;
         summary.print_counts();

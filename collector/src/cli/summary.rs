@@ -44,7 +44,7 @@ impl Summary<'_> {
             "taken": self.counts.taken,
             "samples": tally.samples(),
             "complete": tally.ending(EndReason::Complete),
-            "guessed": tally.ending(EndReason::CompleteGuessed),
+            "guessed": tally.ending(EndReason::CompleteGuessed) + tally.ending(EndReason::CompleteInferred),
             "incomplete": incomplete,
             "lost": self.lost(),
             "stack_bytes": tally.stack_bytes,
@@ -69,6 +69,9 @@ impl Summary<'_> {
                 "{samples} {noun} in {seconds:.1} s: {complete} complete{guessed}, {} lost.",
                 lost.values().sum::<u64>()
             );
+        }
+        if let count @ 1.. = tally.ending(EndReason::CompleteInferred) {
+            say!("  {} completed from other samples, which may be wrong", share(count, samples));
         }
         let mut incomplete: Vec<_> = tally.incomplete().collect();
         incomplete.sort_by_key(|&(_, count)| Reverse(count));
@@ -141,6 +144,7 @@ pub fn print_next_step(output: &Output) {
         let opener = match output.kind {
             Kind::Capture => "stackslice report",
             Kind::Profile(Format::Pprof) => "go tool pprof -http=:",
+            Kind::Profile(Format::Gmon) => "gprof -b -p PROGRAM",
             Kind::Profile(_) => "less -S",
         };
         say!("Open it with: {opener} {path}");
@@ -150,9 +154,10 @@ pub fn print_next_step(output: &Output) {
 /// For the end reasons and causes of loss that a flag can cure.
 fn remedy(name: &str) -> &'static str {
     match name {
-        "stack-limit" => " (raise --max-stack)",
+        "stack-limit" => " (raise --max-stack, or the size in perf's --call-graph dwarf,SIZE)",
         "ring-pressure" | "ring-full" => " (raise --ring-size, or lower -F)",
         "backlog-full" => " (unwinding fell behind; lower -F)",
+        "recorder-dropped" => " (raise perf's -m, or lower its -F)",
         "profile-full" => " (record for less time, or lower -F)",
         _ => "",
     }

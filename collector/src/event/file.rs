@@ -1,11 +1,14 @@
 //! What a source knows of the file behind a mapping.
 
+use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
+
+use crate::address::FileOffset;
 
 #[derive(Debug, Default)]
 pub struct MappedFile {
@@ -21,15 +24,42 @@ pub struct MappedFile {
     pub opened: OnceLock<Result<Arc<OpenFile>, OpenFailure>>,
     /// `opened` is set or soon will be.
     pub opening: bool,
+    /// What the recorder stored of its symbols.
+    pub symbols: Option<Arc<RecordedSymbols>>,
 }
 
 impl MappedFile {
     /// Whether this is memory that no file backs, such as a JIT's code.
     pub fn is_anonymous(&self) -> bool {
         let path = self.path.as_os_str().as_encoded_bytes();
-        let named_memory = path.starts_with(b"[") && path != b"[vdso]";
-        let prefixes: [&[u8]; 4] = [b"//anon", b"/dev/zero", b"/anon_hugepage", b"/SYSV"];
-        path.is_empty() || named_memory || prefixes.iter().any(|prefix| path.starts_with(prefix))
+        names_memory(path) && path != b"[vdso]"
+    }
+}
+
+/// Whether a mapping's name is one that the kernel gives to memory, and not a file's path.
+pub fn names_memory(path: &[u8]) -> bool {
+    let prefixes: [&[u8]; 5] = [b"[", b"//anon", b"/dev/zero", b"/anon_hugepage", b"/SYSV"];
+    path.is_empty() || prefixes.iter().any(|prefix| path.starts_with(prefix))
+}
+
+/// Each function's first address, with the address past its last and its name.
+pub type Functions = BTreeMap<u64, (u64, Arc<str>)>;
+
+#[derive(Debug)]
+pub struct RecordedSymbols {
+    /// By link-time address.
+    pub functions: Functions,
+    /// Where the file's code begins. Without an offset, that is where it is mapped from.
+    pub code_address: u64,
+    pub code_offset: Option<u64>,
+    pub is_interpreted: bool,
+}
+
+impl RecordedSymbols {
+    pub fn function_at(&self, mapped_from: FileOffset, offset: FileOffset) -> Option<&Arc<str>> {
+        let address = offset.0.wrapping_sub(self.code_offset.unwrap_or(mapped_from.0)).wrapping_add(self.code_address);
+        let (_, (end, name)) = self.functions.range(..=address).next_back()?;
+        (address < *end).then_some(name)
     }
 }
 

@@ -5,13 +5,18 @@ mod stack;
 
 use std::sync::Arc;
 
-pub use file::{BuildId, FileStamp, Inode, MappedFile, OpenFailure, OpenFile};
+pub use file::{
+    BuildId, FileStamp, Functions, Inode, MappedFile, OpenFailure, OpenFile, RecordedSymbols, names_memory,
+};
 pub use stack::{Arch, GoThread, Registers, SliceEnd, StackSlice, UserStack};
 
 use crate::address::{FileOffset, RunAddress};
 
 /// A process id or a thread id, as the profiler's own pid namespace sees it.
 pub type Pid = u32;
+
+/// In place of a CPU that the source does not tell. An unknown pid or tid is likewise `Pid::MAX`.
+pub const UNKNOWN_CPU: u32 = u32::MAX;
 
 #[derive(Clone, Debug)]
 pub struct Event<'a> {
@@ -28,8 +33,15 @@ pub struct Event<'a> {
 pub enum EventKind<'a> {
     Sample(Sample<'a>),
     Map(Mapping),
+    /// A mapping of data, or of the kernel's or a guest's code. No user frame can lie in it.
+    OtherMap(Mapping),
     /// A new process, or a new thread when `parent_pid` is the event's own pid.
     Fork {
+        parent_pid: Pid,
+        parent_tid: Pid,
+    },
+    /// Like a fork, for a process or a thread that ran before the recording began, and so inherits nothing.
+    Found {
         parent_pid: Pid,
         parent_tid: Pid,
     },
@@ -57,6 +69,13 @@ pub enum EventKind<'a> {
     Throttle {
         paused: bool,
     },
+    /// The thread left its CPU or came on to it. A recording of whole CPUs names the thread on the other side.
+    Switch {
+        leaving: bool,
+        other: Option<(Pid, Pid)>,
+    },
+    /// The thread's counters were read.
+    Read,
     /// The kernel dropped records.
     Lost {
         count: u64,

@@ -2,6 +2,7 @@
 
 mod folded;
 mod frame_names;
+mod gmon;
 pub mod otlp;
 pub mod pprof;
 mod table;
@@ -22,6 +23,8 @@ pub enum Format {
     Folded,
     /// Self and total time of each function
     Table,
+    /// The main program's histogram, for `gprof -p`
+    Gmon,
 }
 
 const ENDINGS: &[(&str, Format)] = &[
@@ -30,6 +33,7 @@ const ENDINGS: &[(&str, Format)] = &[
     (".prof", Format::Pprof),
     (".folded", Format::Folded),
     (".txt", Format::Table),
+    ("gmon.out", Format::Gmon),
 ];
 
 impl Format {
@@ -48,6 +52,7 @@ impl Format {
             Self::Pprof => pprof::write(profile, &mut out),
             Self::Folded => folded::write(profile, &mut out),
             Self::Table => table::write(profile, &mut out),
+            Self::Gmon => gmon::write(profile, &mut out),
         }?;
         out.flush()
     }

@@ -32,6 +32,7 @@ fn profile(samples: &[(&str, &[&str], u64)]) -> Profile {
             build_id: "abcd".into(),
             has_functions: true,
             has_lines: true,
+            program: None,
         }],
         ..Profile::default()
     };

@@ -10,7 +10,7 @@ mod tests;
 use std::io;
 
 pub use merge::Merger;
-pub use symbolize::symbolize;
+pub use symbolize::{locate_program, symbolize};
 
 use crate::profile::Profile;
 use crate::source::Input;

@@ -157,6 +157,7 @@ impl Reader {
                 build_id: self.short_text(mapping.build_id)?,
                 has_functions: mapping.has_functions,
                 has_lines: mapping.has_line_numbers,
+                program: None,
             });
         }
         for function in &tables.function {

@@ -6,7 +6,7 @@ use crate::address::FileOffset;
 use crate::aggregate::Blame;
 use crate::binary::Files;
 use crate::event::{BuildId, MappedFile, Waiting};
-use crate::profile::{FrameKind, Function, FunctionId, Line, Profile};
+use crate::profile::{FrameKind, Function, FunctionId, Line, Mapping, Profile, ProgramLayout};
 use crate::symbol::{FileSymbols, SourceFrame, Symbolizer};
 
 /// Returns how many locations there were to name, and the files in which some stay unnamed.
@@ -25,9 +25,7 @@ pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symboliz
         let mut offsets: Vec<_> = places.iter().map(|&(offset, _)| offset).collect();
         offsets.sort_unstable();
         offsets.dedup();
-        let file =
-            MappedFile { path: (*mapping.path).into(), build_id: build_id(&mapping.build_id), ..MappedFile::default() };
-        let Ok(binary) = files.binary(&file, Waiting::Allowed) else { continue };
+        let Ok(binary) = files.binary(&file_of(mapping), Waiting::Allowed) else { continue };
         let symbols = match binary {
             Ok(binary) => symbolizer.user(&binary, &offsets),
             Err(unusable) => FileSymbols { advice: Some(unusable.to_string()), ..FileSymbols::default() },
@@ -52,6 +50,20 @@ pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symboliz
         }
     }
     (total, blame)
+}
+
+/// Finds out where the main program's code was linked, which a profile's file does not say.
+pub fn locate_program(profile: &mut Profile, files: &Files) -> Option<()> {
+    let mapping = profile.mappings.first_mut()?;
+    let address = profile.locations.iter().find(|location| location.mapping == Some(0))?.address;
+    let offset = FileOffset(address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset));
+    let binary = files.binary(&file_of(mapping), Waiting::Allowed).ok()?.ok()?;
+    mapping.program = ProgramLayout::new(&binary, FileOffset(mapping.file_offset), offset);
+    Some(())
+}
+
+fn file_of(mapping: &Mapping) -> MappedFile {
+    MappedFile { path: (*mapping.path).into(), build_id: build_id(&mapping.build_id), ..MappedFile::default() }
 }
 
 /// An id that is not hexadecimal is kept as it is, and so matches no file.

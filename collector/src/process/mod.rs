@@ -1,7 +1,9 @@
 //! Who had what mapped when: processes, threads and address spaces. No I/O.
 
 mod address_space;
+mod history;
 mod table;
 
 pub use address_space::AddressSpace;
+pub use history::{History, Mappings, PastMapping};
 pub use table::{Process, ProcessTable};

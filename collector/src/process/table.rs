@@ -82,6 +82,10 @@ impl ProcessTable {
                     self.processes.insert(pid, Process { maps_lost, ..Process::with_one_thread(pid, name, space) });
                 }
             }
+            EventKind::Found { .. } => {
+                let Process { name, threads, .. } = self.processes.entry(pid).or_default();
+                threads.entry(tid).or_insert_with(|| Thread { name: name.clone(), ended: false });
+            }
             // Whichever thread called it, it is now the only one and has the process's id.
             EventKind::Exec { name } => {
                 let new = Process::with_one_thread(pid, name.clone(), AddressSpace::default());

@@ -1,5 +1,6 @@
 //! The one model that every export and view reads. Ids are indices into its tables.
 
+mod anonymize;
 mod select;
 mod stack_tree;
 mod validate;
@@ -9,6 +10,9 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 pub use stack_tree::{StackId, StackTree};
+
+use crate::address::FileOffset;
+use crate::binary::Binary;
 
 pub type MappingId = u32;
 pub type FunctionId = u32;
@@ -54,6 +58,26 @@ pub struct Mapping {
     pub has_functions: bool,
     /// Files, line numbers and inlined calls.
     pub has_lines: bool,
+    /// Known for the main program, if its file was at hand.
+    pub program: Option<ProgramLayout>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ProgramLayout {
+    /// The link-time address of the mapping's start.
+    pub link_start: u64,
+    /// In bytes.
+    pub address_size: u8,
+}
+
+impl ProgramLayout {
+    /// A mapping may begin before its segment does, so this goes by an `offset` in it that is known to be code.
+    pub fn new(binary: &Binary, mapped_from: FileOffset, offset: FileOffset) -> Option<Self> {
+        Some(Self {
+            link_start: binary.link_address(offset)?.0.wrapping_sub(offset.0.wrapping_sub(mapped_from.0)),
+            address_size: if binary.file.elf.is_64 { 8 } else { 4 },
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

@@ -3,11 +3,12 @@
 pub mod capture;
 mod input;
 pub mod live;
+mod perf_data;
 mod recording;
 
 pub use input::Input;
 pub use live::Counts;
-pub use recording::{Facts, KernelNames, ReadError, Recording, SampledEvent};
+pub use recording::{Facts, KernelNames, PerfFields, ReadError, Recording, SampledEvent};
 
 /// What an input turned out to be.
 pub enum Opened {
@@ -21,6 +22,9 @@ pub fn open(input: Input) -> Result<Opened, ReadError> {
     Ok(match input.head() {
         [] => return Err(ReadError::Empty),
         head if capture::is_capture(head) => Opened::Recording(Box::new(capture::Reader::new(input)?)),
+        head if let Some(order) = perf_data::recognise(head) => {
+            Opened::Recording(Box::new(perf_data::PerfData::open(input, order)?))
+        }
         _ => Opened::Other(input),
     })
 }

@@ -1,12 +1,10 @@
 //! What all sources that read a file have in common: events pulled one at a time, and facts about the whole.
 
-use std::collections::BTreeMap;
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::Counts;
-use crate::event::Event;
+use crate::event::{Event, Functions, Pid};
 
 pub trait Recording: Send {
     /// The next event in time order, and the facts so far, of which `origin` and a sample's entry in `events` are
@@ -33,6 +31,20 @@ pub struct Facts {
     pub kernel: KernelNames,
     /// What was wrong with the file, each as a clause for the user.
     pub warnings: Vec<String>,
+    pub latest: PerfFields,
+}
+
+/// What perf.data says of the latest event beyond what all sources do. Zero where it says nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PerfFields {
+    pub misc: u16,
+    pub ip: u64,
+    /// Of the data that a sample is about.
+    pub address: u64,
+    pub id: u64,
+    pub stream_id: u64,
+    /// The parent's pid and tid, for a fork or an exit.
+    pub parent: Option<(Pid, Pid)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -59,7 +71,7 @@ pub enum KernelNames {
     /// The addresses are those of the kernel that is running now.
     Running,
     /// Each function's first address, with the address past its last and its name.
-    Listed(BTreeMap<u64, (u64, Arc<str>)>),
+    Listed(Functions),
     #[default]
     Unknown,
 }

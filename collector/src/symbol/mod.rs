@@ -9,6 +9,7 @@ mod lookup;
 mod memory;
 mod names;
 mod plt;
+mod recorded;
 mod table;
 #[cfg(test)]
 mod tests;

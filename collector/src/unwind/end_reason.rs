@@ -30,6 +30,8 @@ end_reasons! {
     Complete = "complete",
     /// A true root was reached, but some step was a guess.
     CompleteGuessed = "complete-guessed",
+    /// It was cut, and joined on request to the outer frames of other samples.
+    CompleteInferred = "complete-inferred",
     InExec = "in-exec",
     InExit = "in-exit",
     StackLimit = "stack-limit",

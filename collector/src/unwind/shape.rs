@@ -3,7 +3,7 @@
 use gimli::{CfaRule, Register, RegisterRule, UnwindTableRow};
 
 use super::EndReason;
-use super::cursor::{self, Cursor, Failure, LINK, frame_pointer, stack_pointer};
+use super::cursor::{self, Cursor, Failure, LINK, Position, frame_pointer, stack_pointer};
 use crate::event::{Arch, UserStack};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -76,7 +76,10 @@ impl Shape {
             Saved::Lost => Err(Failure::UnknownRegister),
         };
         let return_address = recover(self.return_address, LINK)?;
-        let fp = recover(self.frame_pointer, fp).ok();
+        // Tables still point to a slot that an epilogue has popped. perf copies nothing below the stack pointer.
+        let is_popped = matches!(self.frame_pointer, Saved::At(offset)
+            if cursor.position != Position::InCall && cfa.wrapping_add_signed(offset.into()) < cursor.sp());
+        let fp = recover(self.frame_pointer, fp).ok().or_else(|| cursor.get(fp).ok().filter(|_| is_popped));
         cursor.enter_caller(return_address, cfa, fp);
         Ok(())
     }

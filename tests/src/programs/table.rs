@@ -33,6 +33,8 @@ pub const ALL: &[Program] = &[
     Program::new("shapes", "$CXX shapes.cpp -o $OUT").tools(&["g++"]).host_only(),
     Program::new("traits", "rustc --edition=2024 -O -g traits.rs -o $OUT").tools(&["rustc"]).host_only(),
     Program::new("recursion", "$CC recursion.c -o $OUT"),
+    Program::new("staircase", "$CC staircase.c -o $OUT").host_only(),
+    Program::new("staircase-non-pie", "$CC -fno-pie -no-pie staircase.c -o $OUT").host_only(),
     Program::new("untouched", "$CC -fno-stack-clash-protection untouched.c -o $OUT"),
     Program::new("handler", "$CC handler.c -o $OUT"),
     Program::new("handler-alternate", "$CC -DALTERNATE handler.c -o $OUT"),

@@ -125,7 +125,7 @@ fn show_lower_paranoia(command: &mut Command, stand_in: &Path) -> Result<()> {
 }
 
 /// Unwinds `perf.data` into `perf.txt`.
-fn perf_script(folder: &Path) -> Result<Usage> {
+pub fn perf_script(folder: &Path) -> Result<Usage> {
     let script = "exec perf script -i perf.data -F comm,ip,sym --no-inline --max-stack 4096 >perf.txt";
     measure(Command::new("sh").args(["-c", script]).current_dir(folder).env_remove("DEBUGINFOD_URLS"))
 }

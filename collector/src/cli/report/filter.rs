@@ -29,15 +29,11 @@ pub struct FilterArgs {
     #[arg(short, long, value_name = "NAME")]
     event: Vec<String>,
     /// Leave out what came before this time since the start
-    #[arg(long, value_name = "TIME", value_parser = offset)]
+    #[arg(long, value_name = "TIME", value_parser = quantity::moment)]
     from: Option<Duration>,
     /// Leave out what came from this time on
     #[arg(long, value_name = "TIME", value_parser = quantity::duration)]
     to: Option<Duration>,
-}
-
-fn offset(text: &str) -> Result<Duration, String> {
-    if matches!(text, "0" | "0s" | "0ms") { Ok(Duration::ZERO) } else { quantity::duration(text) }
 }
 
 fn allows<T: PartialEq>(chosen: &[T], value: T) -> bool {

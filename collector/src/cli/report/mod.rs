@@ -13,7 +13,7 @@ use super::output::{Kind, OutputArgs, SymbolArgs, outline};
 use super::progress::Progress;
 use super::summary::{self, Summary};
 use crate::aggregate::{Blame, Collector, Finished, Tally};
-use crate::binary::{DebugSearch, Files};
+use crate::binary::Files;
 use crate::event::{Sink, Waiting};
 use crate::export::Format;
 use crate::import::{self, Merger};
@@ -31,6 +31,9 @@ pub struct Args {
     /// Captures, perf.data, pprof or folded stacks; - for standard input. Several are added together
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
+    /// Complete stacks that were cut at a limit, from other samples of the thread. The result may be wrong
+    #[arg(long)]
+    join_stacks: bool,
     #[command(flatten)]
     filter: FilterArgs,
     #[command(flatten)]
@@ -56,12 +59,10 @@ pub fn run(args: Args) -> Result<u8> {
     }
     super::record::raise_open_file_limit();
 
-    if let Some(folder) = &args.symfs {
-        ensure!(folder.is_dir(), "--symfs {} is not a folder", folder.display());
-    }
-    let files = Arc::new(Files::new(DebugSearch { symfs: args.symfs.clone(), ..args.symbols.search()? }));
+    let files = Arc::new(Files::new(args.symbols.search_under(args.symfs.as_deref())?));
     let mut report = Report {
         args: &args,
+        format,
         symbolizer: Symbolizer::new(files.clone(), args.symbols.symbols),
         files,
         merger: Merger::default(),
@@ -79,8 +80,8 @@ pub fn run(args: Args) -> Result<u8> {
     ensure!(profiles == 0 || output.stats.is_none(), "--stats needs captures or perf.data; leave it out");
     warnings.iter().for_each(|warning| say!("stackslice: warning: {}", printable(warning)));
 
-    let finished = Finished { profile: report.merger.finish(), tally, frames, blame };
-    output.destination.write(|out| format.write(&finished.profile, out))?;
+    let mut finished = Finished { profile: report.merger.finish(), tally, frames, blame };
+    output.write_profile(format, &mut finished.profile)?;
     let summary = Summary { finished: &finished, counts: &counts };
     output.stats.iter().try_for_each(|stats| stats.write(|out| summary.write_stats(out)))?;
     if finished.profile.samples.is_empty() && filtered_out > 0 {
@@ -95,6 +96,7 @@ pub fn run(args: Args) -> Result<u8> {
 
 struct Report<'a> {
     args: &'a Args,
+    format: Format,
     files: Arc<Files>,
     symbolizer: Symbolizer,
     merger: Merger,
@@ -128,6 +130,9 @@ impl Report<'_> {
     fn replay(&mut self, recording: &mut dyn Recording) -> Result<Profile> {
         let filter = &self.args.filter;
         let mut collector = Collector::new(self.files.clone(), |_| ());
+        if self.args.join_stacks {
+            collector.join_stacks();
+        }
         let (mut names, mut filtered_out) = (ProcessTable::default(), 0);
         while let Some((event, facts)) = recording.next_event()? {
             if filter.passes(&event, facts, &mut names) {
@@ -162,6 +167,9 @@ impl Report<'_> {
         self.args.filter.apply(&mut profile)?;
         self.totals.filtered_out += (before - profile.samples.len()) as u64;
         self.totals.profiles += 1;
+        if self.format == Format::Gmon {
+            import::locate_program(&mut profile, &self.files);
+        }
         if self.args.symbols.symbols != SymbolLevel::None {
             let (frames, blame) = import::symbolize(&mut profile, &self.files, &mut self.symbolizer);
             self.totals.add_blame(frames, blame);

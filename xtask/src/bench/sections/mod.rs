@@ -8,6 +8,7 @@ mod cost;
 mod growth;
 mod lines;
 mod loss;
+mod perf_data;
 mod startup;
 
 use anyhow::Result;
@@ -24,6 +25,7 @@ pub(super) const SECTIONS: &[Section] = &[
     Section::new("lines", "Lines from large debug data", lines::run),
     Section::new("captures", "The size of captures", captures::sizes),
     Section::new("report", "Reports on long captures", captures::streaming),
+    Section::new("perf-data", "Reading perf.data", perf_data::run),
     Section::new("fast", "Losses at 20,000 Hz", loss::fast),
     Section::new("overload", "Overload", loss::overload),
     Section::new("agent", "The agent among 1,000 processes", agent::run),

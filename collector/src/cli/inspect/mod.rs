@@ -1,0 +1,283 @@
+//! `stackslice inspect`: what a recording holds besides its stacks.
+
+mod events;
+mod rows;
+mod view;
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use self::rows::{Row, Rows, row};
+use self::view::View;
+use super::destination::Destination;
+use super::output::SymbolArgs;
+use super::quantity;
+use crate::address::RunAddress;
+use crate::binary::Files;
+use crate::event::{Event, Pid, Waiting};
+use crate::process::{History, Mappings, PastMapping, ProcessTable};
+use crate::source::{self, Facts, Input, Opened, Recording};
+use crate::symbol::{FileSymbols, SourceFrame, Symbolizer};
+use crate::text::printable;
+
+#[derive(clap::Subcommand)]
+pub enum Subject {
+    /// Each process's name, arguments, parent, start, end and exit status
+    Processes(Selection),
+    /// Each mapping of code and how long it lasted
+    Maps {
+        #[command(flatten)]
+        selection: Selection,
+        /// Only the map at this time since the start
+        #[arg(long, value_name = "TIME", visible_alias = "time", value_parser = quantity::moment)]
+        at: Option<Duration>,
+    },
+    /// Every event, in time order
+    Events(Selection),
+    /// The file, offset, function and line of an address
+    Address(Box<Question>),
+}
+
+#[derive(clap::Args)]
+pub struct Source {
+    /// A capture or perf.data; - for standard input
+    input: PathBuf,
+    /// Write a JSON array in place of a table
+    #[arg(long)]
+    json: bool,
+    /// Move addresses and leave out arguments, so that the result can be shared
+    #[arg(long)]
+    anonymize: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Selection {
+    #[command(flatten)]
+    source: Source,
+    /// These processes alone
+    #[arg(short, long, value_name = "N[,N]", value_delimiter = ',')]
+    pid: Vec<Pid>,
+}
+
+#[derive(clap::Args)]
+pub struct Question {
+    #[command(flatten)]
+    source: Source,
+    /// In hexadecimal
+    #[arg(value_parser = hexadecimal)]
+    address: RunAddress,
+    /// The process
+    #[arg(short, long, value_name = "N")]
+    pid: Pid,
+    /// The time since the start [default: every mapping that ever held the address]
+    #[arg(long, value_name = "TIME", visible_alias = "time", value_parser = quantity::moment)]
+    at: Option<Duration>,
+    /// Look for the recorded binaries here first, under their paths or their bare names
+    #[arg(long, value_name = "DIR")]
+    symfs: Option<PathBuf>,
+    #[command(flatten)]
+    symbols: SymbolArgs,
+}
+
+fn hexadecimal(text: &str) -> Result<RunAddress, &'static str> {
+    let digits = text.trim().trim_start_matches("0x").trim_start_matches("0X");
+    u64::from_str_radix(digits, 16).map(RunAddress).map_err(|_| "expected an address such as 0x7f3a1c2b4d50")
+}
+
+pub fn run(subject: &Subject) -> Result<u8> {
+    match subject {
+        Subject::Processes(selection) => processes(selection),
+        Subject::Maps { selection, at } => maps(selection, *at),
+        Subject::Events(selection) => events(selection),
+        Subject::Address(question) => address(question),
+    }?;
+    Ok(0)
+}
+
+impl Source {
+    fn name(&self) -> String {
+        if self.input == Path::new("-") { "standard input".into() } else { self.input.display().to_string() }
+    }
+
+    fn open(&self) -> Result<Box<dyn Recording>> {
+        let is_terminal = self.input == Path::new("-") && io::stdin().is_terminal();
+        ensure!(!is_terminal, "standard input is a terminal; pipe a recording to -");
+        let open = || match source::open(Input::open(&self.input)?)? {
+            Opened::Recording(recording) => Ok(recording),
+            Opened::Other(_) => bail!("it is neither a capture nor perf.data; record with -o FILE.slices"),
+        };
+        open().with_context(|| format!("cannot read {}", self.name()))
+    }
+
+    /// Gives each event to `take`, with libraries in archives under their own names, until it returns `false`.
+    fn replay(
+        &self,
+        recording: &mut dyn Recording,
+        files: &Files,
+        mut take: impl FnMut(&Event<'_>, &Facts) -> Result<bool>,
+    ) -> Result<()> {
+        while let Some((event, facts)) =
+            recording.next_event().with_context(|| format!("cannot read {}", self.name()))?
+        {
+            let unzipped = files.unzip(&event, Waiting::Allowed).ok().flatten();
+            if !take(unzipped.as_ref().unwrap_or(&event), facts)? {
+                break;
+            }
+        }
+        for warning in &recording.facts().warnings {
+            say!("stackslice: warning: {}", printable(&format!("{}: {warning}", self.name())));
+        }
+        Ok(())
+    }
+
+    fn history(&self, kept: Mappings, files: &Files) -> Result<(History, Facts, View)> {
+        let (mut recording, mut history) = (self.open()?, History::new(kept));
+        self.replay(&mut *recording, files, |event, facts| match history.apply(event, facts.origin) {
+            Ok(()) => Ok(true),
+            Err(full) => bail!("cannot read {}: {full}; use --pid, or `inspect events`", self.name()),
+        })?;
+        let mut view = View::new(self.anonymize);
+        view.origin = recording.facts().origin;
+        Ok((history, recording.facts().clone(), view))
+    }
+
+    fn write(&self, columns: &'static [&'static str], mut rows: impl Iterator<Item = Row>) -> Result<()> {
+        Destination::Stdout.write(|out| {
+            let mut table = Rows::new(out, self.json, columns);
+            rows.try_for_each(|row| table.add(row))?;
+            table.finish()
+        })
+    }
+
+    fn check_pids(&self, history: &History, pids: &[Pid]) -> Result<()> {
+        match pids.iter().find(|&&pid| history.processes.iter().all(|process| process.pid != pid)) {
+            Some(pid) => bail!("{} has no process {pid}; `stackslice inspect processes` lists them", self.name()),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Selection {
+    fn allows(&self, pid: Pid) -> bool {
+        self.pid.is_empty() || self.pid.contains(&pid)
+    }
+}
+
+fn local_files() -> Files {
+    Files::new(Default::default())
+}
+
+fn processes(selection: &Selection) -> Result<()> {
+    let (history, _, view) = selection.source.history(Mappings::None, &local_files())?;
+    selection.source.check_pids(&history, &selection.pid)?;
+    let rows = history.processes.iter().filter(|process| selection.allows(process.pid)).map(|process| {
+        let (start, end) = (view.time(process.lifetime.start), view.time(process.lifetime.end));
+        let mut row = row!["pid": process.pid, "parent": process.parent, "start": start, "end": end];
+        row.extend(events::describe_status(process.status));
+        let arguments = view.arguments(process.arguments.as_deref());
+        row.extend(row!["samples": process.samples, "name": &*process.name, "arguments": arguments]);
+        row
+    });
+    selection
+        .source
+        .write(&["pid", "parent", "start", "end", "exit_code", "signal", "samples", "name", "arguments"], rows)
+}
+
+fn is_there(past: &PastMapping, at: Option<Duration>, facts: &Facts) -> bool {
+    at.is_none_or(|at| past.lifetime.contains(facts.origin.saturating_add(at.as_nanos() as u64)))
+}
+
+fn describe_lifetime(past: &PastMapping, view: &View) -> Row {
+    row!["pid": past.pid, "from": view.time(past.lifetime.start), "until": view.time(past.lifetime.end)]
+}
+
+fn maps(selection: &Selection, at: Option<Duration>) -> Result<()> {
+    let kept = if selection.pid.is_empty() { Mappings::All } else { Mappings::Of(selection.pid.clone()) };
+    let (mut history, facts, mut view) = selection.source.history(kept, &local_files())?;
+    selection.source.check_pids(&history, &selection.pid)?;
+    history.mappings.retain(|past| is_there(past, at, &facts));
+    history.mappings.sort_by_key(|past| (past.pid, past.lifetime.start.filter(|_| at.is_none()), past.mapping.start));
+    let rows = history.mappings.iter().map(|past| {
+        let mut row = describe_lifetime(past, &view);
+        row.extend(view.mapping(&past.mapping));
+        row
+    });
+    selection.source.write(&["pid", "from", "until", "start", "end", "offset", "file", "build_id"], rows)
+}
+
+fn events(selection: &Selection) -> Result<()> {
+    let Selection { source, .. } = selection;
+    let (mut recording, mut view, mut processes) =
+        (source.open()?, View::new(source.anonymize), ProcessTable::default());
+    let mut read = Ok(());
+    Destination::Stdout.write(|out| {
+        let (mut rows, mut written) = (Rows::new(out, source.json, events::COLUMNS), Ok(()));
+        read = source.replay(&mut *recording, &local_files(), |event, facts| {
+            if selection.allows(event.pid) {
+                view.origin = facts.origin;
+                written = rows.add(events::describe(event, facts, &processes, &mut view));
+            }
+            processes.apply(event);
+            Ok(written.is_ok())
+        });
+        written.and_then(|()| rows.finish())
+    })?;
+    read
+}
+
+fn address(question: &Question) -> Result<()> {
+    let &Question { ref source, address, pid, at, .. } = question;
+    let files = Arc::new(Files::new(question.symbols.search_under(question.symfs.as_deref())?));
+    let (history, facts, mut view) = source.history(Mappings::Of(vec![pid]), &files)?;
+    source.check_pids(&history, &[pid])?;
+    let mut symbolizer = Symbolizer::new(files.clone(), question.symbols.symbols);
+    let mut rows = Vec::new();
+    for past in history.mappings.iter().filter(|past| past.mapping.contains(address) && is_there(past, at, &facts)) {
+        let mapping = &past.mapping;
+        let Ok(binary) = files.binary(&mapping.file, Waiting::Allowed) else { continue };
+        let symbols = symbolizer.mapped(mapping, &binary, &[mapping.offset_of(address)]);
+        let path = mapping.file.path.to_string_lossy();
+        if let Some(advice) = symbols.advice.as_ref().filter(|_| !is_named(&symbols)) {
+            say!("stackslice: warning: {}", printable(&format!("no name in {path}: {advice}")));
+        }
+        let mut row = describe_lifetime(past, &view);
+        row.extend(row!["address": view.address(address, Some(mapping)), "file": path]);
+        row.extend(row!["offset": view.offset(address, mapping)].into_iter().chain(describe_code(&symbols)));
+        rows.push(row);
+    }
+    if rows.is_empty() {
+        symbolizer.kernel_names = facts.kernel;
+        let symbols = symbolizer.kernel(&[address]);
+        ensure!(
+            is_named(&symbols),
+            "process {pid} had no code at {address:?}{}; `stackslice inspect maps` lists its mappings",
+            if at.is_some() { " at that time" } else { "" }
+        );
+        let (never, address) = (None::<u64>, view.address(address, None));
+        let place =
+            row!["pid": pid, "from": never, "until": never, "address": address, "file": "[kernel]", "offset": never];
+        rows.push(place.into_iter().chain(describe_code(&symbols)).collect());
+    }
+    let columns = &["pid", "from", "until", "address", "file", "offset", "function", "source", "line"];
+    source.write(columns, rows.into_iter())
+}
+
+fn is_named(symbols: &FileSymbols) -> bool {
+    symbols.resolved.first().is_some_and(|resolved| resolved.named)
+}
+
+fn describe_code(symbols: &FileSymbols) -> Row {
+    let frames = symbols.resolved.first().map_or(&[][..], |resolved| &resolved.frames);
+    let (innermost, outer) = frames.split_first().unzip();
+    let caller = |SourceFrame { name, file, line, .. }: &SourceFrame| format!("{name} ({file}:{line})");
+    row![
+        "function": innermost.map(|frame| &*frame.name),
+        "source": innermost.map(|frame| &*frame.file).filter(|file| !file.is_empty()),
+        "line": innermost.map(|frame| frame.line).filter(|&line| line > 0),
+        "inlined_into": outer.filter(|outer| !outer.is_empty()).map(|outer| outer.iter().map(caller).collect::<Vec<_>>()),
+    ]
+}

@@ -1,0 +1,177 @@
+//! What a recording says of itself: in a file's header and feature sections, or in a pipe's first records.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use perf_event_open_sys::bindings as perf;
+
+use super::attribute::{Attribute, Attributes};
+use super::fields::Fields;
+use super::names::{EventNames, Named};
+use super::simpleperf;
+use crate::event::{BuildId, RecordedSymbols};
+
+const MAX_FILES: usize = 1 << 20;
+const BUILD_ID_HAS_SIZE: u16 = 1 << 15;
+
+/// The feature sections that we read.
+pub mod feature {
+    pub const BUILD_IDS: u64 = 2;
+    pub const HOST_NAME: u64 = 3;
+    pub const RELEASE: u64 = 4;
+    pub const MACHINE: u64 = 6;
+    pub const EVENT_NAMES: u64 = 12;
+    pub const DIRECTORY: u64 = 24;
+    pub const CLOCK: u64 = 29;
+    pub const SIMPLEPERF_FILES: u64 = 128;
+    pub const SIMPLEPERF_NOTES: u64 = 129;
+    pub const SIMPLEPERF_FILES_2: u64 = 132;
+    pub const SIMPLEPERF_FIRST_RECORDS: u64 = 134;
+}
+
+/// The records that recorders add to the kernel's.
+pub mod record {
+    pub const ATTRIBUTE: u32 = 64;
+    pub const EVENT_TYPE: u32 = 65;
+    pub const TRACING_DATA: u32 = 66;
+    pub const BUILD_ID: u32 = 67;
+    pub const FINISHED_ROUND: u32 = 68;
+    pub const AUXTRACE: u32 = 71;
+    pub const EVENT_UPDATE: u32 = 78;
+    pub const FEATURE: u32 = 80;
+    pub const COMPRESSED: u32 = 81;
+    pub const COMPRESSED_2: u32 = 83;
+    pub const SIMPLEPERF_FIRST: u32 = 32769;
+    pub const SIMPLEPERF_EVENT_IDS: u32 = 32774;
+}
+
+#[derive(Default)]
+pub struct Description {
+    pub attributes: Attributes,
+    pub names: EventNames,
+    pub host_name: String,
+    pub release: String,
+    pub machine: String,
+    /// By path.
+    pub build_ids: HashMap<Box<[u8]>, BuildId>,
+    pub symbols: HashMap<Box<[u8]>, Arc<RecordedSymbols>>,
+    /// One moment in nanoseconds since the Unix epoch and, unless it is the start, on the records' clock.
+    pub wall_time: Option<(u64, Option<u64>)>,
+    /// Records that come before all others.
+    pub first_records: Vec<u8>,
+    /// The samples are in other files, beside this one.
+    pub is_part_of_folder: bool,
+}
+
+pub type Reader = fn(&mut Description, Fields<'_>) -> Option<()>;
+
+impl Description {
+    /// How to read a feature, if it is of use. A reader returns `None` where it finds damage.
+    pub fn reader(feature: u64) -> Option<Reader> {
+        Some(match feature {
+            feature::BUILD_IDS => Self::read_build_ids,
+            feature::HOST_NAME => |this, fields| read_text(&mut this.host_name, fields),
+            feature::RELEASE => |this, fields| read_text(&mut this.release, fields),
+            feature::MACHINE => |this, fields| read_text(&mut this.machine, fields),
+            feature::EVENT_NAMES => Self::read_event_names,
+            feature::DIRECTORY => |this, mut fields| fields.u64().map(|version| this.is_part_of_folder = version > 0),
+            feature::CLOCK => |this, mut fields| {
+                let (_version_and_clock, wall, own) = (fields.u64()?, fields.u64()?, fields.u64()?);
+                this.wall_time = Some((wall, Some(own)));
+                Some(())
+            },
+            feature::SIMPLEPERF_FILES => simpleperf::read_files,
+            feature::SIMPLEPERF_NOTES => simpleperf::read_notes,
+            feature::SIMPLEPERF_FILES_2 => simpleperf::read_file_messages,
+            feature::SIMPLEPERF_FIRST_RECORDS => |this, fields| {
+                this.first_records = fields.rest.into();
+                Some(())
+            },
+            _ => return None,
+        })
+    }
+
+    /// Takes in one of the recorder's own records. `None` if it is damaged.
+    pub fn read_record(&mut self, kind: u32, misc: u16, mut body: Fields<'_>) -> Option<()> {
+        match kind {
+            record::ATTRIBUTE => {
+                let size = body.order.fields(body.rest.get(4..)?).u32()?.max(perf::PERF_ATTR_SIZE_VER0);
+                self.attributes.add(Attribute::parse(body.take(size.into())?)?, body);
+            }
+            record::EVENT_TYPE => self.read_event_type(body)?,
+            record::BUILD_ID => self.read_build_id(misc, body)?,
+            record::EVENT_UPDATE => {
+                const NAME: u64 = 2;
+                if let (NAME, Some(index)) = (body.u64()?, self.attributes.with_id(body.u64()?)) {
+                    self.names.add(Named::Index(index), body.text());
+                }
+            }
+            record::FEATURE => Self::reader(body.u64()?).map_or(Some(()), |read| read(self, body))?,
+            record::SIMPLEPERF_EVENT_IDS => {
+                for _ in 0..body.u64()? {
+                    let (index, id) = (body.u64()?, body.u64()?);
+                    self.attributes.add_id(id, index.try_into().ok()?);
+                }
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    /// How perf named tracepoints before it had a feature for names.
+    pub fn read_event_type(&mut self, mut entry: Fields<'_>) -> Option<()> {
+        self.names.add(Named::Config(perf::PERF_TYPE_TRACEPOINT, entry.u64()?), entry.text());
+        Some(())
+    }
+
+    fn read_event_names(&mut self, mut fields: Fields<'_>) -> Option<()> {
+        let (count, attribute_size) = (fields.u32()?, fields.u32()?);
+        for position in 0..count as usize {
+            fields.take(attribute_size.into())?;
+            let (ids, name) = (fields.u32()?, fields.counted()?.text());
+            let owner = fields.take_words(ids.into())?.u64().filter(|&id| id != 0);
+            let index = owner.and_then(|id| self.attributes.with_id(id)).filter(|_| self.attributes.all.len() > 1);
+            self.names.add(Named::Index(index.unwrap_or(position)), name);
+        }
+        Some(())
+    }
+
+    fn read_build_ids(&mut self, mut fields: Fields<'_>) -> Option<()> {
+        while !fields.rest.is_empty() {
+            let (_kind, misc, size) = (fields.u32()?, fields.u16()?, fields.u16()?);
+            self.read_build_id(misc, fields.take(size.checked_sub(8)?.into())?)?;
+        }
+        Some(())
+    }
+
+    fn read_build_id(&mut self, misc: u16, mut entry: Fields<'_>) -> Option<()> {
+        let (_pid, padded, path) = (entry.u32()?, entry.take(24)?.rest, entry.string());
+        let id = &padded[..if misc & BUILD_ID_HAS_SIZE == 0 { 20 } else { padded[20].min(20).into() }];
+        if !is_guest(misc) && id.iter().any(|&byte| byte != 0) && self.build_ids.len() < MAX_FILES {
+            let known = self.build_ids.entry(path.into()).or_insert_with(|| BuildId(id.into()));
+            // Two builds had this path, and nothing says which process ran which. An empty id matches no file.
+            if *known.0 != *id {
+                *known = BuildId(Box::default());
+            }
+        }
+        Some(())
+    }
+}
+
+fn read_text(text: &mut String, mut fields: Fields<'_>) -> Option<()> {
+    // A pipe has a record for each feature, also for one that perf had nothing to write in.
+    if !fields.rest.is_empty() {
+        *text = fields.counted()?.text();
+    }
+    Some(())
+}
+
+/// Whose code a record is about.
+pub fn mode(misc: u16) -> u32 {
+    u32::from(misc) & perf::PERF_RECORD_MISC_CPUMODE_MASK
+}
+
+/// Whether the addresses are those of a virtual machine or a hypervisor, and so mean nothing on the host.
+pub fn is_guest(misc: u16) -> bool {
+    mode(misc) >= perf::PERF_RECORD_MISC_HYPERVISOR
+}

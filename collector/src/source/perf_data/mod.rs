@@ -1,0 +1,333 @@
+//! Reads the recordings of `perf record` and of Android's simpleperf.
+//!
+//! [`stream`] cuts records out of the input, and [`queue`] sorts them. Each is decoded only when its turn comes.
+
+mod attribute;
+mod context;
+mod description;
+mod fields;
+mod header;
+mod kernel;
+mod names;
+mod queue;
+mod sample;
+mod side_band;
+mod simpleperf;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use perf_event_open_sys::bindings as perf;
+
+use self::attribute::{Flag, Stamp};
+use self::context::{Context, Deferred};
+use self::description::{Description, record};
+use self::fields::Order;
+pub use self::header::recognise;
+use self::queue::Queue;
+use self::sample::SampleRecord;
+use self::side_band::SideBand;
+use self::stream::{Record, Stop, Stream};
+use super::{Facts, Input, KernelNames, PerfFields, ReadError, Recording};
+use crate::event::{Event, EventKind, Functions, Pid, Sample};
+
+const MAX_COUNTERS: usize = 1 << 22;
+/// In `misc`: the samples were not lost, but left out by the user's filter.
+const DROPPED_BY_FILTER: u16 = 1 << 15;
+
+pub struct PerfData {
+    stream: Stream,
+    queue: Queue,
+    has_ended: bool,
+    description: Description,
+    side_band: SideBand,
+    deferred: Deferred,
+    /// The last total of each counter that samples carry, by id and, where each has its own, thread.
+    totals: HashMap<(u64, Pid), u64>,
+    /// The record whose turn it is.
+    body: Vec<u8>,
+    stamp: Stamp,
+    cgroup: u64,
+    context: Context,
+    /// The samples that it has yet to give, last first: each one's event, id and period.
+    members: Vec<(usize, u64, u64)>,
+    has_kernel_names: bool,
+    clock: Clock,
+    tally: Tally,
+    facts: Facts,
+}
+
+#[derive(Default)]
+struct Clock {
+    earliest: Option<u64>,
+    /// The time of the last event. It never goes back.
+    now: Option<u64>,
+}
+
+#[derive(Default)]
+struct Tally {
+    samples: u64,
+    lost_records: u64,
+    lost_samples: u64,
+    unreadable_samples: u64,
+    unreadable_others: u64,
+    late: u64,
+    has_traces: bool,
+}
+
+/// What a record turned out to be.
+enum Turn {
+    /// Its samples are in `members`. It may have none.
+    Samples,
+    Other(EventKind<'static>),
+}
+
+impl PerfData {
+    pub fn open(input: Input, order: Order) -> Result<Self, ReadError> {
+        let header::Opened { stream, description, file, warnings } = header::open(input, order)?;
+        Ok(Self {
+            stream,
+            queue: Queue::new(file),
+            has_ended: false,
+            description,
+            side_band: SideBand::default(),
+            deferred: Deferred::default(),
+            totals: HashMap::default(),
+            body: Vec::new(),
+            stamp: Stamp::NONE,
+            cgroup: 0,
+            context: Context::default(),
+            members: Vec::new(),
+            has_kernel_names: false,
+            clock: Clock::default(),
+            tally: Tally::default(),
+            facts: Facts { warnings, ..Facts::default() },
+        })
+    }
+
+    /// The next record in time order, with its body in `self.body`.
+    fn next_record(&mut self) -> Result<Option<Record>, ReadError> {
+        loop {
+            let record = self.queue.pop(self.has_ended, &mut self.body)?;
+            if record.is_some() || self.has_ended {
+                return Ok(record);
+            }
+            match self.stream.next(&mut self.body) {
+                Ok(Some(record)) => {
+                    if self.take_in(record).is_none() {
+                        self.tally.count_unreadable(record);
+                    }
+                }
+                Ok(None) => self.has_ended = true,
+                Err(Stop::Io(error)) => return Err(error.into()),
+                Err(stop) => {
+                    self.facts
+                        .warnings
+                        .push(format!("{stop}; only its first {} bytes were read", self.stream.position));
+                    self.has_ended = true;
+                }
+            }
+        }
+    }
+
+    /// Queues a record that has just been read, or acts on it if its time does not matter.
+    fn take_in(&mut self, record: Record) -> Option<()> {
+        let (mut body, attributes) = (self.stream.order.fields(&self.body), &self.description.attributes);
+        let time = match record.kind {
+            perf::PERF_RECORD_SAMPLE => attributes.all[attributes.of_sample(body)?].head(&mut body)?.time,
+            ..=perf::PERF_RECORD_MMAP2 | perf::PERF_RECORD_SWITCH | perf::PERF_RECORD_SWITCH_CPU_WIDE => {
+                attributes.cut_stamp(record.kind, &mut body).time
+            }
+            // It follows its samples, and is forgotten when its own turn comes.
+            perf::PERF_RECORD_CALLCHAIN_DEFERRED => {
+                let time = attributes.cut_stamp(record.kind, &mut body).time;
+                let (cookie, count) = (body.u64()?, body.u64()?);
+                self.deferred.insert(cookie, body.take_words(count)?.words().collect());
+                time
+            }
+            _ => return self.note(record),
+        };
+        if time != 0 {
+            self.clock.earliest = Some(self.clock.earliest.map_or(time, |earliest| earliest.min(time)));
+        }
+        self.queue.push(if attributes.are_timed() { time } else { 0 }, record, &self.body);
+        Some(())
+    }
+
+    fn note(&mut self, record: Record) -> Option<()> {
+        let mut body = self.stream.order.fields(&self.body);
+        match record.kind {
+            perf::PERF_RECORD_LOST_SAMPLES if record.misc & DROPPED_BY_FILTER == 0 => {
+                self.tally.lost_samples = self.tally.lost_samples.saturating_add(body.u64()?);
+            }
+            perf::PERF_RECORD_KSYMBOL => {
+                let (start, len, _kind, flags) = (body.u64()?, body.u32()?, body.u16()?, body.u16()?);
+                if u32::from(flags) & perf::PERF_RECORD_KSYMBOL_FLAGS_UNREGISTER == 0 {
+                    let (addresses, name) = (start..start.saturating_add(len.into()), body.text().into());
+                    self.list_kernel(|functions| kernel::add_loaded(functions, addresses, name));
+                }
+            }
+            record::FINISHED_ROUND => self.queue.end_round(),
+            record::AUXTRACE => self.tally.has_traces = true,
+            kind => self.description.read_record(kind, record.misc, body)?,
+        }
+        Some(())
+    }
+
+    fn list_kernel(&mut self, change: impl FnOnce(&mut Functions)) {
+        let mut functions = match std::mem::take(&mut self.facts.kernel) {
+            KernelNames::Listed(functions) => functions,
+            _ => Functions::new(),
+        };
+        change(&mut functions);
+        if !functions.is_empty() {
+            self.facts.kernel = KernelNames::Listed(functions);
+        }
+    }
+
+    fn decode(&mut self, record: Record) -> Option<Turn> {
+        let mut body = self.stream.order.fields(&self.body);
+        let mut fields = PerfFields { misc: record.misc, ..PerfFields::default() };
+        let turn = match record.kind {
+            perf::PERF_RECORD_SAMPLE => self.decode_sample(record).map(|()| Turn::Samples)?,
+            perf::PERF_RECORD_CALLCHAIN_DEFERRED => {
+                self.deferred.remove(&body.u64()?);
+                return Some(Turn::Samples);
+            }
+            kind => {
+                self.stamp = self.description.attributes.cut_stamp(kind, &mut body);
+                Turn::Other(self.side_band.decode(record, body, &self.description, &mut self.stamp, &mut fields)?)
+            }
+        };
+        let Stamp { ip, address, id, stream_id, time, .. } = self.stamp;
+        self.facts.latest = PerfFields { ip, address, id, stream_id, ..fields };
+        self.advance_clock(time);
+        Some(turn)
+    }
+
+    fn decode_sample(&mut self, record: Record) -> Option<()> {
+        let Description { attributes, machine, .. } = &self.description;
+        let body = self.stream.order.fields(&self.body);
+        let index = attributes.of_sample(body)?;
+        let attribute = &attributes.all[index];
+        let sample = SampleRecord::parse(attribute, body)?;
+        self.context.fill(&sample, record.misc, attribute, machine, &self.deferred);
+        (self.stamp, self.cgroup) = (sample.stamp, sample.cgroup);
+        match sample.counters {
+            None => self.members.push((index, sample.stamp.id, sample.period)),
+            // As in perf, each counter that has moved since the last sample gives a sample of that weight.
+            Some(counters) => {
+                let thread = if attribute.is(Flag::Inherit) { sample.stamp.tid } else { 0 };
+                for (id, total) in counters.totals() {
+                    let (Some(index), true) = (attributes.with_id(id), self.totals.len() < MAX_COUNTERS) else {
+                        continue;
+                    };
+                    let before = self.totals.insert((id, thread), total).unwrap_or(0);
+                    // A total that falls is that of a new thread with an old id.
+                    let period = total.checked_sub(before).unwrap_or(total);
+                    self.members.extend((period > 0).then_some((index, id, period)));
+                }
+                self.members.reverse();
+            }
+        }
+        if !self.context.kernel.is_empty() && !std::mem::replace(&mut self.has_kernel_names, true) {
+            let mut found = self.side_band.kernel.functions(&self.description);
+            self.list_kernel(|functions| functions.append(&mut found));
+        }
+        Some(())
+    }
+
+    fn advance_clock(&mut self, time: u64) {
+        if self.clock.now.is_none() || self.facts.origin == 0 {
+            self.facts.origin = self.clock.earliest.unwrap_or(0);
+            self.facts.machine.clone_from(&self.description.machine);
+            self.facts.start = Duration::from_nanos(match self.description.wall_time {
+                Some((wall, Some(own))) => wall.wrapping_add(self.facts.origin.wrapping_sub(own)),
+                Some((wall, None)) => wall,
+                None => 0,
+            });
+        }
+        let now = self.clock.now.unwrap_or(0).max(self.facts.origin);
+        self.tally.late += u64::from((1..now).contains(&time) && self.queue.overflowed);
+        self.stamp.time = time.max(now);
+        self.clock.now = Some(self.stamp.time);
+        self.facts.duration = Duration::from_nanos(self.stamp.time - self.facts.origin);
+    }
+
+    /// Completes the facts. To do so again changes nothing.
+    fn conclude(&mut self) {
+        let Tally { samples, lost_records, lost_samples, unreadable_samples, unreadable_others, late, has_traces } =
+            std::mem::take(&mut self.tally);
+        // Where the kernel counts each event's losses, perf adds them at the end, though it has reported them before.
+        let is_repeated = self.description.attributes.all.iter().any(|event| event.reads(perf::PERF_FORMAT_LOST));
+        let dropped =
+            if is_repeated { lost_records.max(lost_samples) } else { lost_records.saturating_add(lost_samples) };
+        let Facts { counts, warnings, .. } = &mut self.facts;
+        for (cause, count) in [("recorder-dropped", dropped), ("damaged-record", unreadable_samples)] {
+            counts.lost.extend((count > 0).then_some((cause, count)));
+            counts.taken = counts.taken.saturating_add(count);
+        }
+        counts.taken = counts.taken.saturating_add(samples);
+        let unreadable = unreadable_samples + unreadable_others;
+        if unreadable > 0 {
+            warnings.push(format!("{unreadable} of its records are damaged or of no known event, and were left out"));
+        }
+        if late > 0 && self.description.attributes.are_timed() {
+            warnings.push(format!("{late} of its records lie too far out of order to be sorted"));
+        }
+        if has_traces {
+            warnings.push("its hardware trace was left out; turn that into samples with `perf inject --itrace`".into());
+        }
+    }
+}
+
+impl Tally {
+    fn count_unreadable(&mut self, record: Record) {
+        let is_sample = record.kind == perf::PERF_RECORD_SAMPLE;
+        *if is_sample { &mut self.unreadable_samples } else { &mut self.unreadable_others } += 1;
+    }
+}
+
+impl Recording for PerfData {
+    fn next_event(&mut self) -> Result<Option<(Event<'_>, &Facts)>, ReadError> {
+        let kind = loop {
+            self.description.names.list_new(&self.description.attributes, &mut self.facts.events);
+            if let Some((index, id, period)) = self.members.pop() {
+                let Description { names, attributes, .. } = &mut self.description;
+                let event = names.column(index, attributes, &mut self.facts.events);
+                self.tally.samples += 1;
+                self.facts.latest.id = id;
+                let user = self.context.user(&self.body, self.side_band.programs.contains(&self.stamp.pid));
+                break EventKind::Sample(Sample {
+                    event,
+                    period,
+                    cgroup: self.cgroup,
+                    kernel: &self.context.kernel,
+                    user,
+                });
+            }
+            let Some(record) = self.next_record()? else {
+                self.description.names.list_new(&self.description.attributes, &mut self.facts.events);
+                self.conclude();
+                return Ok(None);
+            };
+            match self.decode(record) {
+                Some(Turn::Samples) => {}
+                Some(Turn::Other(kind)) => break kind,
+                None => self.tally.count_unreadable(record),
+            }
+        };
+        if let EventKind::Lost { count } = kind {
+            self.tally.lost_records = self.tally.lost_records.saturating_add(count);
+        }
+        let Stamp { time, cpu, pid, tid, .. } = self.stamp;
+        Ok(Some((Event { time, cpu, pid, tid, kind }, &self.facts)))
+    }
+
+    fn facts(&self) -> &Facts {
+        &self.facts
+    }
+}

@@ -1,0 +1,106 @@
+//! Puts records in time order, in bounded memory.
+//!
+//! The recorder empties one CPU's buffer after another, and marks the end of each such round. Nothing in the round
+//! after next can be older than this round's newest record.
+
+use std::cmp::{Ordering, Reverse};
+use std::collections::BinaryHeap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use super::stream::Record;
+
+/// Past this the oldest record is let go in any case, which is all the order that a file without marks gets.
+const MAX_BYTES: usize = 64 << 20;
+/// With marks, only very large buffers come near a limit, and they deserve their order.
+const MAX_BYTES_WITH_ROUNDS: usize = 512 << 20;
+/// A longer body, such as one with a stack, is read again when its turn comes, if it can be.
+const MAX_KEPT: usize = 512;
+
+struct Held {
+    /// Its time, and its place in the file.
+    key: Reverse<(u64, u64)>,
+    record: Record,
+    /// Empty when it is to be read again.
+    body: Box<[u8]>,
+}
+
+impl Held {
+    fn bytes(&self) -> usize {
+        size_of::<Self>() + self.body.len()
+    }
+}
+
+impl Ord for Held {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.key.cmp(&other.key)
+    }
+}
+
+impl PartialOrd for Held {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Held {
+    fn eq(&self, other: &Self) -> bool {
+        self.key == other.key
+    }
+}
+
+impl Eq for Held {}
+
+#[derive(Default)]
+pub struct Queue {
+    file: Option<File>,
+    held: BinaryHeap<Held>,
+    bytes: usize,
+    pushed: u64,
+    has_rounds: bool,
+    newest: u64,
+    newest_of_last_round: u64,
+    /// What is older than this is in its final order.
+    settled: u64,
+    /// Some record was let go for want of room.
+    pub overflowed: bool,
+}
+
+impl Queue {
+    pub fn new(file: Option<File>) -> Self {
+        Self { file, ..Self::default() }
+    }
+
+    pub fn push(&mut self, time: u64, record: Record, body: &[u8]) {
+        let is_kept = body.len() <= MAX_KEPT || record.offset.is_none() || self.file.is_none();
+        let body = if is_kept { body.into() } else { Box::default() };
+        let held = Held { key: Reverse((time, self.pushed)), record, body };
+        self.bytes += held.bytes();
+        self.pushed += 1;
+        self.newest = self.newest.max(time);
+        self.held.push(held);
+    }
+
+    pub fn end_round(&mut self) {
+        self.has_rounds = true;
+        self.settled = std::mem::replace(&mut self.newest_of_last_round, self.newest);
+    }
+
+    /// The oldest record, with its body in `body`, if its turn has come or no more will follow.
+    pub fn pop(&mut self, is_last_call: bool, body: &mut Vec<u8>) -> io::Result<Option<Record>> {
+        let is_due = is_last_call || self.held.peek().is_some_and(|oldest| oldest.key.0.0 < self.settled);
+        let is_full = self.bytes > if self.has_rounds { MAX_BYTES_WITH_ROUNDS } else { MAX_BYTES };
+        let Some(held) = (is_due || is_full).then(|| self.held.pop()).flatten() else { return Ok(None) };
+        self.overflowed |= !is_due;
+        self.bytes -= held.bytes();
+        match (&self.file, held.record.offset) {
+            (Some(file), Some(offset)) if held.body.len() < held.record.len => {
+                body.resize(held.record.len, 0);
+                file.read_exact_at(body, offset)?;
+            }
+            _ => *body = held.body.into(),
+        }
+        Ok(Some(held.record))
+    }
+}
