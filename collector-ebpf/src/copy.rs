@@ -65,7 +65,6 @@ extern "C" fn step(_index: u64, job: &mut Job) -> u64 {
         65536.. => read::<65536>(job.record, cursor, 65536),
         16384.. => read::<16384>(job.record, cursor, 16384),
         4096.. => read::<4096>(job.record, cursor, 4096),
-        1024.. => read::<1024>(job.record, cursor, 1024),
         _ => read::<RECORD_SLACK>(job.record, cursor, opaque(wanted) as u32 % RECORD_SLACK),
     };
     if !copied {

@@ -67,10 +67,7 @@ pub fn take(program: &impl EbpfContext, period: u64) -> Option<()> {
     scratch.header.cgroup = cgroup.id;
     cgroup.announce();
     describe_user(task, scratch);
-    const KERNEL_BYTES: u32 = MAX_KERNEL_FRAMES as u32 * 8;
-    // SAFETY: the buffer is as long as stated.
-    let chain = unsafe { bpf_get_stack(program.as_ptr(), scratch.kernel_frames.as_mut_ptr().cast(), KERNEL_BYTES, 0) };
-    scratch.header.kernel_frames = chain.max(0) as u32 / 8;
+    scratch.header.kernel_frames = kernel_chain(program, &mut scratch.kernel_frames);
     if !deliver(scratch) {
         counters.ring_full += 1;
     }
@@ -81,6 +78,19 @@ pub fn take(program: &impl EbpfContext, period: u64) -> Option<()> {
         debug!(program, "first sample on CPU {}: thread {}", scratch.header.cpu, tid);
     }
     Some(())
+}
+
+/// Fills in the kernel's call chain, and returns its length.
+#[inline(always)]
+fn kernel_chain(program: &impl EbpfContext, frames: &mut [u64; MAX_KERNEL_FRAMES]) -> u32 {
+    // SAFETY: the context begins with the interrupted registers, and the buffer is as long as stated.
+    unsafe {
+        // Even an empty chain costs the clearing of the buffer.
+        if program.as_ptr().cast::<i64>().add(arch::IP).read() >= 0 {
+            return 0;
+        }
+        bpf_get_stack(program.as_ptr(), frames.as_mut_ptr().cast(), size_of_val(frames) as u32, 0).max(0) as u32 / 8
+    }
 }
 
 /// Copies the stack of a thread that is about to give up its address space, for the samples taken meanwhile.

@@ -1,5 +1,8 @@
 //! Finds fields of kernel structures in the running kernel's BTF, as they lie differently in each build.
 
+use bytes::Bytes;
+use memmap2::MmapOptions;
+
 use super::LiveError;
 use super::cgroups::v1_controller;
 use super::wire::{CgroupOffsets, Offsets};
@@ -12,8 +15,15 @@ const ENUM: u32 = 6;
 /// Bounds the walk through typedefs, qualifiers and anonymous members.
 const MAX_NESTING: usize = 16;
 
+/// From Linux 6.16 the file can be mapped, which saves a system call for each of its thousand pages.
+fn contents() -> std::io::Result<Bytes> {
+    // SAFETY: the kernel never changes its own BTF.
+    let mapped = unsafe { MmapOptions::new().map_copy_read_only(&std::fs::File::open(PATH)?) };
+    mapped.map(Bytes::from_owner).or_else(|_| std::fs::read(PATH).map(Bytes::from))
+}
+
 pub fn kernel_offsets(cgroups: bool) -> Result<(Offsets, CgroupOffsets), LiveError> {
-    let bytes = std::fs::read(PATH).map_err(|error| LiveError::Btf(format!("{PATH}: {error}")))?;
+    let bytes = contents().map_err(|error| LiveError::Btf(format!("{PATH}: {error}")))?;
     let btf = Btf::parse(&bytes).ok_or_else(|| LiveError::Btf(format!("{PATH} is not in a form that we know")))?;
     let named = |name: &str| btf.structure(name).ok_or_else(|| LiveError::Btf(format!("it has no struct {name}")));
     let at = |structure, path: &str| {

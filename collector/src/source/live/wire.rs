@@ -19,7 +19,7 @@ pub const MAX_KERNEL_FRAMES: usize = 127;
 /// Words of `struct pt_regs` that are kept: all of x86_64's, and aarch64's as far as `syscallno`.
 pub const REGISTER_WORDS: usize = 36;
 /// Unused bytes at a record's end. The verifier allows only windows of a constant size into a reservation.
-pub const RECORD_SLACK: u32 = 1024;
+pub const RECORD_SLACK: u32 = 4096;
 /// How much of a stack is kept when there is no room for all of it.
 pub const PRESSED_STACK: u32 = 8 << 10;
 
