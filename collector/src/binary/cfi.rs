@@ -42,6 +42,7 @@ impl Cfi {
     pub fn new(sections: CfiSections) -> Self {
         let mut tables = Vec::new();
         if let Some(CfiSection { address, bytes }) = sections.eh_frame {
+            let bytes = without_key_and_tag_marks(bytes);
             let bases = BaseAddresses::default().set_eh_frame(address.0);
             let index = sections.eh_frame_hdr.and_then(|header| Index::from_header(&header, address));
             let index = index.unwrap_or_else(|| Index::build(&eh_frame(&bytes), &bytes, &bases));
@@ -206,6 +207,28 @@ fn bounded_common_entry<'a, S: UnwindSection<CfiReader<'a>>>(
             _ => Err(gimli::Error::UnsupportedOffset),
         }
     }
+}
+
+/// gimli refuses aarch64's augmentations `B` (return addresses are signed with the second key) and `G` (the stack is
+/// tagged), which have no data and mean nothing to us. They are cut out, and the next number is padded to make up.
+fn without_key_and_tag_marks(bytes: Bytes) -> Bytes {
+    /// A common entry's id and version, and the first letter of its augmentation.
+    const START: &[u8] = b"\0\0\0\0\x01z";
+    let mut mended = None;
+    for at in memchr::memmem::find_iter(&bytes, START).map(|found| found + START.len()) {
+        let letters = &bytes[at..at + bytes[at..].iter().take_while(|letter| b"PLRSBG".contains(letter)).count()];
+        let is_mark = |letter: &u8| matches!(letter, b'B' | b'G');
+        if let [0, code_alignment @ ..0x80, ..] = bytes[at + letters.len()..]
+            && letters.iter().any(is_mark)
+        {
+            let mut new: Vec<_> = letters.iter().copied().filter(|letter| !is_mark(letter)).collect();
+            new.extend([0, code_alignment | 0x80]);
+            new.resize(letters.len() + 1, 0x80);
+            new.push(0);
+            mended.get_or_insert_with(|| bytes.to_vec())[at..at + new.len()].copy_from_slice(&new);
+        }
+    }
+    mended.map_or(bytes, Bytes::from)
 }
 
 // The vendor gives a meaning to aarch64's `negate_ra_state`, an opcode that x86_64 leaves unused.

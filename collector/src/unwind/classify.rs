@@ -10,7 +10,7 @@ use super::cursor::{Cursor, Failure, Position, Step};
 use super::fast::Shapes;
 use super::memo::{Key, Memo};
 use super::rule::{Preceding, Rule};
-use super::shape::Shape;
+use super::shape::{Saved, Shape};
 use super::{full, go};
 use crate::address::{LinkAddress, RunAddress};
 use crate::binary::cfi::CfiEntry;
@@ -170,7 +170,11 @@ impl Rules {
             }
         }
         if let Some(entry) = entry {
-            return self.read_row(&entry, address);
+            let mended = (binary.arch == Arch::Aarch64).then(|| self.lazy_binding_shape(&entry, address)).flatten();
+            return match mended {
+                Some(shape) => Rule::Proven(self.shapes.intern(shape)),
+                None => self.read_row(&entry, address),
+            };
         }
         if let Some(shape) = code.shape_from_return(ip, position) {
             Rule::Proven(self.shapes.intern(shape))
@@ -186,7 +190,27 @@ impl Rules {
     /// Whether a return address is the start of a function that says it has no caller, as `makecontext` arranges.
     fn is_planted_root(&mut self, code: &mut Code<'_>, ip: LinkAddress) -> bool {
         let Ok(Some(next)) = code.binary.cfi.entry(ip) else { return false };
-        next.function().start == ip && self.read_row(&next, ip) == Rule::Root && code.preceding(ip) != Preceding::Call
+        next.function().start == ip
+            && match code.preceding(ip) {
+                Preceding::Call => false,
+                preceding => preceding == Preceding::Trampoline || self.read_row(&next, ip) == Rule::Root,
+            }
+    }
+
+    /// On aarch64 a PLT pushes two words, the link register last, before it enters the loader to bind a function.
+    /// glibc's tables for that entry find the register above the CFA, and leave both words to the caller's frame.
+    fn lazy_binding_shape(&mut self, entry: &CfiEntry<'_>, address: LinkAddress) -> Option<Shape> {
+        const PUSHED: i32 = 16;
+        // The first instruction is a landing pad, which comes before any rule.
+        let address = address.max(LinkAddress(entry.function().start.0.checked_add(4)?));
+        let row = entry.row(address, &mut self.context).ok()?;
+        let shape = Shape::from_row(Arch::Aarch64, row, entry.common().return_address_register())?;
+        let frame_pointer = match shape.frame_pointer {
+            Saved::At(offset) => Saved::At(offset.checked_sub(PUSHED)?),
+            other => other,
+        };
+        let (offset, return_address) = (shape.offset.checked_add(PUSHED)?, Saved::At(8 - PUSHED));
+        (shape.return_address == Saved::At(8)).then_some(Shape { offset, return_address, frame_pointer, ..shape })
     }
 
     fn read_row(&mut self, entry: &CfiEntry<'_>, address: LinkAddress) -> Rule {

@@ -9,7 +9,7 @@ use super::rule::{Preceding, Rule};
 use super::shape::Shape;
 use super::{EndReason, Frame, go, signal};
 use crate::address::RunAddress;
-use crate::event::{Arch, UserStack, WouldWait};
+use crate::event::{Arch, SliceEnd, StackSlice, UserStack, WouldWait};
 
 /// Only unwind rules that read nothing from the stack can make more frames than the copy has words.
 const SPARE_FRAMES: usize = 64;
@@ -280,8 +280,20 @@ impl Walk<'_> {
             self.trail.frames.push(Frame { address: self.cursor.address(), sp: self.cursor.sp() });
             return Err(EndReason::Unmapped.into());
         }
-        let could_be_code = USER_ADDRESSES.contains(&ip) && self.stack.word(ip).is_none();
+        if ip == 0 && self.cursor.arch == Arch::Aarch64 && self.is_at_top_of_stack() {
+            return Ok(());
+        }
+        let is_aligned = self.cursor.arch != Arch::Aarch64 || ip.is_multiple_of(4);
+        let could_be_code = is_aligned && USER_ADDRESSES.contains(&ip) && self.stack.word(ip).is_none();
         self.stop_unless_root(if could_be_code { EndReason::Unmapped } else { EndReason::CorruptStack }.into())
+    }
+
+    /// Whether no frame is left. musl's entry point clears the link register and goes on by tail calls alone.
+    fn is_at_top_of_stack(&self) -> bool {
+        // A copy of the main stack ends with the count of arguments, which the first stack pointer points to.
+        let top = self.cursor.sp().wrapping_add(8);
+        let ends_there = |slice: &StackSlice| slice.start.wrapping_add(slice.len.into()) == top;
+        self.stack.slices.iter().any(|slice| slice.end == SliceEnd::Top && ends_there(slice))
     }
 
     /// Some roots have tables that claim a caller. That is worth a look at their code only once the claim fails.

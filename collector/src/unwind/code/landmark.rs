@@ -50,6 +50,13 @@ const AARCH64_AFTER_CLONE: [&[u16]; 2] = [
     &[0x01, 0, 0, 0xd4, 0x40, 0, 0, 0xb4, 0xc0, 0x03, 0x5f, 0xd6],
 ];
 
+/// How glibc's `__startcontext` begins: `cbnz x19`, or `mov x0,x19; cbnz x0`, which may follow a `nop` or `bti`.
+const AARCH64_FIBER_START: [&[u16]; 3] = [
+    &[ANY, 0, 0, 0xb5],
+    &[0xe0, 0x03, 0x13, 0xaa, ANY, ANY, ANY, 0xb5],
+    &[ANY, ANY, 0x03, 0xd5, 0xe0, 0x03, 0x13, 0xaa, ANY, ANY, ANY, 0xb5],
+];
+
 /// The longest entry stub, the dynamic loader's, has some twenty.
 const MAX_STUB_INSTRUCTIONS: usize = 40;
 
@@ -82,8 +89,7 @@ impl Code<'_> {
         matches!(self.landmark(ip, Position::InCall), Some(Landmark::SignalReturn | Landmark::FiberStart))
             || self.binary.cfi.function_containing(ip).is_some_and(|function| function.start == ip)
                 && self.is_aarch64()
-                // glibc's `__startcontext` begins with cbnz x19 or mov x0,x19.
-                && [&[ANY, 0, 0, 0xb5][..], &[0xe0, 0x03, 0x13, 0xaa]].iter().any(|pattern| self.matches(ip.0, pattern))
+                && AARCH64_FIBER_START.iter().any(|pattern| self.matches(ip.0, pattern))
     }
 
     /// Whether an address is in a root whose tables do not say that it is one.
