@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::cases::CHAIN;
 use stackslice_tests::chain;
-use stackslice_tests::harness::Need::{self, Host, Privileges, Program, Tool};
+use stackslice_tests::harness::Need::{self, Host, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::shell;
 use stackslice_tests::profile::{Profile, describe};
@@ -23,15 +23,15 @@ const PROGRAMS: Need = Program("chain");
 pub fn tests() -> Vec<Test> {
     vec![
         test!(deleted_before_the_recording, Privileges, PROGRAMS),
-        test!(replaced_before_the_recording, Privileges, PROGRAMS),
-        test!(replaced_during_the_recording, Privileges, PROGRAMS),
-        test!(rebuilt_between_two_runs, Privileges, PROGRAMS),
+        test!(replaced_before_the_recording, Privileges, Host, PROGRAMS),
+        test!(replaced_during_the_recording, Privileges, Host, PROGRAMS),
+        test!(rebuilt_between_two_runs, Privileges, Host, PROGRAMS),
         test!(an_inode_reused_for_other_content, Privileges, PROGRAMS),
-        test!(run_from_a_memfd, Privileges, Program("memfd")),
-        test!(odd_paths_of_running_programs, Privileges, PROGRAMS),
+        test!(run_from_a_memfd, Privileges, Host, Program("memfd")),
+        test!(odd_paths_of_running_programs, Privileges, Host, PROGRAMS),
         test!(odd_paths_of_launched_programs, Privileges, Host, PROGRAMS),
-        test!(another_file_at_that_path_outside_the_mount_namespace, Privileges, PROGRAMS),
-        test!(on_overlayfs, Privileges, Tool("unshare"), PROGRAMS),
+        test!(another_file_at_that_path_outside_the_mount_namespace, Privileges, Host, PROGRAMS),
+        test!(on_overlayfs, Privileges, PROGRAMS),
         test!(in_a_pid_namespace, Privileges, PROGRAMS),
         test!(the_profiler_in_a_pid_namespace, Privileges, PROGRAMS),
     ]

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use stackslice_tests::chain::matches;
-use stackslice_tests::harness::Need::{Privileges, Program};
+use stackslice_tests::harness::Need::{self, OncePerArch, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::profile::{Profile, Sample, describe};
 use stackslice_tests::profiler::Recorder;
@@ -130,24 +130,34 @@ pub fn tests() -> Vec<Test> {
     for scenario in SCENARIOS {
         tests.extend(scenario.programs.iter().map(|&program| {
             let name = format!("go::{}::{program}", scenario.name);
-            Test::new(name, &[Privileges, Program(program)], move || scenario.check(program))
+            Test::new(name, &needs(scenario.name, program), move || scenario.check(program))
         }));
     }
     tests.extend(ALL.iter().map(|&program| {
         let name = format!("go::a_busy_service_has_complete_stacks::{program}");
-        Test::new(name, &[Privileges, Program(program)], move || a_busy_service_has_complete_stacks(program))
+        Test::new(name, &needs("service", program), move || a_busy_service_has_complete_stacks(program))
     }));
     tests
+}
+
+/// Each kernel gets the scenarios in which the BPF program has to find several stacks, with one program.
+fn needs(scenario: &str, program: &'static str) -> Vec<Need> {
+    let on_each_kernel = program == WITH_C[1] && ["clock", "signals", "thread"].contains(&scenario);
+    [Privileges, Program(program)].into_iter().chain((!on_each_kernel).then_some(OncePerArch)).collect()
 }
 
 fn record(program: &str, scenario: &str, length: u32) -> Result<Profile> {
     let cpu_time = machine::run_time() * length;
     let mut command = programs::command(program)?;
     command.args([scenario, &cpu_time.as_millis().to_string()]);
-    let mut profile = Recorder::new()?.launch(&command)?.profile;
+    // These stacks are thousands of frames deep, and a busy machine must not cut them for want of room.
+    let is_deep = ["recursion", "growth"].contains(&scenario);
+    let rate = if is_deep && machine::in_guest() { 299 } else { machine::rate() };
+    let mut profile =
+        Recorder::new()?.rate(rate).args(is_deep.then_some("--ring-size=64MiB")).launch(&command)?.profile;
     // There is no Go program yet, or no longer.
     profile.samples.retain(|sample| !["in-exec", "in-exit"].contains(&sample.end()));
-    let due = cpu_time.as_secs_f64() * f64::from(machine::rate());
+    let due = cpu_time.as_secs_f64() * f64::from(rate);
     ensure!(profile.total() as f64 > due / 2.0, "{} samples, where {due} were due", profile.total());
     Ok(profile)
 }

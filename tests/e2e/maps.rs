@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use stackslice_tests::cases::CHAIN;
 use stackslice_tests::chain::{self, Expected};
-use stackslice_tests::harness::Need::{self, Alone, Guest, Host, Privileges, Program};
+use stackslice_tests::harness::Need::{self, Alone, Guest, Host, OncePerArch, Privileges, Program};
 use stackslice_tests::harness::Test;
+use stackslice_tests::machine::Arch::X86_64;
 use stackslice_tests::process::Process;
 use stackslice_tests::profile::{Profile, describe};
 use stackslice_tests::profiler::{Recorder, Session};
@@ -20,18 +21,18 @@ const PLUGINS: Need = Program("first.so");
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(a_new_mapping_covers_the_middle_of_an_old_one, Privileges, Program("overlay"), PLUGINS),
-        test!(libraries_take_turns_at_one_address, Privileges, Program("reload"), PLUGINS),
+        test!(a_new_mapping_covers_the_middle_of_an_old_one, Privileges, OncePerArch, Program("overlay"), PLUGINS),
+        test!(libraries_take_turns_at_one_address, Privileges, OncePerArch, Program("reload"), PLUGINS),
         test!(a_child_has_a_copy_and_a_thread_shares, Privileges, Program("fork"), PLUGINS),
         test!(exec_starts_afresh, Privileges, Program("exec")),
         test!(a_thread_other_than_the_main_one_execs, Privileges, Program("exec")),
-        test!(the_main_thread_has_already_exited, Privileges, Program("leaderless")),
+        test!(the_main_thread_has_already_exited, Privileges, OncePerArch, Program("leaderless")),
         test!(the_main_thread_exits_meanwhile, Privileges, Program("leaderless")),
         test!(short_lived_processes_get_their_share, Privileges, Program("spawner")),
         test!(lost_map_records_prompt_a_resync, Privileges, Program("flood"), PLUGINS),
         test!(a_missed_exit_still_ends_the_recording, Privileges, Program("flood"), PLUGINS),
         test!(sixty_thousand_mappings, Privileges, Host, Program("mappings")),
-        test!(more_mappings_than_the_usual_limit, Privileges, Guest, Alone, Program("mappings")),
+        test!(more_mappings_than_the_usual_limit, Privileges, Guest, Need::Arch(X86_64), Alone, Program("mappings")),
     ]
 }
 
@@ -152,6 +153,7 @@ fn lost_map_records_prompt_a_resync() -> Result<()> {
     let dir = TempDir::new()?;
     let (process, mut session) = overflow_map_records(&dir)?;
     session.process.signal(libc::SIGCONT)?;
+    session.process.wait_for("processes again")?;
     let mut target = Target { process };
     target.work()?;
     let recording = session.interrupt()?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::cases::CHAIN;
 use stackslice_tests::chain::Expected;
-use stackslice_tests::harness::Need::{Cgroups, Host, Privileges, Program};
+use stackslice_tests::harness::Need::{Cgroups, Host, OncePerArch, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Process, shell};
 use stackslice_tests::profile::describe;
@@ -20,11 +20,11 @@ pub fn tests() -> Vec<Test> {
         test!(a_split_of_three_to_one_comes_out, Privileges, Host, Program("split")),
         test!(samples_times_period_is_the_cpu_time, Privileges, Host, Program("chain")),
         test!(threads_that_start_later_are_seen, Privileges, Program("threads")),
-        test!(shards_add_up_to_one_profile, Privileges, Program("threads")),
+        test!(shards_add_up_to_one_profile, Privileges, OncePerArch, Program("threads")),
         test!(thousands_of_threads_are_followed, Privileges, Host, Program("threads")),
         test!(tid_selects_one_thread, Privileges, Program("threads")),
-        test!(pid_selects_each_process_listed_and_no_other, Privileges, Program("chain"), Program("impostor")),
-        test!(children_that_already_run_are_included, Privileges, Program("chain")),
+        test!(pid_selects_each_process_listed_and_no_other, Privileges, Host, Program("chain"), Program("impostor")),
+        test!(children_that_already_run_are_included, Privileges, Host, Program("chain")),
         test!(no_children_leaves_them_out, Privileges, Program("fork"), Program("first.so"), Program("second.so")),
         test!(cgroup_selects_its_subtree_and_no_other, Privileges, Cgroups, Program("chain"), Program("impostor")),
         test!(a_full_ring_is_counted_as_loss, Privileges, Program("recursion")),

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use stackslice_tests::cases::{self, Case};
 use stackslice_tests::chain::Expected;
-use stackslice_tests::harness::Need::{Host, Privileges, Program};
+use stackslice_tests::harness::Need::{OncePerArch, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::profile::describe;
 use stackslice_tests::profiler::Recorder;
@@ -12,7 +12,7 @@ use stackslice_tests::{machine, programs, test};
 pub fn tests() -> Vec<Test> {
     let test = |case: &'static Case| {
         let mut needs = vec![Privileges, Program(case.program)];
-        needs.extend(case.heavy.then_some(Host));
+        needs.extend((!case.on_each_kernel).then_some(OncePerArch));
         Test::new(format!("stacks::{}", case.name), &needs, || has_its_chains(case))
     };
     let worker = test!(io_uring_worker_has_kernel_frames_alone, Privileges, Program("io-uring"));
@@ -20,8 +20,11 @@ pub fn tests() -> Vec<Test> {
 }
 
 fn has_its_chains(case: &Case) -> Result<()> {
-    let (time, rate) = if case.heavy { (machine::run_time() * 4, 99) } else { (machine::run_time(), machine::rate()) };
-    let recording = Recorder::new()?.rate(rate).args(case.options).attach(&mut case.command(time)?)?;
+    let low_rate = if machine::in_guest() { 29 } else { 99 };
+    let (time, rate) =
+        if case.heavy { (machine::run_time() * 4, low_rate) } else { (machine::run_time(), machine::rate()) };
+    let ring = case.heavy.then_some("--ring-size=64MiB");
+    let recording = Recorder::new()?.rate(rate).args(case.options).args(ring).attach(&mut case.command(time)?)?;
     ensure!(recording.stats.total_lost() * 100 <= recording.stats.taken, "samples were lost: {}", recording.stats.json);
     case.expected.check_at_least(&recording.profile, machine::least_samples(time, rate))
 }

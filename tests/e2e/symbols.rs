@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::cases::CHAIN;
 use stackslice_tests::chain::{self, Expected};
-use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool};
+use stackslice_tests::harness::Need::{Host, OncePerArch, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{run, shell};
 use stackslice_tests::profile::{Profile, Sample, describe};
@@ -19,7 +19,7 @@ const DEBUG_FILE: &str = ".build-id/00/112233445566778899aabbccddeeff00112233.de
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(inlined_calls_have_their_own_lines, Privileges, Program("inlined")),
+        test!(inlined_calls_have_their_own_lines, Privileges, OncePerArch, Program("inlined")),
         test!(level_names_leaves_lines_out, Privileges, Host, Program("inlined")),
         test!(level_none_keeps_what_later_symbolising_needs, Privileges, Host, Program("chain")),
         test!(stripped_code_does_not_borrow_a_neighbours_name, Privileges, Program("hidden")),

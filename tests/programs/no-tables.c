@@ -11,12 +11,13 @@ extern char code_end[];
 
 #ifdef __x86_64__
 __asm__(BEGIN(framed) "push %rbp\n mov %rsp, %rbp\n sub $48, %rsp\n call *%rdi\n leave\n ret\n" END(framed)
-        BEGIN(bare) "push %rbp\n mov $12345, %ebp\n call *%rdi\n pop %rbp\n ret\n" END(bare) "code_end:\n");
+        BEGIN(bare) "push %rbp\n mov $12345, %ebp\n call *%rdi\n pop %rbp\n ret\n" END(bare)
+        ".globl code_end\ncode_end:\n");
 #else
 __asm__(BEGIN(framed) "stp x29, x30, [sp, -16]!\n mov x29, sp\n sub sp, sp, 48\n blr x0\n"
         "mov sp, x29\n ldp x29, x30, [sp], 16\n ret\n" END(framed)
         BEGIN(bare) "stp x29, x30, [sp, -16]!\n mov x29, 12345\n blr x0\n ldp x29, x30, [sp], 16\n ret\n" END(bare)
-        "code_end:\n");
+        ".globl code_end\ncode_end:\n");
 #endif
 
 FRAME void leaf(void) { BURN(); }

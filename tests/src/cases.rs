@@ -17,14 +17,16 @@ pub struct Case {
     arguments: &'static [&'static str],
     /// What stackslice is given beyond its defaults.
     pub options: &'static [&'static str],
-    /// Whether its stack is so large that a test samples it at a lower rate, and not under emulation.
+    /// Whether its stack is so large that a test samples it at a lower rate, and into a larger ring.
     pub heavy: bool,
+    /// Whether it tries what the kernel or the BPF program does, so that every guest runs it.
+    pub on_each_kernel: bool,
     pub expected: Expected,
 }
 
 impl Case {
     const fn new(name: &'static str, program: &'static str, expected: Expected) -> Self {
-        Self { name, program, arguments: &[], options: &[], heavy: false, expected }
+        Self { name, program, arguments: &[], options: &[], heavy: false, on_each_kernel: false, expected }
     }
 
     const fn arguments(self, arguments: &'static [&'static str]) -> Self {
@@ -37,6 +39,10 @@ impl Case {
 
     const fn heavy(self) -> Self {
         Self { heavy: true, ..self }
+    }
+
+    const fn each_kernel(self) -> Self {
+        Self { on_each_kernel: true, ..self }
     }
 
     /// The program, set to use this much CPU time.
@@ -80,7 +86,7 @@ const CORRUPT: Expected = chains(&["victim leaf"]).ends(&["corrupt-stack"]);
 
 #[rustfmt::skip]
 pub const ALL: &[Case] = &[
-    Case::new("no_frame_pointers", "chain", CHAIN),
+    Case::new("no_frame_pointers", "chain", CHAIN).each_kernel(),
     Case::new("cpp", "shapes",
         chains(&["MAIN shapes::measure* shapes::Circle::area* *shapes::integrate<double>*"])),
     Case::new("rust", "traits",
@@ -89,6 +95,7 @@ pub const ALL: &[Case] = &[
     Case::new("non_pie", "chain-non-pie", CHAIN),
     Case::new("musl", "chain-musl", MUSL),
     Case::new("musl_static", "chain-musl-static", MUSL),
+    Case::new("entry_point_that_jumps", "tail-start", chains(&["last_stage leaf"])),
     Case::new("no_eh_frame_hdr", "chain-no-header", CHAIN),
     Case::new("only_debug_frame", "chain-debug-frame", CHAIN),
     Case::new("eh_frame_and_debug_frame", "both-tables", CHAIN),
@@ -102,23 +109,25 @@ pub const ALL: &[Case] = &[
     Case::new("signed_return_addresses", "chain-signed", CHAIN),
     Case::new("signed_leaf_with_b_key", "chain-signed-leaf", CHAIN),
 
-    Case::new("two_thousand_frames", "recursion", chains(&["MAIN descend{2000} leaf"])).arguments(&["2000", "8"]),
+    Case::new("two_thousand_frames", "recursion", chains(&["MAIN descend{2000} leaf"]))
+        .arguments(&["2000", "8"]).heavy(),
     Case::new("stack_of_over_1_mib", "recursion", chains(&["MAIN descend{1100} leaf"]))
-        .arguments(&["1100", "1000"]).heavy(),
+        .arguments(&["1100", "1000"]).heavy().each_kernel(),
     Case::new("stack_of_3_mib_within_a_raised_limit", "recursion", chains(&["MAIN descend{3000} leaf"]))
         .arguments(&["3000", "1000"]).options(&["--max-stack", "4MiB"]).heavy(),
     Case::new("stack_past_the_default_limit", "recursion",
         chains(&["descend{1900} descend+ leaf"]).ends(&["stack-limit"])).arguments(&["3000", "1000"]).heavy(),
     Case::new("stack_past_a_lowered_limit", "recursion", chains(&["descend{50} descend+ leaf"]).ends(&["stack-limit"]))
-        .arguments(&["200", "1000"]).options(&["--max-stack", "64KiB"]),
-    Case::new("untouched_stack_pages", "untouched", chains(&["MAIN outer_buffer inner_buffer leaf"])),
+        .arguments(&["200", "1000"]).options(&["--max-stack", "64KiB"]).each_kernel(),
+    Case::new("untouched_stack_pages", "untouched", chains(&["MAIN outer_buffer inner_buffer leaf"]))
+        .heavy().each_kernel(),
 
-    Case::new("signal_handler", "handler", HANDLER),
+    Case::new("signal_handler", "handler", HANDLER).each_kernel(),
     Case::new("signal_handler_on_alternate_stack", "handler-alternate", HANDLER),
     Case::new("nested_signal_handlers", "handler-nested", NESTED),
-    Case::new("nested_signal_handlers_on_alternate_stack", "handler-nested-alternate", NESTED),
+    Case::new("nested_signal_handlers_on_alternate_stack", "handler-nested-alternate", NESTED).each_kernel(),
     Case::new("signal_during_a_system_call", "raise", chains(&["MAIN outer syscall * handler leaf"])
-        .on_the_way(&["MAIN outer syscall *", "MAIN outer *plt*"])),
+        .on_the_way(&["MAIN outer syscall *", "MAIN outer *plt*"])).each_kernel(),
 
     Case::new("realigned_frame_and_alloca", "realigned",
         chains(&["MAIN realigned variable leaf", "MAIN realigned leaf"])),
@@ -128,28 +137,32 @@ pub const ALL: &[Case] = &[
     Case::new("rule_reads_the_heap", "cfa-expression",
         chains(&["by_expression leaf"]).on_the_way(&["MAIN"]).ends(&["unreadable-stack"])).arguments(&["heap"]),
     Case::new("plt_stub", "plt", chains(&["MAIN caller abs@plt|plt+0x*", "MAIN caller abs|*_abs", "MAIN caller"])),
+    Case::new("lazy_binding", "lazy", chains(&["MAIN caller _dl_runtime_resolve|ld-linux* ..."])
+        .on_the_way(&["MAIN caller *plt*|lazy+0x*|abs|*_abs"])),
     Case::new("first_and_last_instructions", "edges", EDGES),
     Case::new("first_and_last_instructions_with_frame_pointers", "edges-framed", EDGES),
     Case::new("red_zone", "red-zone", chains(&["MAIN variable in_red_zone"])),
     Case::new("call_as_last_instruction", "last-call", chains(&["MAIN ends_in_call never_returns leaf"])),
 
     Case::new("vdso", "vdso", chains(&["MAIN ask_time *clock_gettime* *clock_gettime*|*vdso* *vdso*?"])
-        .on_the_way(&["MAIN ask_time *plt*|vdso+0x*"]).ends(THROUGH_VDSO)),
+        .on_the_way(&["MAIN ask_time *plt*|vdso+0x*"]).ends(THROUGH_VDSO)).each_kernel(),
     Case::new("system_call", "system-call",
-        chains(&["MAIN reader *read"]).on_the_way(&["MAIN reader *plt*"]).under_kernel("vfs_read")),
+        chains(&["MAIN reader *read"]).on_the_way(&["MAIN reader *plt*"]).under_kernel("vfs_read")).each_kernel(),
     Case::new("page_fault", "page-fault",
-        chains(&["MAIN toucher", "MAIN *madvise"]).on_the_way(&["MAIN *plt*"]).under_kernel("handle_mm_fault")),
+        chains(&["MAIN toucher", "MAIN *madvise"]).on_the_way(&["MAIN *plt*"]).under_kernel("handle_mm_fault"))
+        .each_kernel(),
     Case::new("vfork", "vfork", chains(&["MAIN spawn *vfork", "MAIN spawn *waitpid? *wait4"])
-        .on_the_way(&["MAIN spawn _exit|_Exit"]).under_kernel("kernel_clone").with_execs_and_exits()),
+        .on_the_way(&["MAIN spawn _exit|_Exit"]).under_kernel("kernel_clone").with_execs_and_exits()).each_kernel(),
     Case::new("clone", "clone", chains(&["MAIN spawn *pthread_create* create_thread *clone_internal? *clone*"])
         .on_the_way(&["MAIN spawn *pthread_create*|*pthread_join|*pthread_clockjoin_ex ...",
             "*clone*|thread_start", "*clone*|thread_start start_thread ..."])
-        .under_kernel("kernel_clone").with_execs_and_exits().at_least_percent(5)),
+        .under_kernel("kernel_clone").with_execs_and_exits().at_least_percent(5)).each_kernel(),
     Case::new("execve", "execve",
-        chains(&["MAIN attempt *execve"]).on_the_way(&["MAIN attempt? *plt*|__errno_location"]).under_kernel("*execve*")),
+        chains(&["MAIN attempt *execve"]).on_the_way(&["MAIN attempt? *plt*|__errno_location"]).under_kernel("*execve*"))
+        .each_kernel(),
 
     Case::new("fibers", "fibers", chains(&["*? low_fiber low_leaf", "*? high_fiber high_leaf"])
-        .on_the_way(&["MAIN", "MAIN *swapcontext|*plt*", "*? low_fiber|high_fiber *swapcontext|*plt*"])),
+        .on_the_way(&["MAIN", "MAIN *swapcontext|*plt*", "*? low_fiber|high_fiber *swapcontext|*plt*"])).each_kernel(),
     Case::new("coroutine", "coroutine", chains(&["enter body leaf"])),
     Case::new("assembly_without_tables", "no-tables", chains(&["MAIN outer framed callback leaf"]).ends(WHOLE))
         .arguments(&["file"]),
@@ -162,5 +175,5 @@ pub const ALL: &[Case] = &[
     Case::new("cycle_of_frames", "corrupt", chains(&["victim? victim leaf"]).ends(&["corrupt-stack"])),
     Case::new("process_of_32_bits", "chain-32-bit", chains(&["leaf"])
         .on_the_way(&["main|outer|middle|running|*clock_gettime*|*vsyscall|*vdso*|*read|*write"])
-        .ends(&["unsupported-architecture"])),
+        .ends(&["unsupported-architecture"])).each_kernel(),
 ];

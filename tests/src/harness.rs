@@ -30,6 +30,8 @@ pub enum Need {
     Guest,
     /// Not a guest, for a test that would be slow there and does not depend on the kernel.
     Host,
+    /// The host, or a guest of another architecture, for a test that does not depend on the kernel's version.
+    OncePerArch,
     /// No other test may run meanwhile.
     Alone,
 }
@@ -62,6 +64,9 @@ impl Need {
             Self::Arch(arch) => elsewhere(arch == Arch::HOST, arch.name()),
             Self::Guest => elsewhere(machine::in_guest(), "a guest kernel"),
             Self::Host => elsewhere(!machine::in_guest(), "the host"),
+            Self::OncePerArch => {
+                elsewhere(!machine::in_guest() || machine::is_foreign(), "one kernel per architecture")
+            }
             Self::Alone => None,
         }
     }

@@ -26,14 +26,19 @@ pub fn in_guest() -> bool {
     env::var_os("STACKSLICE_GUEST").is_some_and(|value| value == "1")
 }
 
-/// The sampling rate in Hz that this machine follows with ease.
-pub fn rate() -> u32 {
-    if in_guest() { 199 } else { 999 }
+/// Whether this is a guest of another architecture than its host's.
+pub fn is_foreign() -> bool {
+    env::var_os("STACKSLICE_FOREIGN").is_some_and(|value| value == "1")
 }
 
-/// How much CPU time a small program takes: enough for over a hundred samples at [`rate`].
+/// The sampling rate in Hz.
+pub fn rate() -> u32 {
+    999
+}
+
+/// How much CPU time a small program takes: enough for hundreds of samples at [`rate`].
 pub fn run_time() -> Duration {
-    Duration::from_millis(if in_guest() { 700 } else { 400 })
+    Duration::from_millis(400)
 }
 
 /// The fewest samples that this much CPU time yields, however the scheduler slices it.

@@ -22,6 +22,8 @@ mkdir /dev/pts
 mount -t devpts devpts /dev/pts
 mount -t tmpfs tmpfs /tmp
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
+# Until a controller is enabled, as every init system does, new cgroups lack perf_event too.
+echo +pids > /sys/fs/cgroup/cgroup.subtree_control
 ln -s /proc/self/fd /dev/fd
 insmod /overlay.ko
 ip link set lo up
@@ -45,7 +47,8 @@ pub fn build(sh: &Shell, arch: Arch, kernel: &Kernel, command: &str, image: &Pat
     sh.copy_file(&kernel.overlay_module, "overlay.ko")?;
     sh.write_file("etc/passwd", "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/tmp:/bin/sh\n")?;
     sh.write_file("etc/group", "root:x:0:\nnogroup:x:65534:\n")?;
-    sh.write_file("command", command)?;
+    let foreign = u8::from(arch != Arch::HOST);
+    sh.write_file("command", format!("export STACKSLICE_FOREIGN={foreign}\n{command}"))?;
     sh.write_file("init", format!("{INIT}printf '\\n{RESULT} %s\\n' $?\nreboot -f\n"))?;
     cmd!(sh, "chmod -R a+rx .").quiet().run()?;
     let files = cmd!(sh, "find .").read()?;

@@ -84,7 +84,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         ready.push((guest, kernel.image, image));
     }
 
-    // Taken from the end, so that the slowest starts first. A guest keeps about one CPU busy.
+    // Taken from the end, so that the slowest starts first. A guest keeps one CPU busy.
     let (ready, failures) = (Mutex::new(ready), Mutex::new(Vec::new()));
     let next = || ready.lock().expect("no holder panics").pop();
     let jobs = options.jobs.map_or_else(thread::available_parallelism, Ok)?;
@@ -109,14 +109,18 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
 
 fn boot(guest: &Guest, kernel: &Path, initramfs: &Path, timeout: u32) -> Result<()> {
     let (machine, console): (&[&str], _) = match guest.arch {
-        Arch::X86_64 => (&["-cpu", "max"], "ttyS0"),
-        // The architected algorithm for signing pointers is very slow to emulate.
-        Arch::Aarch64 => (&["-M", "virt", "-cpu", "max,pauth-impdef=on"], "ttyAMA0"),
+        // With fast string instructions on offer, the kernel copies a byte at a time, which is emulated as just that.
+        Arch::X86_64 => (&["-cpu", "max,erms=off,la57=off"], "ttyS0"),
+        // Scalable vectors, and the architected algorithm for signing pointers, are very slow to emulate.
+        Arch::Aarch64 => (&["-M", "virt", "-cpu", "max,pauth-impdef=on,sve=off"], "ttyAMA0"),
     };
     let mut qemu = Command::new("timeout")
         .args(["--foreground", &timeout.to_string(), &format!("qemu-system-{}", guest.arch.name())])
         .args(machine)
         .args("-accel tcg -smp 2 -m 1024 -nic none -no-reboot -display none -monitor none -serial stdio".split(' '))
+        // The guest's clock counts instructions, 4 ns each, and skips idle time. So a busy host costs it no samples,
+        // and an interrupt can strike any instruction rather than only the target of a jump.
+        .args(["-icount", "shift=2,sleep=off"])
         .args(["-kernel".as_ref(), kernel, "-initrd".as_ref(), initramfs])
         // A kernel fault ends the guest at once, without a result.
         .args(["-append", &format!("console={console} quiet oops=panic panic=-1 mitigations=off")])
