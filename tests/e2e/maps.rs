@@ -61,6 +61,7 @@ fn a_child_has_a_copy_and_a_thread_shares() -> Result<()> {
             "MAIN in_child work? *read|_exit|*clock_gettime*|getenv|*plt*|*strto* ...",
             "THREAD in_thread work? *pthread_*|*clock_gettime*|getenv|*plt*|*strto* ...",
             "*clone*|libc.so.6+* start_thread|libc.so.6+*? *madvise|__*|libc.so.6+*?",
+            "THREAD __*|libc.so.6+* ...",
         ]);
     EXPECTED.with_execs_and_exits().check(&Recorder::new()?.attach(&mut with_plugins("fork")?)?.profile)
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::cases::CHAIN;
 use stackslice_tests::chain::Expected;
-use stackslice_tests::harness::Need::{Cgroups, Host, OncePerArch, Privileges, Program};
+use stackslice_tests::harness::Need::{Cgroups, Host, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Process, shell};
 use stackslice_tests::profile::describe;
@@ -20,7 +20,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_split_of_three_to_one_comes_out, Privileges, Host, Program("split")),
         test!(samples_times_period_is_the_cpu_time, Privileges, Host, Program("chain")),
         test!(threads_that_start_later_are_seen, Privileges, Program("threads")),
-        test!(shards_add_up_to_one_profile, Privileges, OncePerArch, Program("threads")),
+        test!(shards_add_up_to_one_profile, Privileges, Host, Program("threads")),
         test!(thousands_of_threads_are_followed, Privileges, Host, Program("threads")),
         test!(tid_selects_one_thread, Privileges, Program("threads")),
         test!(pid_selects_each_process_listed_and_no_other, Privileges, Host, Program("chain"), Program("impostor")),
@@ -35,6 +35,8 @@ const THREADS: Expected = Expected::chains(&["THREAD early leaf", "THREAD late l
     "MAIN spawn|*pthread_barrier_wait|*clock_gettime*|*plt* ...",
     "THREAD early|late *pthread_*|*plt* ...",
     "*clone*|libc.so.6+* start_thread|libc.so.6+*? *madvise|__*|libc.so.6+*?",
+    // glibc frees a thread's state as it ends.
+    "THREAD __*|libc.so.6+* ...",
 ]);
 
 fn a_split_of_three_to_one_comes_out() -> Result<()> {

@@ -61,7 +61,8 @@ pub const ALL: &[Program] = &[
     Program::new("io-uring", "$CC io-uring.c -o $OUT"),
     Program::new("fibers", "$CC fibers.c -o $OUT"),
     Program::new("coroutine", "$CC coroutine.c -o $OUT"),
-    Program::new("no-tables", "$CC no-tables.c -o $OUT"),
+    // On aarch64 a frame record does not tell where its frame ends, so the caller needs one too, as it has by default.
+    Program::new("no-tables", "[ $ARCH = x86_64 ] || CC=\"$CC -fno-omit-frame-pointer\"; $CC no-tables.c -o $OUT"),
     Program::new("corrupt", "$CC corrupt.c -o $OUT"),
     Program::new("split", "$CC split.c -o $OUT"),
     Program::new("threads", "$CC threads.c -o $OUT"),

@@ -117,9 +117,10 @@ fn boot(guest: &Guest, kernel: &Path, initramfs: &Path, timeout: u32) -> Result<
     let mut qemu = Command::new("timeout")
         .args(["--foreground", &timeout.to_string(), &format!("qemu-system-{}", guest.arch.name())])
         .args(machine)
-        .args("-accel tcg -smp 2 -m 1024 -nic none -no-reboot -display none -monitor none -serial stdio".split(' '))
+        .args("-accel tcg -m 1024 -nic none -no-reboot -display none -monitor none -serial stdio".split(' '))
         // The guest's clock counts instructions, 4 ns each, and skips idle time. So a busy host costs it no samples,
-        // and an interrupt can strike any instruction rather than only the target of a jump.
+        // and an interrupt can strike any instruction rather than only the target of a jump. There is one CPU,
+        // since in this mode QEMU 7 lets a busy one starve the others.
         .args(["-icount", "shift=2,sleep=off"])
         .args(["-kernel".as_ref(), kernel, "-initrd".as_ref(), initramfs])
         // A kernel fault ends the guest at once, without a result.
