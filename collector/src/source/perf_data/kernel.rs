@@ -11,10 +11,13 @@ use foldhash::HashMap;
 
 use super::description::Description;
 use crate::event::{BuildId, Functions};
+use crate::source::KernelNames;
 
 const IMAGE: &[u8] = b"[kernel.kallsyms]";
 /// The list gives no sizes, so the last function of a module needs a bound.
 const MAX_LAST_FUNCTION: u64 = 64 << 10;
+/// Old recordings stretch the image over all that follows it.
+const MAX_IMAGE: u64 = 256 << 20;
 const MAX_MODULES: usize = 1 << 14;
 const MAX_FUNCTIONS: usize = 1 << 21;
 const AMBIGUOUS: &str = "[replaced kernel code]";
@@ -24,6 +27,9 @@ const AMBIGUOUS: &str = "[replaced kernel code]";
 pub struct Kernel {
     /// One symbol and its address, which tell how far the image was moved at boot.
     anchor: Option<(String, u64)>,
+    image: Range<u64>,
+    /// BPF programs and trampolines, until there is a list to put them in.
+    loaded: Functions,
     /// By name, each with its path.
     modules: HashMap<String, (Range<u64>, Box<[u8]>)>,
 }
@@ -37,6 +43,7 @@ struct Row {
 impl Kernel {
     pub fn map(&mut self, path: &[u8], addresses: Range<u64>, pgoff: u64) {
         if let Some(symbol) = path.strip_prefix(IMAGE) {
+            self.image = addresses;
             self.anchor = (pgoff != 0).then(|| (String::from_utf8_lossy(symbol).into_owned(), pgoff));
         } else if self.modules.len() < MAX_MODULES {
             let file = String::from_utf8_lossy(path.rsplit(|&byte| byte == b'/').next().unwrap_or_default());
@@ -45,8 +52,43 @@ impl Kernel {
         }
     }
 
+    /// Sees to it that `names` covers a sample's addresses. To list all functions takes as long as thousands of
+    /// samples do, so it is put off for as long as the running kernel can be asked.
+    pub fn provide_names(&mut self, addresses: &[u64], description: &Description, names: &mut KernelNames) {
+        let is_in_image = || addresses.iter().all(|address| self.image.contains(address));
+        match names {
+            KernelNames::Listed(_) => {}
+            _ if addresses.is_empty() => {}
+            KernelNames::Running if is_in_image() => {}
+            KernelNames::Unknown if is_in_image() && self.is_in_place(description) => *names = KernelNames::Running,
+            _ => {
+                let mut functions = self.functions(description);
+                functions.append(&mut self.loaded);
+                *names = KernelNames::Listed(functions);
+            }
+        }
+    }
+
+    pub fn load(&mut self, addresses: Range<u64>, name: Arc<str>, names: &mut KernelNames) {
+        add_loaded(
+            if let KernelNames::Listed(functions) = names { functions } else { &mut self.loaded },
+            addresses,
+            name,
+        );
+    }
+
+    /// Whether the recorded image is running, at the recorded address. The anchor is among the first in the list.
+    fn is_in_place(&self, description: &Description) -> bool {
+        let (Some((anchor, address)), Ok(list)) = (&self.anchor, File::open("/proc/kallsyms")) else { return false };
+        let mut lines = BufReader::new(list).lines().map_while(Result::ok);
+        let is_there = |line: String| line.starts_with(&format!("{address:016x} "));
+        self.image.end - self.image.start < MAX_IMAGE
+            && is_running(description)
+            && lines.find(|line| line.split(' ').nth(2) == Some(anchor)).is_some_and(is_there)
+    }
+
     /// From the recording itself, from the running kernel if it is the same, or from the copy that perf keeps.
-    pub fn functions(&self, description: &Description) -> Functions {
+    fn functions(&self, description: &Description) -> Functions {
         if let Some(recorded) = description.symbols.get(IMAGE) {
             return recorded.functions.clone();
         }
@@ -130,7 +172,7 @@ fn moved(mut rows: Vec<Row>, shift: u64, within: Range<u64>) -> Vec<Function> {
 }
 
 /// Adds a BPF program or a trampoline. Names are looked up at the end, so an address that had two keeps neither.
-pub fn add_loaded(functions: &mut Functions, mut addresses: Range<u64>, mut name: Arc<str>) {
+fn add_loaded(functions: &mut Functions, mut addresses: Range<u64>, mut name: Arc<str>) {
     while let Some((&start, (end, old))) = functions.range(..addresses.end).next_back()
         && *end > addresses.start
     {

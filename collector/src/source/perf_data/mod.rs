@@ -31,8 +31,8 @@ use self::queue::Queue;
 use self::sample::SampleRecord;
 use self::side_band::SideBand;
 use self::stream::{Record, Stop, Stream};
-use super::{Facts, Input, KernelNames, PerfFields, ReadError, Recording};
-use crate::event::{Event, EventKind, Functions, Pid, Sample};
+use super::{Facts, Input, PerfFields, ReadError, Recording};
+use crate::event::{Event, EventKind, Pid, Sample};
 
 const MAX_COUNTERS: usize = 1 << 22;
 /// In `misc`: the samples were not lost, but left out by the user's filter.
@@ -54,7 +54,6 @@ pub struct PerfData {
     context: Context,
     /// The samples that it has yet to give, last first: each one's event, id and period.
     members: Vec<(usize, u64, u64)>,
-    has_kernel_names: bool,
     clock: Clock,
     tally: Tally,
     facts: Facts,
@@ -79,6 +78,7 @@ struct Tally {
 }
 
 /// What a record turned out to be.
+#[expect(clippy::large_enum_variant, reason = "it is only ever returned, never stored")]
 enum Turn {
     /// Its samples are in `members`. It may have none.
     Samples,
@@ -101,7 +101,6 @@ impl PerfData {
             cgroup: 0,
             context: Context::default(),
             members: Vec::new(),
-            has_kernel_names: false,
             clock: Clock::default(),
             tally: Tally::default(),
             facts: Facts { warnings, ..Facts::default() },
@@ -167,7 +166,7 @@ impl PerfData {
                 let (start, len, _kind, flags) = (body.u64()?, body.u32()?, body.u16()?, body.u16()?);
                 if u32::from(flags) & perf::PERF_RECORD_KSYMBOL_FLAGS_UNREGISTER == 0 {
                     let (addresses, name) = (start..start.saturating_add(len.into()), body.text().into());
-                    self.list_kernel(|functions| kernel::add_loaded(functions, addresses, name));
+                    self.side_band.kernel.load(addresses, name, &mut self.facts.kernel);
                 }
             }
             record::FINISHED_ROUND => self.queue.end_round(),
@@ -175,17 +174,6 @@ impl PerfData {
             kind => self.description.read_record(kind, record.misc, body)?,
         }
         Some(())
-    }
-
-    fn list_kernel(&mut self, change: impl FnOnce(&mut Functions)) {
-        let mut functions = match std::mem::take(&mut self.facts.kernel) {
-            KernelNames::Listed(functions) => functions,
-            _ => Functions::new(),
-        };
-        change(&mut functions);
-        if !functions.is_empty() {
-            self.facts.kernel = KernelNames::Listed(functions);
-        }
     }
 
     fn decode(&mut self, record: Record) -> Option<Turn> {
@@ -233,10 +221,7 @@ impl PerfData {
                 self.members.reverse();
             }
         }
-        if !self.context.kernel.is_empty() && !std::mem::replace(&mut self.has_kernel_names, true) {
-            let mut found = self.side_band.kernel.functions(&self.description);
-            self.list_kernel(|functions| functions.append(&mut found));
-        }
+        self.side_band.kernel.provide_names(&self.context.kernel, &self.description, &mut self.facts.kernel);
         Some(())
     }
 

@@ -222,7 +222,7 @@ fn every_field_and_record_reads_alike_in_both_forms_and_byte_orders() {
             ];
             assert_eq!(lines, expected);
             assert_eq!((facts.counts.taken, facts.duration.as_nanos(), facts.warnings.len()), (7, 50, 1));
-            assert!(matches!(facts.kernel, KernelNames::Unknown), "another kernel's addresses were named");
+            assert!(matches!(facts.kernel, KernelNames::Listed(names) if names.is_empty()), "another kernel was named");
         }
     }
 }
