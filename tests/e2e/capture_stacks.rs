@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use stackslice_tests::cases::{self, Case};
 use stackslice_tests::chain::Expected;
-use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool};
+use stackslice_tests::harness::Need::{Host, OncePerArch, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::run;
 use stackslice_tests::profiler::{Recorder, Recording};
@@ -36,8 +36,8 @@ pub fn tests() -> Vec<Test> {
         test!(a_library_in_an_archive, Privileges, Program("archived"), Program("first.so"), Tool("python3")),
     ];
     for case in cases::ALL {
-        let mut needs = vec![Privileges, Program(case.program)];
-        needs.extend((!IN_GUESTS.contains(&case.name)).then_some(Host));
+        let place = if IN_GUESTS.contains(&case.name) { OncePerArch } else { Host };
+        let needs = [Privileges, Program(case.program), place];
         tests.push(Test::new(format!("capture_stacks::{}", case.name), &needs, || hard_case(case)));
     }
     for &(program, scenarios) in GO {
