@@ -61,6 +61,7 @@ impl Cgroup {
     }
 
     #[inline(always)]
+    #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy of the key would go through a slow memcpy")]
     pub fn excludes(&self, task: u64) -> bool {
         if config!(cgroups.task_cgroups) == 0 {
             return false;
@@ -102,7 +103,9 @@ impl Cgroup {
                 let count = bpf_probe_read_kernel_str(bytes.add(at + 1).cast(), MAX_NAME as u32 - 1, name as _);
                 len.write_volatile((at as u64).wrapping_add(count as u64));
             }
-            let _ = CGROUP_PATHS.insert(self.id, &*bytes.cast::<[u8; CGROUP_PATH]>(), BPF_NOEXIST.into());
+            // By reference, as the BPF stack has no room for a copy.
+            let text: &[u8; CGROUP_PATH] = &*bytes.cast();
+            let _ = CGROUP_PATHS.insert(self.id, text, BPF_NOEXIST.into());
         }
     }
 }

@@ -15,15 +15,15 @@ use aya_log_ebpf::debug;
 
 use crate::cgroup::Cgroup;
 use crate::memory::kernel;
-use crate::wire::{
-    Counters, Header, MAX_KERNEL_FRAMES, MAX_PARTING_RECORD, PRESSED_STACK, RECORD_SLACK, context, range_end,
-};
+use crate::wire::{Counters, Header, MAX_KERNEL_FRAMES, PRESSED_STACK, RECORD_SLACK, context, range_end};
 use crate::{arch, copy, goroutine, ring, stack, target};
 
 const PF_EXITING: u32 = 0x4;
 const PF_IO_WORKER: u32 = 0x10;
 const PF_KTHREAD: u32 = 0x20_0000;
 const SIGNAL_GROUP_EXIT: u32 = 0x4;
+/// A larger stack is not copied ahead of an exec or an exit.
+const MAX_PARTING_RECORD: u32 = 64 << 10;
 
 /// The start of a record as it is put together, and working state that need not burden the verifier.
 #[repr(C)]

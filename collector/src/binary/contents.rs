@@ -91,10 +91,6 @@ impl Contents {
         self.read(offset, size.min(self.size.saturating_sub(offset)))
     }
 
-    pub fn read_all(&self) -> Result<Bytes, Unusable> {
-        self.read(0, self.size)
-    }
-
     /// Streams the range as records of one size.
     pub fn for_each_record(&self, size: usize, mut visit: impl FnMut(&[u8])) -> Result<(), Unusable> {
         let mut buffer = vec![0; self.size.min(size as u64 * 2048) as usize];

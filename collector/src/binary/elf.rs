@@ -53,7 +53,6 @@ pub struct Section {
     pub offset: u64,
     pub size: u64,
     pub link: u32,
-    pub entry_size: u64,
     align: u64,
 }
 
@@ -214,7 +213,6 @@ fn sections<H: FileHeader<Endian = LE>>(contents: &Contents, header: &H) -> Opti
             offset: section.sh_offset(LE).into(),
             size: section.sh_size(LE).into(),
             link: section.sh_link(LE),
-            entry_size: section.sh_entsize(LE).into(),
             align: section.sh_addralign(LE).into(),
         })
         .collect();

@@ -101,8 +101,6 @@ pub struct Location {
 pub enum FrameKind {
     Native,
     Kernel,
-    /// A function of an interpreted or JIT-compiled language.
-    Interpreted,
     /// The root frame `[truncated: reason]` of an incomplete stack.
     Truncated,
 }

@@ -23,9 +23,6 @@ pub const RECORD_SLACK: u32 = 4096;
 /// How much of a stack is kept when there is no room for all of it.
 pub const PRESSED_STACK: u32 = 8 << 10;
 
-/// A larger stack is not copied ahead of an exec or an exit.
-pub const MAX_PARTING_RECORD: u32 = 64 << 10;
-
 /// The map `TARGETS` has a bit for each id up to `PID_MAX_LIMIT`, and then one more word.
 pub const TARGET_WORDS: u32 = (4 << 20) / 64;
 /// That word holds the pid of a launched command, which is not sampled before its `exec`.
