@@ -16,15 +16,23 @@ use tempfile::TempDir;
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(sigterm_flushes_the_current_interval, Privileges, Cgroups, Program("chain")),
+        test!(sigterm_flushes_the_current_interval, Privileges, Cgroups, Host, Program("chain")),
         test!(intervals_follow_each_other_and_lose_nothing, Privileges, Cgroups, Host, Program("chain")),
         test!(the_default_is_the_whole_host_at_19_hz, Privileges, Guest, Alone, Program("chain")),
         test!(brief_processes_in_cgroups_that_vanish_get_their_labels, Privileges, Cgroups, Program("chain")),
         test!(labels_are_right_from_another_cgroup_namespace, Privileges, Cgroups, Tool("unshare"), Program("chain")),
         test!(a_container_is_found_in_a_v1_hierarchy, Privileges, Cgroups, CgroupsV1, Program("chain")),
-        test!(an_excluded_cgroup_is_filtered_in_the_kernel, Privileges, Cgroups, Program("chain"), Program("impostor")),
+        test!(
+            an_excluded_cgroup_is_filtered_in_the_kernel,
+            Privileges,
+            Cgroups,
+            Host,
+            Program("chain"),
+            Program("impostor")
+        ),
         test!(only_an_included_program_is_sampled, Privileges, Cgroups, Program("chain"), Program("impostor")),
         test!(flags_win_over_variables_and_those_over_the_file, Privileges, Cgroups, Host, Program("chain")),
+        test!(the_end_of_the_target_is_flushed_and_reported, Privileges, Cgroups, Host, Program("chain")),
         test!(bad_settings_are_named_with_their_source, Host),
     ]
 }
@@ -154,13 +162,38 @@ fn flags_win_over_variables_and_those_over_the_file() -> Result<()> {
         &file,
         format!("\u{feff}frequency = 5\r\nnode = 'file'\r\npid = [{own}]\r\nkeep_age = '1d'\r\n{labels}"),
     )?;
-    let variables = [("STACKSLICE_FREQUENCY", "7"), ("STACKSLICE_NODE", "variable"), ("STACKSLICE_EXCLUDE", "")];
+    let variables = [
+        ("STACKSLICE_FREQUENCY", "7"),
+        ("STACKSLICE_NODE", "variable"),
+        ("STACKSLICE_EXCLUDE", ""),
+        ("STACKSLICE_TOKEN", ""),
+        ("STACKSLICE_NODES", "a"),
+    ];
     let agent = Agent::start(agent::command(&cgroup).envs(variables).env("STACKSLICE_CONFIG", &file))?;
+    ensure!(agent.process.stderr()?.matches("ignoring").count() == 1, "{}", agent.process.stderr()?);
     work(&cgroup, "web.service")?;
     let profile = agent.all_samples()?;
     ensure!(profile.period == 1_000_000_000 / u64::from(machine::rate()), "the period is {}", profile.period);
     let expected = [("node", "variable"), ("service_name", "shop"), ("shard", "7"), ("executable", "")];
     check_labels(&profile, ("unit", "web.service"), &expected)
+}
+
+fn the_end_of_the_target_is_flushed_and_reported() -> Result<()> {
+    let cgroup = Cgroup::new()?;
+    let mut target = Target::start(&mut cgroup.command("plain", &programs::command("chain")?)?)?;
+    let by_pid = Agent::start(profiler::command().args(["agent", "-F999", "--pid", &target.pid().to_string()]))?;
+    let by_cgroup = Agent::start(&mut agent::command(&cgroup))?;
+    target.work()?;
+    drop(target);
+    fs::remove_dir(cgroup.0.join("plain"))?;
+    fs::remove_dir(&cgroup.0)?;
+    fs::create_dir(&cgroup.0)?;
+    for (agent, cause) in [(by_pid, "have ended"), (by_cgroup, "was removed")] {
+        let (ended, intervals) = agent.finish()?;
+        ensure!(ended.status.code() == Some(1) && ended.stderr.contains(cause), "{}: {}", ended.status, ended.stderr);
+        ensure!(intervals.iter().any(|profile| profile.total() > 100), "the last interval is missing");
+    }
+    Ok(())
 }
 
 fn bad_settings_are_named_with_their_source() -> Result<()> {
@@ -178,6 +211,7 @@ fn bad_settings_are_named_with_their_source() -> Result<()> {
         ("label = ['pid=1']", "", "the label pid can be neither"),
         ("listen = '0.0.0.0:0'", "", "pass --token-file, set STACKSLICE_TOKEN, or pass --allow-anonymous"),
         ("token-file = 'absent'", "", "cannot read the token file absent"),
+        ("otlp = 'http://127.0.0.1:1'\nspool-age = '90s'", "", "make --spool-age at least twice --interval"),
         ("", "2d", "STACKSLICE_INTERVAL: invalid value '2d'"),
     ] {
         fs::write(dir.path().join("agent.toml"), file)?;

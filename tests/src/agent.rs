@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::cgroup::Cgroup;
-use crate::process::{Process, wait_until};
+use crate::process::{Finished, Process, wait_until};
 use crate::profile::Profile;
 use crate::{machine, profiler};
 
@@ -70,12 +70,18 @@ impl Agent {
     /// Ends it with SIGTERM, and returns its intervals in order.
     pub fn terminate(mut self) -> Result<Vec<Profile>> {
         self.process.signal(libc::SIGTERM)?;
-        self.process.finish()?.success()?;
+        let (ended, intervals) = self.finish()?;
+        ended.success().map(|_| intervals)
+    }
+
+    /// Waits for its end.
+    pub fn finish(self) -> Result<(Finished, Vec<Profile>)> {
+        let ended = self.process.finish()?;
         let mut paths: Vec<_> = fs::read_dir(&self.output)?.flatten().map(|entry| entry.path()).collect();
         paths.retain(|path| path.extension().is_some_and(|extension| extension == "gz"));
         paths.sort();
-        ensure!(!paths.is_empty(), "the agent wrote no profile");
-        paths.iter().map(|path| Profile::parse(&fs::read(path)?)).collect()
+        ensure!(!paths.is_empty(), "the agent wrote no profile:\n{}", ended.stderr);
+        Ok((ended, paths.iter().map(|path| Profile::parse(&fs::read(path)?)).collect::<Result<_>>()?))
     }
 
     /// Ends it, and returns the samples of all its intervals as one profile.

@@ -25,6 +25,9 @@ pub fn command() -> Command {
     for name in ["SUDO_UID", "SUDO_GID", "SUDO_USER", "DEBUGINFOD_URLS", "RUST_LOG"] {
         command.env_remove(name);
     }
+    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"STACKSLICE_")) {
+        command.env_remove(name);
+    }
     command
 }
 

@@ -1,4 +1,4 @@
-//! Symbolises ended periods and hands them on. It has a thread of its own, as files and debug servers can be slow.
+//! Symbolises ended periods and hands them on. It has a thread of its own, as files can be slow.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -34,7 +34,7 @@ use tokio::sync::oneshot;
 use crate::aggregate::Collector;
 use crate::binary::Files;
 use crate::profile::{Profile, ValueType};
-use crate::source::live::{Options, Sampler};
+use crate::source::live::{Options, Presence, Sampler};
 use crate::symbol::{SymbolLevel, Symbolizer};
 
 /// Waking costs more than the samples do, at the agent's rate.
@@ -75,6 +75,7 @@ impl Agent {
         let registry = root.sub_registry_with_prefix("stackslice");
         let pods = kubernetes::follow(&settings.kubernetes, &settings.node, registry)?;
         options.check()?;
+        let target = Presence::of(&options.target)?;
         let listener = TcpListener::from_std(settings.server.bind()?)?;
         let outlet = Outlet::start(&settings.outlet, registry)?;
 
@@ -100,7 +101,7 @@ impl Agent {
         let exclusions = Exclusions::new(settings.rules);
         let periods = Periods::new(session, labeller, exclusions, finisher, metrics.clone(), settings.interval);
         let ((commands, inbox), (end, ended)) = (channel(), oneshot::channel());
-        std::thread::Builder::new().name("periods".into()).spawn(move || end.send(periods.run(&inbox)))?;
+        std::thread::Builder::new().name("periods".into()).spawn(move || end.send(periods.run(&inbox, &target)))?;
         let routes = Routes::new(access, settings.keys, commands.clone(), metrics.clone(), root);
         Ok(Self { listener, routes, commands, metrics, ended })
     }

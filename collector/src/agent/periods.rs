@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::exclusions::{self, Exclusions};
 use super::finisher::{Finisher, Period};
@@ -12,7 +12,7 @@ use super::labels::{Labeller, Runner};
 use super::metrics::Metrics;
 use super::request::{self, Narrowing, Request};
 use crate::aggregate::{Aggregate, Collector};
-use crate::source::live::Session;
+use crate::source::live::{Presence, Session};
 
 /// How often the metrics and the exclusions are brought up to date, and the kernel's table of cgroups is emptied.
 const TICK: Duration = Duration::from_secs(5);
@@ -69,15 +69,15 @@ impl Periods {
         Self { session, labeller, exclusions, finisher, metrics, length, interval, requests: Vec::new() }
     }
 
-    /// Runs until told to stop, and then sees the last samples out.
-    pub fn run(mut self, commands: &Receiver<Command>) -> Result<()> {
+    /// Runs until told to stop or the target is gone, and then sees the last samples out.
+    pub fn run(mut self, commands: &Receiver<Command>, target: &Presence) -> Result<()> {
         let tick = if self.exclusions.rules.is_empty() { TICK } else { TICK_WITH_RULES };
-        loop {
+        let loss = loop {
             let next_end = self.requests.iter().map(|(open, _)| open.ends).fold(self.interval.ends, Instant::min);
             let asked = match commands.recv_timeout(tick.min(next_end.saturating_duration_since(Instant::now()))) {
                 Ok(Command::Profile(request)) => Some(request),
                 Err(RecvTimeoutError::Timeout) => None,
-                Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => break,
+                Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => break None,
             };
             let now = Instant::now();
             if self.session.catch_up(CATCH_UP) {
@@ -90,14 +90,21 @@ impl Periods {
             if self.interval.ends <= now {
                 self.end_interval()?;
             }
-        }
+            if let loss @ Some(_) = target.loss() {
+                break loss;
+            }
+        };
         let stopped = self.session.stop();
         self.harvest();
         let last = std::mem::replace(&mut self.interval, Open::new(self.length));
         self.finisher.interval(self.close(last, &Narrowing::default()))?;
         self.answer(|_| true)?;
         self.finisher.close()?;
-        Ok(stopped.map(drop)?)
+        stopped?;
+        match loss {
+            Some(loss) => bail!("{loss}; start the agent again once its target is back"),
+            None => Ok(()),
+        }
     }
 
     /// Gives the samples since the last call to every open period.

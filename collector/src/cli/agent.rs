@@ -12,7 +12,7 @@ use super::sampling::{LimitArgs, TargetArgs};
 use super::signals::Signals;
 use crate::agent::labels::{OF_HOST, OF_POD, OF_PROCESS, Rule, Rules};
 use crate::agent::{Agent, Settings, kubernetes, outlet, server};
-use crate::binary::Files;
+use crate::binary::{DebugSearch, Files};
 use crate::source::live::Target;
 
 /// Pyroscope refuses a profile that began over an hour ago.
@@ -27,6 +27,7 @@ Flags win over variables, and variables over the file. With no target, the whole
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(after_help = SETTINGS, mut_arg("symbols", |symbols| symbols.default_value("names")))]
+#[command(mut_arg("debug_dir", |dir| dir.help("Also look for debug files here; may repeat")))]
 pub struct Args {
     /// Read settings from this TOML file
     #[arg(long, value_name = "FILE")]
@@ -107,11 +108,17 @@ impl Args {
                 keys.join(", ")
             );
         }
+        ensure!(
+            self.outlet.push_age().is_none_or(|age| self.interval <= age / 2),
+            "profiles would expire before they are pushed; make --spool-age at least twice --interval"
+        );
+        // A server that is slow to answer would keep finished intervals in memory, where a kill loses them.
+        let search = DebugSearch { debuginfod_urls: Vec::new(), ..self.symbols.search()? };
         let rules = |pairs: &[(String, String)]| pairs.iter().map(|(key, pattern)| Rule::new(key, pattern)).collect();
         Ok(Settings {
             sampling: self.limits.options(self.target.target().unwrap_or(Target::All), self.frequency),
             interval: self.interval,
-            files: Files::new(self.symbols.search()?),
+            files: Files::new(search),
             symbols: self.symbols.symbols,
             node: node.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into()),
             labels: label.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),

@@ -12,6 +12,8 @@ use clap::{Arg, ArgAction, Command};
 use toml::{Table, Value};
 
 const MAX_FILE: u64 = 1 << 20;
+/// These have no flag, as any user can read a command line.
+const SECRETS: [&str; 3] = ["STACKSLICE_TOKEN", "STACKSLICE_PYROSCOPE_TOKEN", "STACKSLICE_OTLP_TOKEN"];
 
 /// One flag's values, and where they were written.
 struct Setting<'a> {
@@ -34,6 +36,12 @@ pub fn complete(cli: fn() -> Command, mut arguments: Vec<OsString>) -> Result<Ve
     let agent = cli.find_subcommand("agent").context("there is no agent command")?;
     let flags = || agent.get_arguments().filter(|flag| !matches!(flag.get_long(), None | Some("help")));
 
+    // Not an error: Kubernetes sets such variables for a service named stackslice.
+    for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+        if name.starts_with("STACKSLICE_") && !SECRETS.contains(&&*name) && flags().all(|flag| variable(flag) != name) {
+            say!("stackslice: ignoring {}, which is not a setting", crate::text::printable(&name));
+        }
+    }
     let config = given.get_one::<PathBuf>("config").cloned();
     let config =
         config.or_else(|| std::env::var_os("STACKSLICE_CONFIG").filter(|path| !path.is_empty()).map(Into::into));
@@ -60,13 +68,17 @@ fn long(flag: &Arg) -> &str {
     flag.get_long().unwrap_or_default()
 }
 
+fn variable(flag: &Arg) -> String {
+    format!("STACKSLICE_{}", long(flag).to_uppercase().replace('-', "_"))
+}
+
 fn repeats(flag: &Arg) -> bool {
     matches!(flag.get_action(), ArgAction::Append)
 }
 
 /// An empty variable counts as unset, since templates leave many of those.
 fn from_variable(flag: &Arg) -> Option<Setting<'_>> {
-    let source = format!("STACKSLICE_{}", long(flag).to_uppercase().replace('-', "_"));
+    let source = variable(flag);
     let text = std::env::var_os(&source)?.to_string_lossy().into_owned();
     let parts = text.split(|c| c == ',' && repeats(flag)).map(str::trim).filter(|part| !part.is_empty());
     let values: Vec<_> = parts.map(String::from).collect();

@@ -72,6 +72,11 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// How long after its start a profile is still pushed, if there is a server.
+    pub fn push_age(&self) -> Option<Duration> {
+        (self.pyroscope.is_some() || self.otlp.is_some()).then_some(self.spool_age)
+    }
+
     pub(super) fn output_dir(&self, has_server: bool) -> Option<PathBuf> {
         self.output_dir.clone().or_else(|| (!has_server).then(|| Path::new(STATE).join("profiles")))
     }

@@ -51,7 +51,7 @@ pub enum Access {
 
 impl Settings {
     pub fn access(&self) -> Result<Access> {
-        Ok(match (&self.token_file, std::env::var_os(TOKEN_VARIABLE)) {
+        Ok(match (&self.token_file, std::env::var_os(TOKEN_VARIABLE).filter(|token| !token.is_empty())) {
             (Some(path), _) => secret::read(path).map(|_| Access::TokenFile(path.clone()))?,
             (None, Some(token)) => Access::Token(secret::parse(token.as_encoded_bytes(), TOKEN_VARIABLE)?),
             _ if self.allow_anonymous => Access::Anyone,

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::fs;
+use std::io::Write;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use stackslice_tests::agent::Agent;
 use stackslice_tests::cgroup::Cgroup;
 use stackslice_tests::process::{Process, shell};
@@ -28,8 +29,9 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> Result<()> {
     let cgroup = Cgroup::new()?;
     let copies: Vec<_> = (0..BINARIES).map(|copy| bench.scratch.join(format!("idle-{copy}"))).collect();
     for (copy, path) in copies.iter().enumerate() {
+        programs::copy("chain", path)?;
         // Other bytes at the end make it another file to any cache.
-        fs::write(path, [fs::read(programs::path("chain")?)?, copy.to_string().into_bytes()].concat())?;
+        write!(fs::File::options().append(true).open(path)?, "{copy}")?;
     }
     let (gate, _held) = std::io::pipe()?;
     let mut turns = (0..BINARIES).cycle();
@@ -48,12 +50,13 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> Result<()> {
 
     let mut command = Command::new(&bench.profilers.stackslice);
     command.args(["agent", "--interval", &interval.to_string(), "--cgroup"]).arg(&cgroup.0);
-    let agent = Agent::start(command.env_remove("DEBUGINFOD_URLS"))?;
+    let agent = Agent::start(&mut command)?;
     let (start, status) = (Instant::now(), format!("/proc/{}/status", agent.process.pid()));
     let mut churn_until = |intervals: u64| -> Result<(f64, f64, u64)> {
         let mut resident = 0;
         while start.elapsed().as_secs() < intervals * interval + interval / 4 {
             let mut oldest = idlers.pop_front().context("no process")?;
+            ensure!(oldest.try_wait()?.is_none(), "a sleeping process has ended");
             oldest.kill()?;
             oldest.wait()?;
             idlers.push_back(idler()?);
