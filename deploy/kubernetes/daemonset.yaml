@@ -35,13 +35,17 @@ spec:
           args:
             - agent
             - --kubernetes
-            - --listen=0.0.0.0:7071
+            - --listen=$(POD_IP)
             - --token-file=/etc/stackslice/token/token
           env:
             - name: STACKSLICE_NODE
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            - name: POD_IP
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.podIP
           envFrom:
             # Further settings, such as STACKSLICE_PYROSCOPE and STACKSLICE_PYROSCOPE_TOKEN.
             - secretRef:
@@ -70,13 +74,10 @@ spec:
             readOnlyRootFilesystem: true
           volumeMounts:
             - { name: state, mountPath: /var/lib/stackslice }
-            - { name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true }
             - { name: token, mountPath: /etc/stackslice/token, readOnly: true }
       volumes:
         # On the node, so that profiles and unsent pushes outlive the pod.
         - name: state
           hostPath: { path: /var/lib/stackslice, type: DirectoryOrCreate }
-        - name: cgroups
-          hostPath: { path: /sys/fs/cgroup, type: Directory }
         - name: token
           secret: { secretName: stackslice-token }

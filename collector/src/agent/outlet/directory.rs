@@ -28,7 +28,7 @@ impl Directory {
 
     pub fn write(&mut self, profile: &Profile) {
         let name = self.folder.name(SystemTime::UNIX_EPOCH + profile.start, None);
-        match self.folder.put(&name, SystemTime::now(), |file| Format::Pprof.write(profile, file)) {
+        match self.folder.put_displacing(&name, |file| Format::Pprof.write(profile, file)) {
             Ok(bytes) => {
                 self.trouble.clear();
                 self.metrics.succeeded(bytes);

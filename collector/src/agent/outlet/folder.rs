@@ -14,6 +14,8 @@ const STAMP: &str = "00000000T000000.000Z";
 const DRAFT: &str = ".stackslice-draft";
 /// Files count as whole blocks, which also bounds their number.
 const BLOCK: u64 = 4096;
+/// For one new file, so that another program that takes all the room does not cost the whole history at once.
+const MOST_DISPLACED: usize = 2;
 /// A killed agent holds its lock until the kernel has torn it down.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -50,7 +52,7 @@ impl Folder {
     pub fn open(path: &Path, suffix: &'static str, bounds: Bounds) -> io::Result<Self> {
         let mut folder = Self { path: path.into(), suffix, bounds, files: BTreeMap::new(), lock: None };
         match folder.draft().and_then(|_| fs::remove_file(path.join(DRAFT))) {
-            Err(error) if !matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => Err(error),
+            Err(error) if !is_disk_full(&error) => Err(error),
             _ => Ok(folder),
         }
     }
@@ -80,6 +82,19 @@ impl Folder {
         let bytes = written.inspect_err(|_| drop(fs::remove_file(self.path.join(DRAFT))))?;
         self.files.insert(name.into(), Kept { bytes, dated });
         Ok(bytes)
+    }
+
+    /// Like [`Self::put`], but on a full disk a few of our oldest files make way.
+    pub fn put_displacing(&mut self, name: &str, contents: impl Fn(&mut File) -> io::Result<()>) -> io::Result<u64> {
+        let mut displaced = 0;
+        loop {
+            let outcome = self.put(name, SystemTime::now(), &contents);
+            let must_displace = outcome.as_ref().is_err_and(is_disk_full) && displaced < MOST_DISPLACED;
+            let Some(oldest) = self.files.keys().next().filter(|_| must_displace).cloned() else { return outcome };
+            log::warn!("the disk is full, so {oldest} is deleted early");
+            self.remove(&oldest);
+            displaced += 1;
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -171,6 +186,10 @@ impl Folder {
     }
 }
 
+fn is_disk_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+}
+
 #[cfg(test)]
 mod tests {
     use std::io::Write;
@@ -218,6 +237,18 @@ mod tests {
         let half = |file: &mut File| file.write_all(b"half").and(Err(ErrorKind::StorageFull.into()));
         assert!(folder.put("name", SystemTime::now(), half).is_err());
         assert_eq!((listing(dir.path()).len(), folder.bytes()), (0, 0));
+    }
+
+    #[test]
+    fn on_a_full_disk_a_few_of_the_oldest_files_make_way() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut folder = open(dir.path(), 9).unwrap();
+        let [first, _, _, fourth] = [4, 3, 2, 1].map(|age| put(&mut folder, age));
+        let name = folder.name(SystemTime::now(), None);
+        let full_if = |is_full| if is_full { Err(ErrorKind::StorageFull.into()) } else { Ok(()) };
+        folder.put_displacing(&name, |_| full_if(dir.path().join(&first).exists())).unwrap();
+        assert!(folder.put_displacing("never", |_| full_if(true)).is_err());
+        assert_eq!(listing(dir.path()), [fourth, name]);
     }
 
     #[test]

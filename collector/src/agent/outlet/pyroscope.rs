@@ -15,8 +15,8 @@ pub const PROTOCOL: Protocol = Protocol {
     path: "/push.v1.PusherService/Push",
     headers: &[("content-type", "application/proto"), ("connect-protocol-version", "1")],
     encode,
-    // A wrong token is no fault of the request, which can wait for the right one.
-    retries: |status| matches!(status, 401 | 403 | 408 | 429 | 500..),
+    // A wrong token or address is no fault of the request, which can wait for the right one.
+    retries: |status| matches!(status, 300..=399 | 401 | 403 | 404 | 408 | 429 | 500..),
     partly_refused: |_| None,
 };
 

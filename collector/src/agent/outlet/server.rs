@@ -61,8 +61,13 @@ impl Server {
         ];
         let mut servers = Vec::new();
         for (protocol, url, file, user, header) in choices {
-            let Some(url) = url.as_deref().map(str::trim).filter(|url| !url.is_empty()) else { continue };
-            let (name, url) = (protocol.name, endpoint(url, protocol)?);
+            let name = protocol.name;
+            let Some(url) = url.as_deref().map(str::trim).filter(|url| !url.is_empty()) else {
+                let is_unused = file.is_none() && user.is_none() && header.is_none();
+                ensure!(is_unused, "there are credentials for {name}, but no server; pass --{name} URL");
+                continue;
+            };
+            let url = endpoint(url, protocol)?;
             let variable = format!("STACKSLICE_{}_TOKEN", name.to_uppercase());
             let credentials = Credentials { file: file.clone(), variable, user: user.clone(), header: header.clone() };
             if credentials.token()?.is_none() && (user.is_some() || header.is_some()) {
@@ -119,7 +124,7 @@ impl Server {
         let reason: String = reason.trim().chars().take(SHOWN_CHARACTERS).collect();
         let next = match status.as_u16() {
             status if !(self.protocol.retries)(status) => Next::GiveUp,
-            500 => Next::RetryAfterOthers,
+            429 | 500 => Next::RetryAfterOthers,
             _ => Next::Retry,
         };
         Err(Failure {

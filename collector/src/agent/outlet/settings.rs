@@ -14,60 +14,55 @@ const STATE: &str = "/var/lib/stackslice";
 #[command(next_help_heading = "Where profiles go")]
 pub struct Settings {
     /// Write each interval's pprof here [default with no server: /var/lib/stackslice/profiles]
-    #[arg(long, env = "STACKSLICE_OUTPUT_DIR", value_name = "DIR")]
+    #[arg(long, value_name = "DIR")]
     output_dir: Option<PathBuf>,
     /// Delete written profiles once they are this old
-    #[arg(long, env = "STACKSLICE_KEEP_AGE", value_name = "TIME", default_value = "7d")]
-    #[arg(value_parser = quantity::duration)]
+    #[arg(long, value_name = "TIME", default_value = "7d", value_parser = quantity::duration)]
     pub(super) keep_age: Duration,
     /// Delete the oldest written profiles beyond this total size
-    #[arg(long, env = "STACKSLICE_KEEP_SIZE", value_name = "SIZE", default_value = "1GiB")]
-    #[arg(value_parser = quantity::size)]
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = quantity::size)]
     pub(super) keep_size: u64,
 
     /// Push to this Pyroscope server, such as http://pyroscope:4040
-    #[arg(long, env = "STACKSLICE_PYROSCOPE", hide_env_values = true, value_name = "URL")]
+    #[arg(long, value_name = "URL")]
     pub(super) pyroscope: Option<String>,
     /// Holds Pyroscope's bearer token [default: the variable STACKSLICE_PYROSCOPE_TOKEN]
-    #[arg(long, env = "STACKSLICE_PYROSCOPE_TOKEN_FILE", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     pub(super) pyroscope_token_file: Option<PathBuf>,
     /// Use basic authentication as this user, with the token as password
-    #[arg(long, env = "STACKSLICE_PYROSCOPE_USER", value_name = "NAME")]
+    #[arg(long, value_name = "NAME")]
     pub(super) pyroscope_user: Option<String>,
 
     /// Push by OTLP over HTTP to this server, such as http://collector:4318
-    #[arg(long, env = "STACKSLICE_OTLP", hide_env_values = true, value_name = "URL")]
+    #[arg(long, value_name = "URL")]
     pub(super) otlp: Option<String>,
     /// Holds the OTLP server's bearer token [default: the variable STACKSLICE_OTLP_TOKEN]
-    #[arg(long, env = "STACKSLICE_OTLP_TOKEN_FILE", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     pub(super) otlp_token_file: Option<PathBuf>,
     /// Use basic authentication as this user, with the token as password
-    #[arg(long, env = "STACKSLICE_OTLP_USER", value_name = "NAME")]
+    #[arg(long, value_name = "NAME")]
     pub(super) otlp_user: Option<String>,
     /// Send the bare token in this header, such as api-key
-    #[arg(long, env = "STACKSLICE_OTLP_TOKEN_HEADER", value_name = "NAME", conflicts_with = "otlp_user")]
+    #[arg(long, value_name = "NAME", conflicts_with = "otlp_user")]
     pub(super) otlp_token_header: Option<HeaderName>,
 
     /// Sent to servers as X-Scope-OrgID
-    #[arg(long, env = "STACKSLICE_TENANT", value_name = "NAME")]
+    #[arg(long, value_name = "NAME")]
     pub(super) tenant: Option<HeaderValue>,
     /// PEM certificates to trust beside the built-in roots
-    #[arg(long, env = "STACKSLICE_CA_FILE", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     pub(super) ca_file: Option<PathBuf>,
     /// How long a server has for one request
-    #[arg(long, env = "STACKSLICE_PUSH_TIMEOUT", value_name = "TIME", default_value = "15s")]
-    #[arg(value_parser = quantity::duration)]
+    #[arg(long, value_name = "TIME", default_value = "15s", value_parser = quantity::duration)]
     pub(super) push_timeout: Duration,
     /// Keep unsent requests here [default: .spool in --output-dir, or else /var/lib/stackslice/spool]
-    #[arg(long, env = "STACKSLICE_SPOOL_DIR", value_name = "DIR")]
+    #[arg(long, value_name = "DIR")]
     spool_dir: Option<PathBuf>,
     /// Give up on a profile that began this long ago
-    #[arg(long, env = "STACKSLICE_SPOOL_AGE", value_name = "TIME", default_value = "1h")]
-    #[arg(value_parser = quantity::duration)]
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = quantity::duration)]
     pub(super) spool_age: Duration,
     /// Give up on a server's oldest requests beyond this total size
-    #[arg(long, env = "STACKSLICE_SPOOL_SIZE", value_name = "SIZE", default_value = "128MiB")]
-    #[arg(value_parser = quantity::size)]
+    #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = quantity::size)]
     pub(super) spool_size: u64,
 }
 

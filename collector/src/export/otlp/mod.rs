@@ -22,7 +22,7 @@ const OF_SAMPLES: &[(&str, &str)] = &[
 const OF_RESOURCES: &[(&str, &str)] = &[
     ("service_name", "service.name"),
     ("node", "host.name"),
-    ("executable", "process.executable.name"),
+    ("executable", "process.executable.path"),
     ("container_id", "container.id"),
     ("namespace", "k8s.namespace.name"),
     ("pod", "k8s.pod.name"),
