@@ -22,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         test!(inputs_of_all_kinds_are_known_by_content_and_added_up, Host),
         test!(a_damaged_block_is_reported_and_skipped, Host),
         test!(what_cannot_be_read_is_named_and_replaces_no_output, Host),
+        test!(a_file_that_cannot_be_checked_is_named, Privileges, Program("chain-no-id"), Host),
         test!(a_profile_without_symbols_gets_them, Privileges, Program("chain"), Host),
     ]
 }
@@ -152,4 +153,11 @@ fn a_profile_without_symbols_gets_them() -> Result<()> {
     ensure!(frames().any(|frame| frame.lines.iter().any(|at| at.file.ends_with("chain.c") && at.line > 0)));
     ensure!(named.total() == bare.profile.total());
     cases::CHAIN.check(&named)
+}
+
+fn a_file_that_cannot_be_checked_is_named() -> Result<()> {
+    let bare = Recorder::new()?.args(["--symbols", "none"]).attach(&mut programs::command("chain-no-id")?)?;
+    let said = run(profiler::command().arg("report").arg(bare.path()))?.success()?.stderr;
+    ensure!(said.lines().any(|line| line.contains("unchecked") && line.ends_with("/chain-no-id")), "{said}");
+    Ok(())
 }

@@ -164,6 +164,16 @@ impl Files {
         })?
     }
 
+    /// The paths of the cached binaries that a recording gave nothing to check against.
+    pub fn unchecked(&self) -> Vec<std::path::PathBuf> {
+        let slots = self.slots.read().unwrap_or_else(PoisonError::into_inner);
+        let path = |(key, slot): (&Key, &Arc<Slot>)| match key {
+            Key::Recorded(wanted) if !wanted.is_identified() && slot.binary().is_some() => Some(wanted.path.clone()),
+            _ => None,
+        };
+        slots.iter().filter_map(path).collect()
+    }
+
     pub fn size(&self) -> CacheSize {
         let slots = self.slots.read().unwrap_or_else(PoisonError::into_inner);
         CacheSize { files: slots.len(), bytes: slots.values().map(|slot| slot.bytes()).sum() }

@@ -41,7 +41,7 @@ impl Wanted {
         Err(failure.unwrap_or(Unusable::Missing))
     }
 
-    fn is_identified(&self) -> bool {
+    pub fn is_identified(&self) -> bool {
         self.build_id.is_some() || self.fingerprint.is_some()
     }
 
@@ -53,13 +53,13 @@ impl Wanted {
             places.extend(blocking(|| File::open(symfs)).ok().map(|root| (Some(Arc::new(root.into())), path.into())));
             places.push((None, symfs.join(path.strip_prefix("/").unwrap_or(path))));
         }
+        let names = || [Some(path), entry.map(Path::new)].into_iter().flatten().filter_map(Path::file_name);
+        let mut others: Vec<_> = search.symfs.iter().flat_map(|folder| names().map(|name| folder.join(name))).collect();
         // With nothing to check a file against, `--symfs` says that this machine's are not the ones.
-        let mut others = Vec::new();
         if path.is_absolute() && (self.is_identified() || search.symfs.is_none()) {
             others.push(path.into());
         }
-        let names = || [Some(path), entry.map(Path::new)].into_iter().flatten().filter_map(Path::file_name);
-        for folder in search.symfs.iter().chain(&search.directories).filter(|_| self.is_identified()) {
+        for folder in search.directories.iter().filter(|_| self.is_identified()) {
             others.extend(names().map(|name| folder.join(name)));
         }
         let hex = self.build_id.as_ref().map(ToString::to_string).unwrap_or_default();

@@ -5,8 +5,9 @@ use object::elf::PF_X;
 use super::{Contents, Elf, Unusable};
 use crate::event::BuildId;
 
-/// How much code a fingerprint covers.
-const FINGERPRINTED: u64 = 1 << 20;
+/// The most that a fingerprint covers.
+const FINGERPRINTED: u64 = 1 << 30;
+const PIECE: u64 = 256 << 10;
 /// The ELF header may be mapped with the code, and `strip` changes it.
 const ELF_HEADER: u64 = 64;
 
@@ -26,11 +27,20 @@ impl Identity {
     }
 }
 
-/// The size of the first executable segment, above a checksum of its start. Captures store it, so it never changes.
+/// The size of the code, above a checksum of it and of its unwind tables. Captures store it, so it never changes.
 pub fn fingerprint(elf: &Elf) -> Result<u64, Unusable> {
-    let Some(code) = elf.loads().find(|segment| segment.flags & PF_X != 0) else { return Ok(0) };
-    let (start, end) = (code.offset.max(ELF_HEADER), code.offset.saturating_add(code.size.min(FINGERPRINTED)));
-    Ok(code.size << 32 | u64::from(crc32fast::hash(&elf.contents.read(start, end.saturating_sub(start))?)))
+    let code = || elf.loads().filter(|segment| segment.flags & PF_X != 0);
+    let tables = elf.section(".eh_frame").map(|section| (section.offset, section.size));
+    let (mut checksum, mut left) = (crc32fast::Hasher::new(), FINGERPRINTED);
+    for (offset, size) in code().map(|segment| (segment.offset, segment.size)).chain(tables) {
+        let start = offset.max(ELF_HEADER);
+        let part = elf.contents.range(start, offset.saturating_add(size).saturating_sub(start).min(left))?;
+        left -= part.size();
+        for at in (0..part.size()).step_by(PIECE as usize) {
+            checksum.update(&part.read_up_to(at, PIECE)?);
+        }
+    }
+    Ok(code().fold(0u64, |sum, segment| sum.wrapping_add(segment.size)) << 32 | u64::from(checksum.finalize()))
 }
 
 /// Older perf records give every build id as 20 bytes, cut or padded with zeros.

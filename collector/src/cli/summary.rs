@@ -123,6 +123,18 @@ fn is_other_build(blame: &Blame) -> bool {
     blame.advice == Some(Unusable::OtherBuild.to_string())
 }
 
+pub fn print_unchecked(mut paths: Vec<std::path::PathBuf>) {
+    paths.sort();
+    let names: Vec<_> = paths.iter().take(BLAMED_FILES).map(|path| path.to_string_lossy()).collect();
+    let more = match paths.len() - names.len() {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    if !names.is_empty() {
+        say!("  Used unchecked, as the input has no build id for them: {}{more}", printable(&names.join(", ")));
+    }
+}
+
 /// For a capture, whose stacks are not yet unwound.
 pub fn print_captured(counts: &Counts, duration: Duration, bytes: u64) {
     let (lost, size) = (counts.lost.values().sum::<u64>(), indicatif::BinaryBytes(bytes));

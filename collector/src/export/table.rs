@@ -26,7 +26,8 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
 
     write!(out, "{}: {}", printable(&shown.name), amount(whole, &shown.unit))?;
     if profile.default_sample_type != 0 && profile.sample_types[0].name == "samples" {
-        write!(out, ", samples: {}", sum(0))?;
+        let scope = if profile.sample_types.len() > 2 { " of all events" } else { "" };
+        write!(out, ", samples{scope}: {}", sum(0))?;
     }
     if !profile.duration.is_zero() {
         write!(out, ", duration: {}", amount(profile.duration.as_nanos(), "nanoseconds"))?;

@@ -37,6 +37,7 @@ pub const ALL: &[Program] = &[
     Program::new("staircase", "$CC staircase.c -o $OUT").host_only(),
     Program::new("staircase-non-pie", "$CC -fno-pie -no-pie staircase.c -o $OUT").host_only(),
     Program::new("untouched", "$CC -fno-stack-clash-protection untouched.c -o $OUT"),
+    Program::new("probe", "$CC -fstack-clash-protection -fno-stack-protector probe.c -o $OUT").host_only(),
     Program::new("handler", "$CC handler.c -o $OUT"),
     Program::new("handler-alternate", "$CC -DALTERNATE handler.c -o $OUT"),
     Program::new("handler-nested", "$CC -DNESTED handler.c -o $OUT"),

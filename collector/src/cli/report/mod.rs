@@ -86,10 +86,13 @@ pub fn run(args: Args) -> Result<u8> {
     output.stats.iter().try_for_each(|stats| stats.write(|out| summary.write_stats(out)))?;
     if finished.profile.samples.is_empty() && filtered_out > 0 {
         say!("No sample passed the filters.");
+    } else if finished.profile.samples.is_empty() && counts.taken == 0 {
+        say!("The input holds no samples.");
     } else if profiles < args.inputs.len() {
         summary.print_counts();
     }
     summary.print_blame(args.symbols.symbols);
+    summary::print_unchecked(report.files.unchecked());
     summary::print_next_step(&output);
     Ok(0)
 }

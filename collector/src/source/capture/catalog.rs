@@ -12,7 +12,7 @@ use crate::binary::{Contents, Files, Unusable, watchdog};
 use crate::event::{FileStamp, MappedFile};
 
 /// Past this many files, numbering starts afresh.
-const MAX_FILES: usize = 1 << 16;
+const MAX_FILES: u32 = 1 << 16;
 const PIECE: u64 = 1 << 20;
 /// A larger file is left out of a bundle.
 pub const MAX_BUNDLED: u64 = 4 << 30;
@@ -21,17 +21,19 @@ pub struct Catalog {
     pub files: Arc<Files>,
     bundle: bool,
     ids: HashMap<(PathBuf, Option<FileStamp>), u32>,
+    next_id: u32,
     stored: u32,
 }
 
 impl Catalog {
     pub fn new(files: Arc<Files>, bundle: bool) -> Self {
-        Self { files, bundle, ids: HashMap::default(), stored: 0 }
+        Self { files, bundle, ids: HashMap::default(), next_id: 0, stored: 0 }
     }
 
     /// Call it between events, so that no number changes its meaning within one.
     pub fn trim(&mut self) {
-        if self.ids.len() > MAX_FILES {
+        if self.next_id > MAX_FILES {
+            self.next_id = 0;
             self.ids.clear();
         }
     }
@@ -43,10 +45,14 @@ impl Catalog {
         if let Some(&id) = self.ids.get(&key) {
             return Ok(id);
         }
-        let id = self.ids.len() as u32;
-        self.ids.insert(key, id);
+        let (id, identity) = (self.next_id, self.files.identify(file));
+        self.next_id += 1;
+        // These may pass, so the next mapping of the file tries again.
+        if !matches!(identity, Err(Unusable::Stalled | Unusable::Io(_))) {
+            self.ids.insert(key, id);
+        }
         let mut record = messages::File { id, path: file.path.as_os_str().as_bytes().to_vec(), ..Default::default() };
-        match self.files.identify(file) {
+        match identity {
             Ok(identity) => {
                 record.build_id = identity.build_id.map(|id| id.0.into()).unwrap_or_default();
                 record.fingerprint = identity.fingerprint;

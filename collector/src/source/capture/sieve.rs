@@ -14,10 +14,10 @@ const PAGE: u64 = 4096;
 const REMEMBERED_PAGES: usize = 4096;
 /// How far a stack may go on past a copy that was cut short.
 const UNCOPIED_STACK: u64 = 64 << 20;
+/// While a large frame is being probed, a register points at where the stack pointer is going.
+const UNREACHED_STACK: u64 = 16 << 20;
 /// Segments are aligned to at most this.
 const SEGMENT_GAP: u64 = 64 << 10;
-/// aarch64 has the number of a system call in x8, and a new thread is known by that of `clone` or `clone3`.
-const CLONE_CALLS: (usize, [u64; 2]) = (8, [220, 435]);
 
 pub struct Sieve {
     processes: ProcessTable,
@@ -67,8 +67,9 @@ impl Sieve {
             targets: Vec::new(),
         };
         for (number, register) in registers.iter_mut().enumerate() {
-            let is_clone = arch == Arch::Aarch64 && number == CLONE_CALLS.0 && CLONE_CALLS.1.contains(register);
-            let sifted = if is_clone || number == arch.stack_pointer() { *register } else { pass.word(*register) };
+            // Rules compute with small numbers, as OpenSSL's do, and a new thread is known by its system call's.
+            let is_kept = *register < PAGE || number == arch.stack_pointer();
+            let sifted = if is_kept { *register } else { pass.word(*register) };
             let is_constant = sifted == SOME_ADDRESS && is_callee_saved(arch, number) && is_in_image(space, *register);
             *register = if is_constant { *register } else { sifted };
         }
@@ -135,10 +136,12 @@ fn extents(stack: &UserStack<'_>) -> SmallVec<[(u64, u64); 4]> {
     let (mut extents, mut start) = (SmallVec::new(), None);
     for slice in stack.slices {
         let (low, end) = (start.take().unwrap_or(slice.start), slice.start.saturating_add(slice.len.into()));
+        // Around a stack at a low address, wide margins would take in short strings.
+        let bottom = low - UNREACHED_STACK.min(low / 16);
         match slice.end {
             SliceEnd::Hole => start = Some(low),
-            SliceEnd::Top => extents.push((low, end)),
-            _ => extents.push((low, end.saturating_add(UNCOPIED_STACK))),
+            SliceEnd::Top => extents.push((bottom, end)),
+            _ => extents.push((bottom, end.saturating_add(UNCOPIED_STACK.min(end / 16)))),
         }
     }
     extents.extend(stack.go.map(|go| (go.low, go.high)));

@@ -147,7 +147,7 @@ fn only_pointers_to_code_and_stacks_are_kept_and_nothing_becomes_zero() {
     let kept = [SOME_ADDRESS, 0, SOME_ADDRESS, SOME_ADDRESS, CODE + 0x40, CODE + 0x2000, STACK - 8, SOME_NUMBER];
     let read = read(&capture(&[words.to_vec()], false)).unwrap();
     assert_eq!(read.stacks[0], [&kept[..], &[SOME_NUMBER, 32]].concat());
-    assert_eq!(read.registers[0][..10], [&kept[..], &[220, SOME_NUMBER]].concat());
+    assert_eq!(read.registers[0][..10], [&kept[..], &[220, 32]].concat());
 }
 
 #[test]
