@@ -15,7 +15,7 @@ use crate::setup::Lacks;
 
 /// Commands that an installation must do without.
 const BUILD_TOOLS: [&str; 5] = ["bpf-linker", "clang", "llc", "bpftool", "protoc"];
-/// For the copies of the source, which cargo must compile anew.
+/// Cargo must compile the package anew each time.
 const UNOPTIMISED: &str = "--config=profile.dev.package.stackslice.opt-level=0";
 
 pub fn check(sh: &Shell) -> Result<()> {
@@ -25,7 +25,7 @@ pub fn check(sh: &Shell) -> Result<()> {
     let (checkout, target) = (places::checkout(), places::target());
     let package = unpacked_package(sh, scratch)?;
     let sources: [(&str, Vec<String>); 3] = [
-        ("checkout", vec![format!("--path={}", checkout.join("collector").display())]),
+        ("checkout", vec![format!("--path={}", checkout.join("collector").display()), UNOPTIMISED.into()]),
         ("git", vec![format!("--git=file://{}", snapshot(sh)?.display()), "stackslice".into(), UNOPTIMISED.into()]),
         ("package", vec![format!("--path={}", package.display()), profiles(sh, scratch)?, UNOPTIMISED.into()]),
     ];

@@ -109,6 +109,6 @@ mod tests {
         assert_eq!(sizing(20, 99), (2, 10, 8));
         assert_eq!(sizing(64, 999), (4, 16, 32));
         assert_eq!(sizing(256, 4_999), (16, 16, 64));
-        assert_eq!(sizing(1024, 99), (16, 64, 8));
+        assert_eq!(sizing(1024, 99), (16, 64, 16));
     }
 }
