@@ -13,7 +13,7 @@ use stackslice_tests::report::Report;
 use stackslice_tests::{cases, programs, test};
 use tempfile::TempDir;
 
-const CAPTURES: &[&str] = &["v1-x86_64"];
+const CAPTURES: &[&str] = &["v1-x86_64", "v1-aarch64"];
 
 pub fn tests() -> Vec<Test> {
     vec![
