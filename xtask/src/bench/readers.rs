@@ -77,7 +77,7 @@ fn samply(profile: &Value, symbols: &Value) -> Option<Chains> {
             while let Some(stack) = next {
                 let frame = column("stackTable", "frame", stack)?;
                 if profile["meta"]["categories"][column("frameTable", "category", frame)?]["name"] != "Kernel" {
-                    chain.push(name(frame)?.to_owned());
+                    chain.push(with_its_underscore(name(frame)?));
                 }
                 next = column("stackTable", "prefix", stack);
             }
@@ -86,6 +86,12 @@ fn samply(profile: &Value, symbols: &Value) -> Option<Chains> {
         }
     }
     Some(chains)
+}
+
+/// samply takes one leading underscore off a C name, which would make the roots look wrong.
+fn with_its_underscore(name: &str) -> String {
+    let had_one = name == "start" || name.starts_with('_') || name.starts_with("dl_");
+    if had_one { format!("_{name}") } else { name.to_owned() }
 }
 
 #[cfg(test)]
