@@ -7,14 +7,21 @@ mod binary;
 mod cli;
 mod event;
 mod export;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod http;
 mod import;
+mod library;
+mod privileges;
 mod process;
 mod profile;
+mod runtime;
 mod source;
 mod symbol;
 mod text;
 mod unwind;
+mod view;
 
 #[doc(hidden)]
 pub use cli::run as run_command_line;

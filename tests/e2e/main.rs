@@ -3,24 +3,37 @@
 mod agent;
 mod agent_http;
 mod bad_input;
+mod browser;
 mod capture;
 mod capture_stacks;
 mod container;
+mod diff;
 mod endings;
+mod events;
 mod files;
 mod gmon;
 mod go;
+mod host_faults;
+mod hostile_files;
+mod hostile_names;
 mod inspect;
+mod jit;
 mod kubernetes;
+mod limits;
 mod maps;
+mod off_cpu;
 mod output;
 mod perf_data;
+mod privileges;
 mod push;
 mod push_server;
+mod python;
 mod report;
 mod sampling;
 mod stacks;
 mod symbols;
+mod top;
+mod views;
 mod whole_host;
 mod workloads;
 
@@ -30,23 +43,36 @@ fn main() -> std::process::ExitCode {
         agent::tests(),
         agent_http::tests(),
         bad_input::tests(),
+        browser::tests(),
         capture::tests(),
         capture_stacks::tests(),
         container::tests(),
+        diff::tests(),
         endings::tests(),
+        events::tests(),
         files::tests(),
         gmon::tests(),
         go::tests(),
-        kubernetes::tests(),
+        host_faults::tests(),
+        hostile_files::tests(),
+        hostile_names::tests(),
         inspect::tests(),
+        jit::tests(),
+        kubernetes::tests(),
+        limits::tests(),
         maps::tests(),
+        off_cpu::tests(),
         output::tests(),
-        push::tests(),
-        report::tests(),
         perf_data::tests(),
+        privileges::tests(),
+        push::tests(),
+        python::tests(),
+        report::tests(),
         sampling::tests(),
         stacks::tests(),
         symbols::tests(),
+        top::tests(),
+        views::tests(),
         whole_host::tests(),
         workloads::tests(),
     ];

@@ -2,6 +2,7 @@
 //! means to run the profiler and read what it wrote.
 
 pub mod agent;
+pub mod browser;
 pub mod cases;
 pub mod cgroup;
 pub mod chain;

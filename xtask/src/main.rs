@@ -2,11 +2,14 @@
 
 mod bench;
 mod cargo;
+mod dist;
 mod ebpf;
+mod fuzz;
 mod image;
 mod places;
 mod run;
 mod setup;
+mod soak;
 mod test;
 mod vm;
 
@@ -35,6 +38,12 @@ enum Chore {
     Image(image::Options),
     /// Measure cost and accuracy beside perf and samply
     Bench(bench::Options),
+    /// Run the agent under churn, and check that nothing grows or goes missing
+    Soak(soak::Options),
+    /// Fuzz the parsers and the unwinder
+    Fuzz(fuzz::Options),
+    /// Build static archives and Debian packages
+    Dist(dist::Options),
     /// Rebuild the BPF objects that are checked in under collector/bpf
     BuildEbpf {
         /// Change nothing, and fail if an object differs from its source
@@ -69,6 +78,9 @@ fn perform(chore: Chore) -> Result<()> {
         Chore::Image(options) => image::build(&sh, &options),
         Chore::Vm(options) => vm::run(&sh, &options),
         Chore::Bench(options) => bench::run(&sh, &options),
+        Chore::Soak(options) => soak::run(&sh, &options),
+        Chore::Fuzz(options) => fuzz::run(&sh, &options),
+        Chore::Dist(options) => dist::run(&sh, &options),
         Chore::BuildEbpf { check } => ebpf::build(&sh, check),
     }
 }

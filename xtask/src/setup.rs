@@ -52,7 +52,7 @@ pub const FOR_TESTS: &[Tool] = &[
     KUBECTL,
     ETCD,
     Unpacked("prometheus"),
-    Debian("openssl"),
+    Debian("openssl chromium chromium-driver groff-base"),
     Debian("busybox-static git sudo tmux xz-utils"),
 ];
 pub const FOR_BENCHMARKS: &[Tool] = &[COMPILERS, REAL_PROGRAMS, NEWER_GO, Debian("libc6-dbg linux-perf")];

@@ -44,10 +44,10 @@ impl Aggregate {
         let is_main = |region: &Region| Some(&region.mapping.file.path) == main.as_ref();
         let mut order: Vec<_> = (0..self.sites.regions.len()).collect();
         order.sort_by_key(|&region| !is_main(&self.sites.regions[region]));
-        let Self { tally, sites, stacks, mut samples, origins, .. } = { self };
+        let Self { tally, sites, stacks, mut samples, origins, timeline, .. } = { self };
         samples.iter_mut().for_each(|sample| sample.values.resize(profile.sample_types.len(), 0));
         profile.label_sets = labels(origins.iter().map(|(origin, _)| origin));
-        (profile.stacks, profile.samples) = (stacks, samples);
+        (profile.stacks, profile.samples, profile.timeline) = (stacks, samples, timeline);
         show_a_sampled_event(&mut profile);
 
         let mut builder = Builder {

@@ -42,6 +42,8 @@ struct Cut {
     stack: StackId,
     origin: Origin,
     event: usize,
+    /// Keeps samples apart when there is a timeline.
+    time: Option<u64>,
 }
 
 #[derive(Default)]
@@ -85,9 +87,10 @@ impl Joiner {
         stack: StackId,
         origin: Origin,
         sample: &Sample<'_>,
+        time: Option<u64>,
         program: Option<&Arc<MappedFile>>,
     ) {
-        let cut = Cut { outermost, stack, origin, event: sample.event };
+        let cut = Cut { outermost, stack, origin, event: sample.event, time };
         let (count, weight, _) = self.held.entry(cut).or_insert_with(|| (0, 0, program.cloned()));
         (*count, *weight) = (*count + 1, weight.saturating_add(sample.period));
     }
@@ -95,16 +98,18 @@ impl Joiner {
     /// Adds the samples that were held back, joined or not.
     pub fn release(mut self, aggregate: &mut Aggregate) {
         let mut held: Vec<_> = std::mem::take(&mut self.held).into_iter().collect();
-        held.sort_unstable_by_key(|(cut, _)| (cut.stack, cut.origin.tid, cut.outermost.sp, cut.event));
-        for (Cut { outermost, mut stack, mut origin, event }, (count, weight, program)) in held {
+        held.sort_unstable_by_key(|(cut, _)| (cut.stack, cut.origin.tid, cut.outermost.sp, cut.event, cut.time));
+        for (Cut { outermost, mut stack, mut origin, event, time }, (count, weight, program)) in held {
             if let Some(outer) = self.whole(outermost, &mut aggregate.stacks).filter(|_| !aggregate.is_full()) {
                 let inner: Vec<_> = aggregate.stacks.locations(stack).collect();
                 // The last two are the frame that both share and the mark of the cut.
                 stack = inner.iter().rev().skip(2).fold(outer, |caller, &next| aggregate.stacks.push(caller, next));
                 origin.end = EndReason::CompleteInferred;
             }
-            aggregate.add(stack, origin, event, [count, weight], program.as_ref());
+            let sample = aggregate.add(stack, origin, event, [count, weight], program.as_ref());
+            time.inspect(|&time| aggregate.note_moment(time, sample, event, weight));
         }
+        aggregate.timeline.sort_by_key(|moment| moment.time);
     }
 
     /// The stack from the root to `place`. Each link is followed once, and then holds the answer.
@@ -149,7 +154,7 @@ mod tests {
             let origin = Origin { pid: 1, tid, cgroup: 0, process: "".into(), thread: "".into(), end };
             let sample = Sample { event: 0, period: 1, cgroup: 0, kernel: &[], user: UserContext::KernelOnly };
             if let Some(outermost) = joiner.learn(&origin, &frames, stack, &aggregate.stacks) {
-                joiner.hold(outermost, stack, origin, &sample, None);
+                joiner.hold(outermost, stack, origin, &sample, None, None);
             }
         }
         joiner.release(&mut aggregate);

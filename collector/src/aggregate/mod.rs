@@ -31,6 +31,8 @@ pub struct Collector {
     chain: Vec<Frame>,
     recent: RecentStacks,
     joiner: Option<Joiner>,
+    /// The time from which moments are counted, if they are kept.
+    timeline_origin: Option<u64>,
     aggregate: Aggregate,
     on_unknown: Box<dyn Fn(Pid) + Send>,
 }
@@ -46,6 +48,7 @@ impl Collector {
             chain: Vec::new(),
             recent: RecentStacks::default(),
             joiner: None,
+            timeline_origin: None,
             aggregate: Aggregate::default(),
             on_unknown: Box::new(on_unknown),
         }
@@ -54,6 +57,11 @@ impl Collector {
     /// Completes stacks that were cut at a limit, from other samples. They are counted only once they are taken.
     pub fn join_stacks(&mut self) {
         self.joiner = Some(Joiner::default());
+    }
+
+    /// Also notes when each sample was taken, counted from `origin` on the source's clock.
+    pub fn keep_timeline(&mut self, origin: u64) {
+        self.timeline_origin = Some(origin);
     }
 
     pub fn tally(&self) -> &Tally {
@@ -69,7 +77,9 @@ impl Collector {
         std::mem::take(&mut self.aggregate)
     }
 
-    fn sample(&mut self, pid: Pid, tid: Pid, sample: &Sample<'_>, waiting: Waiting) -> Result<(), WouldWait> {
+    fn sample(&mut self, event: &Event<'_>, sample: &Sample<'_>, waiting: Waiting) -> Result<(), WouldWait> {
+        let Event { pid, tid, time, .. } = *event;
+        let time = self.timeline_origin.map(|origin| time.saturating_sub(origin));
         if self.aggregate.is_full() {
             self.aggregate.tally.no_room += 1;
             return Ok(());
@@ -117,9 +127,10 @@ impl Collector {
         if let Some(joiner) = &mut self.joiner
             && let Some(outermost) = joiner.learn(&origin, frames, user_stack, stacks)
         {
-            joiner.hold(outermost, stack, origin, sample, program);
+            joiner.hold(outermost, stack, origin, sample, time, program);
         } else {
-            self.aggregate.add(stack, origin, sample.event, [1, sample.period], program);
+            let index = self.aggregate.add(stack, origin, sample.event, [1, sample.period], program);
+            time.inspect(|&time| self.aggregate.note_moment(time, index, sample.event, sample.period));
         }
         self.aggregate.tally.stack_bytes += stack_bytes;
         Ok(())
@@ -134,7 +145,7 @@ fn lookup_address(address: u64, depth: usize) -> u64 {
 impl Sink for Collector {
     fn accept(&mut self, event: &Event<'_>, waiting: Waiting) -> Result<(), WouldWait> {
         match &event.kind {
-            EventKind::Sample(sample) => return self.sample(event.pid, event.tid, sample, waiting),
+            EventKind::Sample(sample) => return self.sample(event, sample, waiting),
             EventKind::Throttle { paused } => self.aggregate.tally.throttled |= paused,
             _ => self.processes.apply(self.files.unzip(event, waiting)?.as_ref().unwrap_or(event)),
         }

@@ -11,10 +11,10 @@ use smallvec::smallvec;
 use super::sites::Sites;
 use super::tally::Tally;
 use crate::event::{MappedFile, Pid};
-use crate::profile::{LabelSetId, Sample, StackId, StackTree};
+use crate::profile::{LabelSetId, Moment, Sample, StackId, StackTree};
 use crate::unwind::EndReason;
 
-/// Frames in the tree of stacks, plus distinct samples: about 1 GiB, and hours of a compiler on every CPU.
+/// Frames in the tree of stacks, distinct samples and moments: about 1 GiB, and hours of a compiler on every CPU.
 const MAX_ENTRIES: usize = 1 << 26;
 
 /// What a sample is labelled with.
@@ -34,6 +34,8 @@ pub struct Aggregate {
     pub(super) sites: Sites,
     pub(super) stacks: StackTree,
     pub(super) samples: Vec<Sample>,
+    /// In order of arrival, if the collector keeps one.
+    pub(super) timeline: Vec<Moment>,
     /// Indexed by label set, each with its process's main program.
     pub origins: Vec<(Origin, Option<Arc<MappedFile>>)>,
     origin_ids: HashMap<Origin, LabelSetId>,
@@ -43,9 +45,10 @@ pub struct Aggregate {
 
 impl Aggregate {
     pub(super) fn is_full(&self) -> bool {
-        self.stacks.len() + self.samples.len() > MAX_ENTRIES
+        self.stacks.len() + self.samples.len() + self.timeline.len() > MAX_ENTRIES
     }
 
+    /// Returns the sample's index.
     pub(super) fn add(
         &mut self,
         stack: StackId,
@@ -53,11 +56,15 @@ impl Aggregate {
         event: usize,
         [count, weight]: [u64; 2],
         program: Option<&Arc<MappedFile>>,
-    ) {
+    ) -> u32 {
         *self.tally.by_end.entry(origin.end).or_default() += count;
         let labels = self.label_set(origin, program);
         self.add_value(stack, labels, 0, count);
-        self.add_value(stack, labels, 1 + event, weight);
+        self.add_value(stack, labels, 1 + event, weight)
+    }
+
+    pub(super) fn note_moment(&mut self, time: u64, sample: u32, event: usize, value: u64) {
+        self.timeline.push(Moment { time, sample, column: 1 + event as u32, value });
     }
 
     fn label_set(&mut self, origin: Origin, program: Option<&Arc<MappedFile>>) -> LabelSetId {
@@ -67,7 +74,7 @@ impl Aggregate {
         })
     }
 
-    fn add_value(&mut self, stack: StackId, labels: LabelSetId, column: usize, value: u64) {
+    fn add_value(&mut self, stack: StackId, labels: LabelSetId, column: usize, value: u64) -> u32 {
         let Self { samples, sample_ids, hasher, .. } = self;
         let key = |&id: &u32| (samples[id as usize].stack, samples[id as usize].labels);
         let entry = sample_ids.entry(
@@ -82,6 +89,7 @@ impl Aggregate {
         let values = &mut samples[id].values;
         values.resize(values.len().max(column + 1), 0);
         values[column] = values[column].saturating_add(value);
+        id as u32
     }
 
     /// Adds the samples of another shard or period to these.
@@ -94,11 +102,15 @@ impl Aggregate {
         }
         let labels: Vec<_> =
             other.origins.iter().map(|(origin, program)| self.label_set(origin.clone(), program.as_ref())).collect();
-        for sample in &other.samples {
+        let mut samples = vec![0; other.samples.len()];
+        for (sample, id) in other.samples.iter().zip(&mut samples) {
             for (column, &value) in sample.values.iter().enumerate() {
-                self.add_value(stacks[sample.stack.index()], labels[sample.labels as usize], column, value);
+                *id = self.add_value(stacks[sample.stack.index()], labels[sample.labels as usize], column, value);
             }
         }
+        let moved = |moment: &Moment| Moment { sample: samples[moment.sample as usize], ..*moment };
+        self.timeline.extend(other.timeline.iter().map(moved));
+        self.timeline.sort_by_key(|moment| moment.time);
         self
     }
 }

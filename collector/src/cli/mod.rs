@@ -17,6 +17,7 @@ mod doctor;
 mod inspect;
 mod invoker;
 mod launch;
+mod manual;
 mod output;
 mod progress;
 pub(crate) mod quantity;
@@ -67,6 +68,10 @@ enum Command {
     Inspect(inspect::Subject),
     /// Check what this host allows, what is missing, and the cure
     Doctor,
+    /// Print the script that completes this command in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, for `man -l -`
+    Manual,
 }
 
 /// Runs the `stackslice` command, and returns its exit status.
@@ -92,6 +97,8 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Some(Command::Agent(args)) => agent::run(*args),
         Some(Command::Inspect(subject)) => inspect::run(&subject),
         Some(Command::Doctor) => doctor::run(),
+        Some(Command::Completions { shell }) => manual::completions(Cli::command(), shell),
+        Some(Command::Manual) => manual::page(Cli::command()),
     };
     outcome.unwrap_or_else(|error| {
         say!("stackslice: {}", printable(&cure::explain(&error)));

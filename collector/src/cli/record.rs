@@ -89,10 +89,12 @@ async fn record(args: Args) -> Result<u8> {
     let mut session = sampler.start(
         |resync| {
             let on_unknown = move |pid| resync.process(pid);
-            Sinks {
-                collector: (output.kind != Kind::Capture).then(|| Collector::new(files.clone(), on_unknown.clone())),
-                capture: writer.as_ref().map(|writer| writer.sink(on_unknown)),
+            let mut collector =
+                (output.kind != Kind::Capture).then(|| Collector::new(files.clone(), on_unknown.clone()));
+            if matches!(output.kind, Kind::Profile(format) if format.shows_time()) {
+                collector.iter_mut().for_each(|collector| collector.keep_timeline(facts.origin));
             }
+            Sinks { collector, capture: writer.as_ref().map(|writer| writer.sink(on_unknown)) }
         },
         |targets| {
             launched = command

@@ -44,6 +44,11 @@ impl Format {
         Some(*format)
     }
 
+    /// Whether it needs [`Profile::timeline`].
+    pub fn shows_time(self) -> bool {
+        false
+    }
+
     /// Writes and flushes the profile. `out` needs no buffer of its own.
     pub fn write(self, profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         profile.validate().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;

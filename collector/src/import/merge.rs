@@ -91,10 +91,12 @@ impl Merger {
             }
             samples.push(id);
         }
-        let moments = other
-            .timeline
-            .iter()
-            .map(|moment| Moment { time: moment.time.saturating_add(shift), sample: samples[moment.sample as usize] });
+        let moments = other.timeline.iter().map(|moment| Moment {
+            time: moment.time.saturating_add(shift),
+            sample: samples[moment.sample as usize],
+            column: columns[moment.column as usize] as u32,
+            value: moment.value,
+        });
         merged.timeline.extend(moments);
         check_size(merged.stacks.len() + merged.samples.len() + merged.locations.len(), 0, 0)
     }

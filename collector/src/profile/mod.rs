@@ -101,6 +101,8 @@ pub struct Location {
 pub enum FrameKind {
     Native,
     Kernel,
+    /// A function of a runtime's own language, interpreted or JIT-compiled.
+    Interpreted,
     /// The root frame `[truncated: reason]` of an incomplete stack.
     Truncated,
 }
@@ -137,4 +139,7 @@ pub struct Moment {
     pub time: u64,
     /// An index into [`Profile::samples`].
     pub sample: u32,
+    /// The sample type of its event, and what it added to that column.
+    pub column: u32,
+    pub value: u64,
 }

@@ -35,6 +35,7 @@ impl Profile {
         }
         for moment in &self.timeline {
             within("sample", moment.sample as usize, self.samples.len())?;
+            within("sample type", moment.column as usize, types)?;
         }
         Ok(())
     }

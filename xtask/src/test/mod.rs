@@ -1,6 +1,8 @@
 //! All the checks, as steps that can be run alone.
 
+mod deny;
 mod install;
+mod wheel;
 
 use std::env;
 use std::time::Instant;
@@ -11,7 +13,7 @@ use xshell::{Shell, cmd};
 
 use crate::cargo::{self, Built, TESTED_PACKAGES};
 use crate::setup::{self, Lacks};
-use crate::{ebpf, image, vm};
+use crate::{ebpf, fuzz, image, vm};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -35,6 +37,8 @@ enum Step {
     Clippy,
     /// ruff on all Python files, and mypy on those that are not tests
     Python,
+    /// The licences and duplicate versions of dependencies
+    Deny,
     /// The BPF programs pass rustfmt and clippy, and their objects are up to date
     Ebpf,
     /// Unit tests and documentation tests
@@ -43,6 +47,10 @@ enum Step {
     E2e,
     /// `cargo install` from the checkout, from git and from the package
     Install,
+    /// The Python wheel builds, installs and passes its tests
+    Wheel,
+    /// The fuzz targets build
+    Fuzz,
     /// End-to-end tests in the guest kernels
     Guests,
 }
@@ -85,6 +93,9 @@ impl Step {
             Self::Unit => unit(sh, test_arguments),
             Self::E2e => end_to_end(sh, test_arguments),
             Self::Install => install::check(sh),
+            Self::Deny => deny::check(sh),
+            Self::Wheel => wheel::check(sh),
+            Self::Fuzz => fuzz::check(sh),
             Self::Guests => vm::run(sh, &vm::Options::all(test_arguments)),
         }
     }

@@ -138,6 +138,9 @@ impl Report<'_> {
         }
         let (mut names, mut filtered_out) = (ProcessTable::default(), 0);
         while let Some((event, facts)) = recording.next_event()? {
+            if self.format.shows_time() {
+                collector.keep_timeline(facts.origin);
+            }
             if filter.passes(&event, facts, &mut names) {
                 // It never declines to wait when it may.
                 let _ = collector.accept(&event, Waiting::Allowed);

@@ -8,7 +8,11 @@ mod cost;
 mod growth;
 mod lines;
 mod loss;
+mod module;
+mod off_cpu;
 mod perf_data;
+mod python;
+mod scale;
 mod startup;
 
 use anyhow::Result;
@@ -26,6 +30,10 @@ pub(super) const SECTIONS: &[Section] = &[
     Section::new("captures", "The size of captures", captures::sizes),
     Section::new("report", "Reports on long captures", captures::streaming),
     Section::new("perf-data", "Reading perf.data", perf_data::run),
+    Section::new("scale", "Inputs of ten times the size", scale::run),
+    Section::new("python", "Python frames", python::run),
+    Section::new("module", "The Python module", module::run),
+    Section::new("off-cpu", "Time off the CPU", off_cpu::run),
     Section::new("fast", "Losses at 20,000 Hz", loss::fast),
     Section::new("overload", "Overload", loss::overload),
     Section::new("agent", "The agent among 1,000 processes", agent::run),

@@ -1,0 +1,1 @@
+//! Gives up the privileges that sampling no longer needs.

@@ -1,0 +1,1 @@
+//! Frames of interpreted and JIT-compiled code.

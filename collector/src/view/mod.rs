@@ -1,0 +1,1 @@
+//! What the terminal views compute from a profile.
