@@ -5,6 +5,8 @@ mod agent;
 mod aggregate;
 mod binary;
 mod cli;
+mod cure;
+mod destination;
 mod event;
 mod export;
 #[cfg(feature = "fuzzing")]
@@ -12,6 +14,7 @@ mod export;
 pub mod fuzzing;
 mod http;
 mod import;
+mod invoker;
 mod library;
 mod privileges;
 mod process;

@@ -2,6 +2,7 @@
 
 mod finish;
 mod join;
+mod outline;
 mod recent;
 mod sites;
 mod stacks;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 pub use finish::{Blame, Finished};
 use join::Joiner;
+pub use outline::outline;
 use recent::RecentStacks;
 pub use stacks::{Aggregate, Origin};
 pub use tally::Tally;

@@ -36,6 +36,7 @@ struct RegionKey {
     contents: Contents,
     pgoff: FileOffset,
     len: u64,
+    start: Option<RunAddress>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -50,6 +51,8 @@ enum Contents {
 pub struct Sites {
     pub sites: Vec<Site>,
     pub regions: Vec<Region>,
+    /// A file that is mapped at several addresses gets a region for each, until these sites are absorbed.
+    pub by_place: bool,
     site_ids: HashMap<Site, LocationId>,
     region_ids: HashMap<RegionKey, RegionId>,
 }
@@ -94,17 +97,17 @@ impl Sites {
             Err(_) if mapping.file.is_anonymous() => Contents::Anonymous(pid, mapping.start),
             Err(_) => Contents::Unusable(mapping.file.path.clone()),
         };
-        let key = RegionKey { contents, pgoff: mapping.pgoff, len: mapping.end.0 - mapping.start.0 };
+        let start = self.by_place.then_some(mapping.start);
+        let key = RegionKey { contents, pgoff: mapping.pgoff, len: mapping.end.0 - mapping.start.0, start };
         let region = self.intern_region(key, mapping, binary);
         Ok((self.intern(Site::User(region, mapping.offset_of(address))), true))
     }
 
     /// Takes in another's sites, and returns the id that each now has.
     pub fn absorb(&mut self, other: &Self) -> Vec<LocationId> {
-        let regions = other
-            .regions
-            .iter()
-            .map(|region| self.intern_region(region.key.clone(), &region.mapping, region.binary.clone()));
+        let regions = other.regions.iter().map(|region| {
+            self.intern_region(RegionKey { start: None, ..region.key.clone() }, &region.mapping, region.binary.clone())
+        });
         let regions: Vec<_> = regions.collect();
         let moved = |site| match site {
             Site::User(region, offset) => Site::User(regions[region as usize], offset),

@@ -9,29 +9,9 @@ use rustix::process::{Resource, Rlimit, Signal};
 use tokio::process::{Child, Command};
 
 use super::invoker::Invoker;
+pub use crate::cure::NotLaunched;
 use crate::event::Pid;
 use crate::source::live::TargetSet;
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot run {}: {}", .program.display(), self.reason())]
-pub struct NotLaunched {
-    program: OsString,
-    error: io::Error,
-}
-
-impl NotLaunched {
-    fn reason(&self) -> String {
-        match self.error.kind() {
-            io::ErrorKind::NotFound => "command not found; check its name, or give its path".into(),
-            _ => format!("{}; check that it is an executable file", self.error),
-        }
-    }
-
-    /// What a shell would give.
-    pub fn status(&self) -> u8 {
-        if self.error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
-    }
-}
 
 pub struct Launched(Child);
 

@@ -11,11 +11,8 @@ macro_rules! say {
 mod agent;
 mod agent_settings;
 mod capture;
-mod cure;
-mod destination;
 mod doctor;
 mod inspect;
-mod invoker;
 mod launch;
 mod manual;
 mod output;
@@ -32,6 +29,7 @@ use std::ffi::OsString;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::text::printable;
+use crate::{cure, destination, invoker};
 
 const EXAMPLES: &str = "\
 Examples:

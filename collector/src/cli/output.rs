@@ -9,10 +9,10 @@ use clap::ValueEnum;
 use clap::builder::PossibleValue;
 
 use super::destination::Destination;
+pub use crate::aggregate::outline;
 use crate::binary::DebugSearch;
 use crate::export::Format;
-use crate::profile::{Profile, ValueType};
-use crate::source::Facts;
+use crate::profile::Profile;
 use crate::symbol::SymbolLevel;
 
 #[derive(clap::Args)]
@@ -140,23 +140,6 @@ impl Output {
         let real = |path: &Path| path.canonicalize().ok().filter(|path| path.is_file());
         real(path)
             .is_some_and(|path| self.destinations().any(|other| other.path().and_then(real).as_ref() == Some(&path)))
-    }
-}
-
-/// A profile's columns and times, without its samples.
-pub fn outline(facts: &Facts) -> Profile {
-    let samples = ValueType { name: "samples".into(), unit: "count".into() };
-    let events = facts.events.iter().map(|event| ValueType { name: event.column.clone(), unit: event.unit.clone() });
-    let sample_types: Vec<_> = std::iter::once(samples).chain(events).collect();
-    let default_sample_type = facts.events.len().min(1);
-    Profile {
-        period_type: sample_types[default_sample_type].clone(),
-        period: facts.events.first().map_or(0, |event| event.period),
-        sample_types,
-        default_sample_type,
-        start: facts.start,
-        duration: facts.duration,
-        ..Profile::default()
     }
 }
 

@@ -27,6 +27,12 @@ pub enum LiveError {
     RingTooSmall { ring: u32, stack: u32 },
     #[error("/proc does not show this process's own pid namespace")]
     ForeignProc,
+    #[error("the kernel is locked down for confidentiality, which keeps BPF from reading its memory")]
+    LockedDown,
+    #[error("kernel.perf_event_paranoid is {0}, at which this kernel gives perf events only to CAP_SYS_ADMIN")]
+    Paranoid(i64),
+    #[error("the rings do not fit in the memory that this process may {}", if *.locked { "lock" } else { "use" })]
+    NoMemory { locked: bool },
     #[error("cannot read the kernel's BTF: {0}")]
     Btf(String),
     #[error("cannot load the BPF program: {0}")]

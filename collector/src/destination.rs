@@ -9,7 +9,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use tempfile::{NamedTempFile, TempPath};
 
-use super::invoker::Invoker;
+use crate::invoker::Invoker;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write {}: {}; choose another path", .path.display(), .error.kind())]
+pub struct Unwritable {
+    path: PathBuf,
+    pub error: io::Error,
+}
 
 #[derive(Clone)]
 pub enum Destination {
@@ -41,8 +48,7 @@ impl Destination {
             Self::File(path) => draft(path).map(|_| destination),
             _ => Ok(destination),
         });
-        checked
-            .map_err(|error| anyhow::anyhow!("cannot write {}: {}; choose another path", path.display(), error.kind()))
+        Ok(checked.map_err(|error| Unwritable { path: path.into(), error })?)
     }
 
     pub fn path(&self) -> Option<&Path> {

@@ -1,5 +1,8 @@
 //! What the user can do about an error.
 
+use std::ffi::OsString;
+use std::io;
+
 use crate::source::live::LiveError;
 
 /// The cause and, where one is known, the cure, on one line.
@@ -27,9 +30,36 @@ pub fn of(error: &LiveError) -> String {
         }
         LiveError::RingTooSmall { .. } => "make --ring-size at least twice --max-stack",
         LiveError::ForeignProc => "mount /proc in this pid namespace, as `unshare --mount-proc` does",
+        LiveError::LockedDown => "boot with lockdown=integrity, which allows sampling",
+        LiveError::Paranoid(_) => "set that sysctl to 2, or grant CAP_SYS_ADMIN",
+        LiveError::NoMemory { locked: true } => "raise `ulimit -l`, or grant CAP_IPC_LOCK",
+        LiveError::NoMemory { locked: false } => {
+            "lower --ring-size and --max-stack, or raise the cgroup's memory limit"
+        }
         LiveError::Btf(_) => "use a kernel built with CONFIG_DEBUG_INFO_BTF=y, with /sys mounted",
         LiveError::Load(_) => "it needs Linux 6.1 or later, and -v shows the verifier's log",
         LiveError::System { .. } => "`stackslice doctor` checks this host",
     }
     .into()
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot run {}: {}", .program.display(), self.reason())]
+pub struct NotLaunched {
+    pub program: OsString,
+    pub error: io::Error,
+}
+
+impl NotLaunched {
+    fn reason(&self) -> String {
+        match self.error.kind() {
+            io::ErrorKind::NotFound => "command not found; check its name, or give its path".into(),
+            _ => format!("{}; check that it is an executable file", self.error),
+        }
+    }
+
+    /// What a shell would give.
+    pub fn status(&self) -> u8 {
+        if self.error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+    }
 }
