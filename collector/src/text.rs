@@ -19,6 +19,17 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(escaped)
 }
 
+/// A weight in its unit, as people read it.
+pub fn amount(value: u128, unit: &str) -> String {
+    match (unit, value) {
+        ("nanoseconds", 1_000_000_000..) => format!("{:.2} s", value as f64 / 1e9),
+        ("nanoseconds", 1_000_000..) => format!("{:.1} ms", value as f64 / 1e6),
+        ("nanoseconds", 1..) => format!("{:.1} µs", value as f64 / 1e3),
+        ("nanoseconds" | "count" | "", _) => value.to_string(),
+        _ => format!("{value} {}", printable(unit)),
+    }
+}
+
 fn is_active(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

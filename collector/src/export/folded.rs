@@ -4,8 +4,7 @@ use std::io::{self, Write};
 
 use foldhash::HashMap;
 
-use super::frame_names::{FrameNames, NameId};
-use crate::profile::{FrameKind, Label, LabelValue, Profile, StackId, StackTree};
+use crate::profile::{FrameKind, FrameNames, Label, LabelValue, NameId, Profile, StackId, StackTree};
 use crate::text::printable;
 
 pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {

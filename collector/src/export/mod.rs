@@ -1,7 +1,6 @@
 //! Writes a profile, one file for each format.
 
 mod folded;
-mod frame_names;
 mod gmon;
 pub mod otlp;
 pub mod pprof;

@@ -3,9 +3,8 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use super::frame_names::{FrameNames, NameId};
-use crate::profile::{FrameKind, Profile};
-use crate::text::printable;
+use crate::profile::{FrameKind, FrameNames, NameId, Profile};
+use crate::text::{amount, printable};
 
 #[derive(Clone, Copy, Default)]
 struct Row {
@@ -67,14 +66,4 @@ fn rows(profile: &Profile, names: &FrameNames) -> Vec<(NameId, Row)> {
     let mut rows: Vec<_> = (0..).zip(rows).filter(|(_, row)| row.total > 0).collect();
     rows.sort_unstable_by_key(|&(name, row)| (Reverse((row.own, row.total)), names.text(name)));
     rows
-}
-
-fn amount(value: u128, unit: &str) -> String {
-    match (unit, value) {
-        ("nanoseconds", 1_000_000_000..) => format!("{:.2} s", value as f64 / 1e9),
-        ("nanoseconds", 1_000_000..) => format!("{:.1} ms", value as f64 / 1e6),
-        ("nanoseconds", 1..) => format!("{:.1} µs", value as f64 / 1e3),
-        ("nanoseconds" | "count" | "", _) => value.to_string(),
-        _ => format!("{value} {}", printable(unit)),
-    }
 }

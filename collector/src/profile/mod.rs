@@ -1,6 +1,7 @@
 //! The one model that every export and view reads. Ids are indices into its tables.
 
 mod anonymize;
+mod frame_names;
 mod select;
 mod stack_tree;
 mod validate;
@@ -8,6 +9,7 @@ mod validate;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use frame_names::{FrameNames, NameId};
 use smallvec::SmallVec;
 pub use stack_tree::{StackId, StackTree};
 

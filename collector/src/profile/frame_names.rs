@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use crate::profile::{Location, LocationId, Profile};
+use super::{Location, LocationId, Profile};
 
 pub type NameId = u32;
 
