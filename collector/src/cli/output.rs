@@ -14,6 +14,7 @@ use crate::binary::DebugSearch;
 use crate::export::Format;
 use crate::profile::Profile;
 use crate::symbol::SymbolLevel;
+use crate::text::printable;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
@@ -24,6 +25,9 @@ pub struct OutputArgs {
     /// The format [default: by the output's name, else pprof]
     #[arg(long, value_name = "NAME")]
     format: Option<Kind>,
+    /// Which event's column to show, such as off-cpu [default: the first]
+    #[arg(long, value_name = "NAME")]
+    column: Option<String>,
     /// Also write the counts of samples, as JSON
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
@@ -79,9 +83,15 @@ impl Kind {
             Self::Profile(Format::Pprof) => "profile.pb.gz",
             Self::Profile(Format::Folded) => "profile.folded",
             Self::Profile(Format::Table) => "-",
+            Self::Profile(Format::Svg) => "profile.svg",
+            Self::Profile(Format::Firefox) => "profile.json.gz",
             Self::Profile(Format::Gmon) => "gmon.out",
             Self::Capture => "profile.slices",
         }
+    }
+
+    fn name(self) -> String {
+        self.to_possible_value().unwrap_or_default().get_name().into()
     }
 
     fn is_text(self) -> bool {
@@ -94,33 +104,58 @@ pub struct Output {
     pub kind: Kind,
     pub stats: Option<Destination>,
     anonymize: bool,
+    column: Option<String>,
 }
 
 impl OutputArgs {
     /// `usual` is the format when neither a flag nor a name asks for one. If it is text, all text goes to standard output.
     pub fn check(&self, usual: Format) -> Result<Output> {
         let usual = Kind::Profile(usual);
-        let kind = self.format.or_else(|| Kind::of_path(self.output.as_ref()?)).unwrap_or(usual);
+        let asked = self.format.or_else(|| Kind::of_path(self.output.as_ref()?));
+        let kind = asked.unwrap_or(usual);
         let default = if usual.is_text() && kind.is_text() { "-" } else { kind.default_path() };
         let path = self.output.as_deref().unwrap_or(default.as_ref());
         ensure!(
             !(self.anonymize && kind == Kind::Capture),
             "a capture cannot be unwound without its addresses; pass --anonymize to `stackslice report` instead"
         );
+        ensure!(
+            !(self.column.is_some() && kind == Kind::Capture),
+            "a capture holds every event; pass --column to `stackslice report` instead"
+        );
         let destination = Destination::check(path)?;
         let stats = self.stats.as_deref().map(Destination::check).transpose()?;
         let collides = stats.as_ref().is_some_and(|stats| stats.collides_with(&destination));
         ensure!(!collides, "--stats and -o both name {}; give each its own", path.display());
         if let (None, true, false) = (destination.path(), std::io::stdout().is_terminal(), kind.is_text()) {
-            let name = kind.to_possible_value().unwrap_or_default();
-            bail!("{} is not text; redirect it, or pass --format table", name.get_name());
+            bail!("{} is not for a terminal; redirect it, or pass --format table", kind.name());
         }
-        Ok(Output { destination, kind, anonymize: self.anonymize, stats })
+        if asked.is_none()
+            && destination.path().is_some_and(|path| path.is_file() || !path.exists())
+            && self.output.is_some()
+        {
+            let path = path.to_string_lossy();
+            say!(
+                "The name {} asks for no format, so it gets {}; --format chooses another.",
+                printable(&path),
+                kind.name()
+            );
+        }
+        Ok(Output { destination, kind, anonymize: self.anonymize, column: self.column.clone(), stats })
     }
 }
 
 impl Output {
+    /// Obeys `--column`.
+    pub fn choose_column(&self, profile: &mut Profile) -> Result<()> {
+        Ok(self.column.iter().try_for_each(|name| profile.show_column(name))?)
+    }
+
     pub fn write_profile(&self, format: Format, profile: &mut Profile) -> Result<()> {
+        self.choose_column(profile)?;
+        if format.shows_time() && profile.lacks_times() {
+            say!("The input has no sample times, so the order in each track means nothing; a capture has them.");
+        }
         if self.anonymize {
             profile.anonymize();
         }

@@ -83,6 +83,8 @@ async fn record(args: Args) -> Result<u8> {
         start: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
         ..Facts::default()
     };
+    // A wrong name must not cost a whole recording.
+    output.choose_column(&mut outline(&facts))?;
     let (writer, unpublished) =
         capture_to.as_ref().map(|to| args.capture.start(to, &facts, &files)).transpose()?.unzip();
     let mut launched = None;

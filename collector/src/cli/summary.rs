@@ -157,6 +157,8 @@ pub fn print_next_step(output: &Output) {
             Kind::Capture => "stackslice report",
             Kind::Profile(Format::Pprof) => "go tool pprof -http=:",
             Kind::Profile(Format::Gmon) => "gprof -b -p PROGRAM",
+            Kind::Profile(Format::Svg) => "xdg-open",
+            Kind::Profile(Format::Firefox) => return say!("Load {path} at https://profiler.firefox.com"),
             Kind::Profile(_) => "less -S",
         };
         say!("Open it with: {opener} {path}");

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use foldhash::HashMap;
 
-use crate::profile::{FrameKind, FrameNames, Label, LabelValue, NameId, Profile, StackId, StackTree};
+use crate::profile::{FrameKind, FrameNames, NameId, Profile, StackId, StackTree, Translation, text_label};
 use crate::text::printable;
 
 pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
@@ -59,35 +59,24 @@ struct Piece {
 
 /// The samples as a tree of names, and the count of each stack in it that has one.
 fn fold(profile: &Profile, names: &mut FrameNames) -> (StackTree, HashMap<StackId, u128>) {
-    let processes: Vec<_> =
-        (profile.label_sets.iter()).map(|labels| process(labels).map(|name| names.add(spell(name)))).collect();
+    let processes: Vec<_> = (profile.label_sets.iter())
+        .map(|labels| text_label(labels, "process").map(|name| names.add(spell(name))))
+        .collect();
     let no_frames = names.add("[no frames]".into());
     let column = counted_column(profile);
 
     let mut tree = StackTree::default();
     let mut counts = HashMap::default();
-    // What each stack became, and under which root, so that shared callers are folded once.
-    let mut folded = vec![None; profile.stacks.len() + 1];
-    let mut pending = Vec::new();
+    let mut translation = Translation::new(&profile.stacks);
     for sample in profile.samples.iter().filter(|sample| sample.values[profile.default_sample_type] > 0) {
         let root = match processes[sample.labels as usize] {
             Some(process) => tree.push(StackId::EMPTY, process),
             None if sample.stack == StackId::EMPTY => tree.push(StackId::EMPTY, no_frames),
             None => StackId::EMPTY,
         };
-        let (mut stack, mut named) = (sample.stack, root);
-        while let Some((caller, location)) = profile.stacks.pop(stack) {
-            if let Some((_, known)) = folded[stack.index()].filter(|&(under, _)| under == root) {
-                named = known;
-                break;
-            }
-            pending.push((stack, location));
-            stack = caller;
-        }
-        while let Some((stack, location)) = pending.pop() {
-            named = names.at(location).iter().fold(named, |caller, &name| tree.push(caller, name));
-            folded[stack.index()] = Some((root, named));
-        }
+        let named = translation.of(sample.stack, root.index(), root, |caller, location| {
+            names.at(location).iter().fold(caller, |caller, &name| tree.push(caller, name))
+        });
         *counts.entry(named).or_default() += u128::from(sample.values[column]);
     }
     (tree, counts)
@@ -97,13 +86,6 @@ fn fold(profile: &Profile, names: &mut FrameNames) -> (StackTree, HashMap<StackI
 fn counted_column(profile: &Profile) -> usize {
     let name = |column: usize| &*profile.sample_types[column].name;
     if (name(0), name(profile.default_sample_type)) == ("samples", "cpu") { 0 } else { profile.default_sample_type }
-}
-
-fn process(labels: &[Label]) -> Option<&str> {
-    labels.iter().find_map(|label| match &label.value {
-        LabelValue::Text(name) if &*label.key == "process" && !name.is_empty() => Some(&**name),
-        _ => None,
-    })
 }
 
 fn spell(name: &str) -> String {

@@ -1,7 +1,11 @@
 //! Writes a profile, one file for each format.
 
+mod calls;
+mod firefox;
+pub mod flame;
 mod folded;
 mod gmon;
+mod numbering;
 pub mod otlp;
 pub mod pprof;
 mod table;
@@ -22,6 +26,10 @@ pub enum Format {
     Folded,
     /// Self and total time of each function
     Table,
+    /// A flame graph, for a browser
+    Svg,
+    /// Each thread's samples over time, for the Firefox Profiler
+    Firefox,
     /// The main program's histogram, for `gprof -p`
     Gmon,
 }
@@ -32,6 +40,8 @@ const ENDINGS: &[(&str, Format)] = &[
     (".prof", Format::Pprof),
     (".folded", Format::Folded),
     (".txt", Format::Table),
+    (".svg", Format::Svg),
+    (".json.gz", Format::Firefox),
     ("gmon.out", Format::Gmon),
 ];
 
@@ -45,19 +55,32 @@ impl Format {
 
     /// Whether it needs [`Profile::timeline`].
     pub fn shows_time(self) -> bool {
-        false
+        self == Self::Firefox
     }
 
     /// Writes and flushes the profile. `out` needs no buffer of its own.
     pub fn write(self, profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-        profile.validate().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
-        let mut out = BufWriter::with_capacity(64 << 10, out);
-        match self {
-            Self::Pprof => pprof::write(profile, &mut out),
-            Self::Folded => folded::write(profile, &mut out),
-            Self::Table => table::write(profile, &mut out),
-            Self::Gmon => gmon::write(profile, &mut out),
-        }?;
-        out.flush()
+        buffered(&[profile], out, |out| match self {
+            Self::Pprof => pprof::write(profile, out),
+            Self::Folded => folded::write(profile, out),
+            Self::Table => table::write(profile, out),
+            Self::Gmon => gmon::write(profile, out),
+            Self::Svg => flame::write(profile, out),
+            Self::Firefox => firefox::write(profile, out),
+        })
     }
+}
+
+/// Checks the profiles, so that `write` can index their tables freely, and flushes what it wrote.
+fn buffered(
+    profiles: &[&Profile],
+    out: &mut dyn Write,
+    write: impl FnOnce(&mut BufWriter<&mut dyn Write>) -> io::Result<()>,
+) -> io::Result<()> {
+    for profile in profiles {
+        profile.validate().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+    }
+    let mut out = BufWriter::with_capacity(64 << 10, out);
+    write(&mut out)?;
+    out.flush()
 }

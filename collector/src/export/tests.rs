@@ -15,7 +15,7 @@ const PERIOD: u64 = 10_000_000;
 
 /// Each sample is a process, its locations from the root, and a count. `a>b` is `b` inlined into
 /// `a`, `k:a` is in the kernel, and `?` has no name.
-fn profile(samples: &[(&str, &[&str], u64)]) -> Profile {
+pub fn profile(samples: &[(&str, &[&str], u64)]) -> Profile {
     let kind = |name: &str, unit: &str| ValueType { name: name.into(), unit: unit.into() };
     let mut profile = Profile {
         sample_types: vec![kind("samples", "count"), kind("cpu", "nanoseconds")],
@@ -67,7 +67,7 @@ fn intern<T: PartialEq>(table: &mut Vec<T>, entry: T) -> u32 {
     index as u32
 }
 
-fn example() -> Profile {
+pub fn example() -> Profile {
     profile(&[
         ("app", &["main", "walk", "walk>visit"], 3),
         ("app", &["main", "?", "k:read"], 1),
@@ -77,7 +77,7 @@ fn example() -> Profile {
 }
 
 /// Stacks over few names, of which some begin with others.
-fn random_profile(seed: u64, names: &[&str]) -> Profile {
+pub fn random_profile(seed: u64, names: &[&str]) -> Profile {
     let mut random = fastrand::Rng::with_seed(seed);
     let stacks: Vec<Vec<_>> =
         (0..200).map(|_| (0..random.usize(..6)).map(|_| names[random.usize(..names.len())]).collect()).collect();
@@ -85,13 +85,13 @@ fn random_profile(seed: u64, names: &[&str]) -> Profile {
     profile(&samples.collect::<Vec<_>>())
 }
 
-fn bytes(format: Format, profile: &Profile) -> Vec<u8> {
+pub fn bytes(format: Format, profile: &Profile) -> Vec<u8> {
     let mut out = Vec::new();
     format.write(profile, &mut out).unwrap();
     out
 }
 
-fn text(format: Format, profile: &Profile) -> String {
+pub fn text(format: Format, profile: &Profile) -> String {
     String::from_utf8(bytes(format, profile)).unwrap()
 }
 
@@ -231,6 +231,28 @@ fn the_file_name_picks_the_format() {
     let format = |name| Format::of_path(Path::new(name));
     assert_eq!(format("out/cpu.pb.gz"), Some(Format::Pprof));
     assert_eq!(format("cpu.folded"), Some(Format::Folded));
+    assert_eq!(format("cpu.svg"), Some(Format::Svg));
+    assert_eq!(format("cpu.json.gz"), Some(Format::Firefox));
     assert_eq!(format("CPU.TXT"), Some(Format::Table));
     assert_eq!(format("cpu.txt/profile.gz"), None);
+}
+
+#[test]
+fn kinds_of_frame_survive_pprof() {
+    let mut profile = profile(&[("app", &["[truncated: stack-limit]", "main", "k:read", "run", "hot"], 1)]);
+    (profile.locations[0].kind, profile.locations[0].mapping) = (FrameKind::Truncated, None);
+    for (location, kind, path) in [
+        (2, FrameKind::Kernel, "[kernel.kallsyms]"),
+        (3, FrameKind::Interpreted, "[python]"),
+        (4, FrameKind::Interpreted, "[jit]"),
+    ] {
+        let location = &mut profile.locations[location];
+        (location.kind, location.mapping) = (kind, Some(profile.mappings.len() as u32));
+        profile.mappings.push(Mapping { path: path.into(), ..Mapping::default() });
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes(Format::Pprof, &profile)).unwrap();
+    let read = crate::import::read(crate::source::Input::open(file.path()).unwrap()).unwrap();
+    let kinds = |profile: &Profile| profile.locations.iter().map(|location| location.kind).collect::<Vec<_>>();
+    assert_eq!(kinds(&read), kinds(&profile));
 }

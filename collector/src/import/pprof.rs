@@ -193,11 +193,10 @@ impl Reader {
             let mapping = mappings.get(&location.mapping_id).copied();
             let path = mapping.map_or("", |mapping| &profile.mappings[mapping as usize].path);
             let kind = match lines.first() {
-                _ if path.starts_with("[kernel") => FrameKind::Kernel,
                 Some(line) if is_truncation_mark(&profile.functions[line.function as usize].name) => {
                     FrameKind::Truncated
                 }
-                _ => FrameKind::Native,
+                _ => FrameKind::of_mapping(path),
             };
             used[index as usize] = Some(Location { kind, mapping, address: location.address, lines });
         }

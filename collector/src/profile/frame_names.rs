@@ -56,7 +56,7 @@ impl FrameNames {
 }
 
 /// `file+0xOFFSET`, or the bare address when no file is known.
-fn place(profile: &Profile, location: &Location) -> String {
+pub fn place(profile: &Profile, location: &Location) -> String {
     let Some(mapping) = location.mapping else { return format!("{:#x}", location.address) };
     let mapping = &profile.mappings[mapping as usize];
     let file = mapping.path.rsplit('/').next().unwrap_or_default();

@@ -9,9 +9,9 @@ mod validate;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use frame_names::{FrameNames, NameId};
+pub use frame_names::{FrameNames, NameId, place};
 use smallvec::SmallVec;
-pub use stack_tree::{StackId, StackTree};
+pub use stack_tree::{StackId, StackTree, Translation};
 
 use crate::address::FileOffset;
 use crate::binary::Binary;
@@ -41,6 +41,29 @@ pub struct Profile {
     pub samples: Vec<Sample>,
     /// When each sample was taken. Kept only for the formats that show time.
     pub timeline: Vec<Moment>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("there is no column `{wanted}`; choose among {}", .known.join(", "))]
+pub struct UnknownColumn {
+    wanted: String,
+    known: Vec<String>,
+}
+
+impl Profile {
+    /// Chooses the column that views show. An event's name will do, and `cycles` also means `cycles:u`.
+    pub fn show_column(&mut self, wanted: &str) -> Result<(), UnknownColumn> {
+        let names = || self.sample_types.iter().map(|kind| &*kind.name);
+        let is_meant = |name: &str| name.split(':').next() == Some(wanted) || (wanted, name) == ("cpu-clock", "cpu");
+        self.default_sample_type = (names().position(|name| name == wanted).or_else(|| names().position(is_meant)))
+            .ok_or_else(|| UnknownColumn { wanted: wanted.into(), known: names().map(Into::into).collect() })?;
+        Ok(())
+    }
+
+    /// Whether it has samples, but does not know when they were taken.
+    pub fn lacks_times(&self) -> bool {
+        self.timeline.is_empty() && !self.samples.is_empty()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -109,6 +132,17 @@ pub enum FrameKind {
     Truncated,
 }
 
+impl FrameKind {
+    /// What a mapping's path tells of its frames. That is all that pprof keeps of their kind.
+    pub fn of_mapping(path: &str) -> Self {
+        match path {
+            "[python]" | "[jit]" => Self::Interpreted,
+            _ if path.starts_with("[kernel") => Self::Kernel,
+            _ => Self::Native,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Line {
     pub function: FunctionId,
@@ -125,6 +159,21 @@ pub struct Label {
 pub enum LabelValue {
     Text(Arc<str>),
     Number(i64),
+}
+
+/// An empty one counts as missing.
+pub fn text_label<'a>(labels: &'a [Label], key: &str) -> Option<&'a str> {
+    labels.iter().find_map(|label| match &label.value {
+        LabelValue::Text(text) if &*label.key == key && !text.is_empty() => Some(&**text),
+        _ => None,
+    })
+}
+
+pub fn number_label(labels: &[Label], key: &str) -> Option<i64> {
+    labels.iter().find_map(|label| match label.value {
+        LabelValue::Number(number) if &*label.key == key => Some(number),
+        _ => None,
+    })
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -68,3 +68,41 @@ impl StackTree {
         self.nodes.len()
     }
 }
+
+/// Carries stacks over to other trees, and visits the callers that they share only once.
+pub struct Translation<'a> {
+    from: &'a StackTree,
+    /// For each stack, the group that it was last carried over for, and what it became.
+    done: Vec<Option<(usize, StackId)>>,
+    pending: Vec<(StackId, LocationId)>,
+}
+
+impl<'a> Translation<'a> {
+    pub fn new(from: &'a StackTree) -> Self {
+        Self { from, done: vec![None; from.len() + 1], pending: Vec::new() }
+    }
+
+    /// Pushes the locations of `stack` onto `root`. The stacks of one `group` have the same root, in the same tree.
+    pub fn of(
+        &mut self,
+        mut stack: StackId,
+        group: usize,
+        root: StackId,
+        mut push: impl FnMut(StackId, LocationId) -> StackId,
+    ) -> StackId {
+        let mut result = root;
+        while let Some((caller, location)) = self.from.pop(stack) {
+            if let Some((_, known)) = self.done[stack.index()].filter(|&(last, _)| last == group) {
+                result = known;
+                break;
+            }
+            self.pending.push((stack, location));
+            stack = caller;
+        }
+        while let Some((stack, location)) = self.pending.pop() {
+            result = push(result, location);
+            self.done[stack.index()] = Some((group, result));
+        }
+        result
+    }
+}

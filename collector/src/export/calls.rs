@@ -1,0 +1,76 @@
+//! The calls at a location, with what the graphical formats tell of each.
+
+use std::borrow::Cow;
+
+use crate::profile::{FrameKind, Location, Profile, place};
+
+/// Bytes of a name or a path that are shown.
+const MAX_TEXT: usize = 4096;
+
+/// What a frame's colour tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Kind {
+    Native,
+    Inlined,
+    Interpreted,
+    Kernel,
+    Truncated,
+    /// No function: the whole, a process, or frames that were left out.
+    Group,
+}
+
+impl Kind {
+    pub const ALL: [Self; 6] =
+        [Self::Native, Self::Inlined, Self::Interpreted, Self::Kernel, Self::Truncated, Self::Group];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Inlined => "inlined",
+            Self::Interpreted => "interpreted",
+            Self::Kernel => "kernel",
+            Self::Truncated => "truncated",
+            Self::Group => "other",
+        }
+    }
+}
+
+/// Its texts are as the profile has them, and not yet printable.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Callee<'a> {
+    pub name: Cow<'a, str>,
+    pub kind: Kind,
+    /// The source file and the mapped one. Each may be empty.
+    pub file: &'a str,
+    pub binary: &'a str,
+}
+
+impl<'a> Callee<'a> {
+    pub fn group(name: &'a str) -> Self {
+        Self { name: clip(name).into(), kind: Kind::Group, file: "", binary: "" }
+    }
+}
+
+/// At least one: the function, then the calls inlined into it. Each comes with its line, or 0.
+pub fn calls<'a>(profile: &'a Profile, location: &'a Location) -> impl Iterator<Item = (Callee<'a>, u32)> {
+    let binary = clip(location.mapping.map_or("", |mapping| &profile.mappings[mapping as usize].path));
+    let named = location.lines.iter().rev().map(|line| {
+        let function = &profile.functions[line.function as usize];
+        (&*function.name, &*function.file, line.line)
+    });
+    named.chain(location.lines.is_empty().then_some(("", "", 0))).enumerate().map(move |(depth, (name, file, line))| {
+        let kind = match location.kind {
+            FrameKind::Native if depth > 0 => Kind::Inlined,
+            FrameKind::Native => Kind::Native,
+            FrameKind::Kernel => Kind::Kernel,
+            FrameKind::Interpreted => Kind::Interpreted,
+            FrameKind::Truncated => Kind::Truncated,
+        };
+        let name = if name.is_empty() { clip(&place(profile, location)).to_owned().into() } else { clip(name).into() };
+        (Callee { name, kind, file: clip(file), binary }, line)
+    })
+}
+
+fn clip(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_TEXT)]
+}

@@ -1,0 +1,77 @@
+//! The Firefox Profiler's processed format, gzipped. Its reader upgrades every older version to its own.
+
+mod tables;
+#[cfg(test)]
+mod tests;
+mod tracks;
+
+use std::io::{self, BufWriter, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde_json::{Value, json};
+
+use self::tables::Tables;
+use self::tracks::Track;
+use super::calls::Kind;
+use crate::profile::Profile;
+use crate::text::printable;
+
+const VERSION: u32 = 55;
+
+pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
+    let mut out = BufWriter::with_capacity(64 << 10, GzEncoder::new(out, Compression::fast()));
+    let (tracks, mut tables) = (tracks::of(profile), Tables::new(profile));
+    write!(out, r#"{{"meta":{},"pages":[],"counters":[],"threads":["#, meta(profile, &tracks))?;
+    for (index, track) in tracks.iter().enumerate() {
+        // Its largest tables are written straight from their columns.
+        let (head, stacks, samples) = tables.of(track, index);
+        let head = head.to_string();
+        write!(out, r#"{}{},"stackTable":"#, if index == 0 { "" } else { "," }, &head[..head.len() - 1])?;
+        serde_json::to_writer(&mut out, &stacks)?;
+        write!(out, r#","samples":"#)?;
+        serde_json::to_writer(&mut out, &samples)?;
+        write!(out, "}}")?;
+    }
+    write!(out, r#"],"libs":{}}}"#, tables.libraries())?;
+    out.into_inner()?.finish().map(drop)
+}
+
+fn milliseconds(nanoseconds: u64) -> f64 {
+    nanoseconds as f64 / 1e6
+}
+
+fn meta(profile: &Profile, tracks: &[Track<'_>]) -> Value {
+    let categories = Kind::ALL.map(|kind| {
+        let color = match kind {
+            Kind::Native => "orange",
+            Kind::Inlined => "yellow",
+            Kind::Interpreted => "green",
+            Kind::Kernel => "blue",
+            Kind::Truncated => "purple",
+            // The reader takes the grey one as its default.
+            Kind::Group => "grey",
+        };
+        json!({"name": kind.name(), "color": color, "subcategories": ["Other"]})
+    });
+    let is_shown = |&(_, track): &(usize, &Track<'_>)| track.column == profile.default_sample_type;
+    let busiest = tracks.iter().enumerate().filter(is_shown).max_by_key(|(_, track)| track.total());
+    let product = busiest.map_or("stackslice".into(), |(_, track)| printable(track.process));
+    let note = if profile.lacks_times() { " (no sample times: the order means nothing)" } else { "" };
+    json!({
+        "preprocessedProfileVersion": VERSION,
+        "version": 24,
+        "product": format!("{product}{note}"),
+        "importedFrom": "stackslice",
+        "interval": milliseconds(tracks::interval(profile)),
+        "startTime": profile.start.as_secs_f64() * 1e3,
+        "processType": 0,
+        "categories": categories,
+        "markerSchema": [],
+        "sampleUnits": {"time": "ms", "eventDelay": "ms", "threadCPUDelta": "ns"},
+        "symbolicated": true,
+        "symbolicationNotSupported": true,
+        "sourceCodeIsNotOnSearchfox": true,
+        "initialSelectedThreads": [busiest.map_or(0, |(index, _)| index)],
+    })
+}

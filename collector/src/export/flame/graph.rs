@@ -1,0 +1,125 @@
+//! Stacks merged into one tree of frames, and the means to leave its narrowest out.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use crate::export::calls::Callee;
+use crate::text::{amount, printable};
+
+/// The columns of a comparison. The last two count samples, and are there only if both profiles do.
+pub const BEFORE: usize = 0;
+pub const AFTER: usize = 1;
+pub const SAMPLES_BEFORE: usize = 2;
+pub const SAMPLES_AFTER: usize = 3;
+
+#[derive(Clone)]
+pub struct Graph<'a> {
+    /// In the order in which siblings are drawn. The last stands for frames that were left out.
+    pub frames: Vec<Callee<'a>>,
+    /// Each is followed by its descendants. The first is the whole.
+    pub nodes: Vec<Node>,
+    pub columns: Vec<Column<'a>>,
+    /// The column that gives the widths.
+    pub shown: usize,
+    /// What two profiles were compared by, if this is a comparison.
+    pub compared: Option<&'a str>,
+    pub duration: Duration,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Node {
+    pub parent: usize,
+    pub depth: u32,
+    pub frame: u32,
+    /// The one with the most of the shown column, or 0.
+    pub line: u32,
+}
+
+#[derive(Clone)]
+pub struct Column<'a> {
+    pub name: &'a str,
+    pub unit: &'a str,
+    /// Whether it can give the widths. Counts of samples only explain other columns.
+    pub is_choice: bool,
+    /// For each node, without its callees.
+    pub own: Vec<u64>,
+}
+
+pub fn share(part: u64, whole: u64) -> f64 {
+    part as f64 / whole.max(1) as f64
+}
+
+impl Graph<'_> {
+    /// For each node, with its callees.
+    pub fn totals(&self, column: usize) -> Vec<u64> {
+        let mut totals = self.columns[column].own.clone();
+        for (index, node) in self.nodes.iter().enumerate().skip(1).rev() {
+            totals[node.parent] = totals[node.parent].saturating_add(totals[index]);
+        }
+        totals
+    }
+
+    pub fn heading(&self) -> String {
+        let sum = |column: &Column<'_>| amount(column.own.iter().copied().map(u128::from).sum(), column.unit);
+        if let Some(name) = self.compared {
+            let (before, after) = (sum(&self.columns[BEFORE]), sum(&self.columns[AFTER]));
+            return format!("{}: {before} before, {after} after", printable(name));
+        }
+        let parts = self.columns.iter().map(|column| format!("{}: {}", printable(column.name), sum(column)));
+        let mut parts: Vec<_> = parts.collect();
+        parts[..=self.shown].rotate_right(1);
+        if !self.duration.is_zero() {
+            parts.push(format!("duration: {}", amount(self.duration.as_nanos(), "nanoseconds")));
+        }
+        parts.join(", ")
+    }
+
+    /// With the `limit` nodes that are widest in any column.
+    pub fn widest(self, limit: usize) -> Self {
+        if self.nodes.len() <= limit {
+            return self;
+        }
+        let mut widths = vec![0f64; self.nodes.len()];
+        for column in (0..self.columns.len()).filter(|&column| self.columns[column].is_choice) {
+            let totals = self.totals(column);
+            widths.iter_mut().zip(&totals).for_each(|(width, &total)| *width = width.max(share(total, totals[0])));
+        }
+        self.keeping(&widths, 0.0, limit)
+    }
+
+    /// With at most `limit` nodes of `least` width or more. Each node's other callees become one frame.
+    pub fn keeping(&self, widths: &[f64], least: f64, limit: usize) -> Self {
+        // The bits of widths sort as they do. A caller is as wide as its callee and less deep, so it comes first.
+        let rank = |&index: &usize| (Reverse(widths[index].to_bits()), self.nodes[index].depth, index);
+        let mut ranks: Vec<_> = (1..self.nodes.len()).filter(|&index| widths[index] >= least).collect();
+        if ranks.len() > limit {
+            ranks.select_nth_unstable_by_key(limit, rank);
+            ranks.truncate(limit);
+        }
+        let mut is_kept = vec![false; self.nodes.len()];
+        ranks.into_iter().for_each(|index| is_kept[index] = true);
+
+        // For each node: where it went, and where its narrow callees go.
+        let (mut moved, mut narrow) = (vec![0; self.nodes.len()], vec![None; self.nodes.len()]);
+        let mut nodes = vec![self.nodes[0]];
+        for (index, &node) in self.nodes.iter().enumerate().skip(1) {
+            let parent = moved[node.parent];
+            let mut add = |node| {
+                nodes.push(Node { parent, ..node });
+                nodes.len() - 1
+            };
+            moved[index] = match (is_kept[index], node.parent == 0 || is_kept[node.parent]) {
+                (true, _) => add(node),
+                (false, true) => *narrow[node.parent]
+                    .get_or_insert_with(|| add(Node { frame: self.frames.len() as u32 - 1, line: 0, ..node })),
+                (false, false) => parent,
+            };
+        }
+        let columns = self.columns.iter().map(|column| {
+            let mut own = vec![0u64; nodes.len()];
+            moved.iter().zip(&column.own).for_each(|(&to, &value)| own[to] = own[to].saturating_add(value));
+            Column { own, ..*column }
+        });
+        Self { frames: self.frames.clone(), columns: columns.collect(), nodes, ..*self }
+    }
+}

@@ -1,0 +1,59 @@
+//! The flame graph. Its SVG holds a picture for viewers that run no scripts, and the whole graph for those that do.
+
+mod build;
+mod colour;
+mod data;
+mod graph;
+mod label;
+mod picture;
+#[cfg(test)]
+mod tests;
+
+use std::io::{self, Write};
+
+use self::graph::Graph;
+use super::buffered;
+use crate::profile::Profile;
+
+/// Defines `FlameGraph`, which draws what [`data::write`] wrote into an HTML element.
+pub const SCRIPT: &str = concat!(include_str!("tree.js"), include_str!("canvas.js"), include_str!("view.js"));
+pub const STYLE: &str = include_str!("view.css");
+
+/// About 30 MB.
+const MAX_FRAMES: usize = 2_000_000;
+/// XML parsers refuse very long runs of text.
+const CHUNK: usize = 1 << 20;
+
+pub(super) fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
+    document(build::of_profile(profile), out)
+}
+
+/// The shares of each profile's default column, coloured by how they changed.
+pub fn write_diff(before: &Profile, after: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    buffered(&[before, after], out, |out| document(build::of_change(before, after), out))
+}
+
+/// The picture alone, which can stand inside another page: it has no script, style sheet or ids.
+pub fn write_still(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    buffered(&[profile], out, |out| {
+        picture::write(&build::of_profile(profile), out)?;
+        writeln!(out, "</svg>")
+    })
+}
+
+fn document(graph: Graph<'_>, out: &mut impl Write) -> io::Result<()> {
+    picture::write(&graph, out)?;
+    let mut json = Vec::new();
+    data::write(&graph.widest(MAX_FRAMES), &mut json)?;
+    let mut rest = str::from_utf8(&json).map_err(io::Error::other)?;
+    while !rest.is_empty() {
+        let (chunk, tail) = rest.split_at(rest.floor_char_boundary(CHUNK));
+        writeln!(out, "<metadata>{}</metadata>", quick_xml::escape::partial_escape(chunk))?;
+        rest = tail;
+    }
+    let start = include_str!("svg.js");
+    writeln!(
+        out,
+        "<style><![CDATA[\n{STYLE}]]></style>\n<script><![CDATA[\n{{\n{SCRIPT}{start}}}\n]]></script>\n</svg>"
+    )
+}

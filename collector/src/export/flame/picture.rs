@@ -1,0 +1,96 @@
+//! Draws a graph in plain SVG shapes, at a bounded size.
+
+use std::io::{self, Write};
+
+use quick_xml::escape::escape;
+
+use super::colour::Colouring;
+use super::graph::{BEFORE, Graph, share};
+use super::label;
+use crate::text::{amount, printable};
+
+const WIDTH: f64 = 1200.0;
+const MARGIN: f64 = 10.0;
+const TOP: u32 = 36;
+const ROW: u32 = 18;
+/// The width of a character.
+const CELL: f64 = 6.65;
+const MAX_BOXES: usize = 5000;
+const MAX_ROWS: u32 = 256;
+/// Cells of a name in a tooltip.
+const TOOLTIP: usize = 300;
+
+/// Leaves the `svg` element open.
+pub fn write(whole: &Graph<'_>, out: &mut impl Write) -> io::Result<()> {
+    let span = WIDTH - 2.0 * MARGIN;
+    let totals = whole.totals(whole.shown);
+    let mut widths: Vec<_> = totals.iter().map(|&total| span * share(total, totals[0])).collect();
+    let mut depth = 0;
+    for (width, node) in widths.iter_mut().zip(&whole.nodes).filter(|(width, _)| **width >= 1.0) {
+        depth = depth.max(node.depth + 1);
+        *width = if node.depth < MAX_ROWS { *width } else { 0.0 };
+    }
+    let graph = whole.keeping(&widths, 1.0, MAX_BOXES);
+    let (totals, colouring) = (graph.totals(graph.shown), Colouring::new(&graph));
+    let before = graph.compared.map(|_| graph.totals(BEFORE));
+    let is_drawn = |index: usize| span * share(totals[index], totals[0]) >= 0.5 && graph.nodes[index].depth < MAX_ROWS;
+    let rows = (0..totals.len()).filter(|&index| is_drawn(index)).map(|index| graph.nodes[index].depth + 1).max();
+    let note = match depth.saturating_sub(MAX_ROWS) {
+        _ if rows.is_none() => Some("No samples.".into()),
+        0 => None,
+        more => Some(format!("The stacks go {more} frames deeper. Open the .svg file in a browser to see them.")),
+    };
+    let bottom = TOP + ROW * rows.unwrap_or(0);
+    let height = bottom + if note.is_some() { 30 } else { 10 };
+
+    writeln!(
+        out,
+        r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="ui-monospace, Menlo, 'DejaVu Sans Mono', monospace" font-size="11" fill="#1c2024">
+<title>Flame graph</title>
+<rect width="100%" height="100%" fill="#fff"/>"##
+    )?;
+    let mut right = WIDTH - MARGIN;
+    for (name, colour) in colouring.legend.iter().rev() {
+        right -= name.len() as f64 * CELL;
+        write!(out, r#"<text x="{right:.0}" y="22">{name}</text>"#)?;
+        writeln!(out, r#"<rect x="{:.0}" y="12" width="12" height="12" rx="2" fill="{colour}"/>"#, right - 16.0)?;
+        right -= 30.0;
+    }
+    let heading = label::fit(&[whole.heading()], ((right - MARGIN) / 8.0) as usize);
+    writeln!(out, r#"<text x="{MARGIN}" y="22" font-size="13" font-weight="bold">{}</text>"#, escape(heading))?;
+
+    // Where the next callee of each node begins.
+    let mut next = vec![MARGIN; totals.len()];
+    for (index, node) in graph.nodes.iter().enumerate() {
+        let (x, part) = (next[node.parent], share(totals[index], totals[0]));
+        next[node.parent] += span * part;
+        next[index] = x;
+        if !is_drawn(index) {
+            continue;
+        }
+        let (frame, y, width) = (&graph.frames[node.frame as usize], TOP + ROW * node.depth, span * part);
+        let forms = label::forms(&printable(&frame.name));
+        let value = amount(totals[index].into(), graph.columns[graph.shown].unit);
+        let mut tooltip = format!("{}\n{value}, {:.2}%", label::fit(&forms, TOOLTIP), 100.0 * part);
+        if let Some(before) = &before {
+            tooltip += &format!(", from {:.2}%", 100.0 * share(before[index], before[0]));
+        }
+        if !frame.file.is_empty() {
+            let line = if node.line == 0 { String::new() } else { format!(":{}", node.line) };
+            tooltip += &format!("\n{}{line}", label::fit(&[printable(frame.file).into()], TOOLTIP));
+        }
+        write!(
+            out,
+            r#"<g><title>{}</title><rect x="{x:.1}" y="{y}" width="{:.1}" height="{}" fill="{}"/>"#,
+            escape(tooltip),
+            if width > 3.0 { width - 1.0 } else { width },
+            ROW - 1,
+            colouring.palette[usize::from(colouring.of_node[index])]
+        )?;
+        if let cells @ 3.. = ((width - 6.0) / CELL) as usize {
+            write!(out, r#"<text x="{:.1}" y="{}">{}</text>"#, x + 3.0, y + 12, escape(label::fit(&forms, cells)))?;
+        }
+        writeln!(out, "</g>")?;
+    }
+    note.map_or(Ok(()), |note| writeln!(out, r#"<text x="{MARGIN}" y="{}">{note}</text>"#, bottom + 18))
+}

@@ -1,0 +1,131 @@
+use quick_xml::Reader;
+use quick_xml::events::Event;
+
+use super::colour::Colouring;
+use super::*;
+use crate::export::Format;
+use crate::export::tests::{example, profile, random_profile, text};
+
+/// Each node as its path, with its total and own value in a column.
+fn paths(graph: &Graph<'_>, column: usize) -> Vec<(String, u64, u64)> {
+    let mut paths: Vec<(String, u64, u64)> = Vec::new();
+    for (index, (node, total)) in graph.nodes.iter().zip(graph.totals(column)).enumerate() {
+        let name = &graph.frames[node.frame as usize].name;
+        let path = if index == 0 { name.to_string() } else { format!("{};{name}", paths[node.parent].0) };
+        paths.push((path, total, graph.columns[column].own[index]));
+    }
+    paths
+}
+
+/// The names of a document's elements.
+fn elements(svg: &str) -> Vec<String> {
+    let (mut reader, mut names) = (Reader::from_str(svg), Vec::new());
+    loop {
+        match reader.read_event().unwrap() {
+            Event::Start(tag) | Event::Empty(tag) => names.push(format!("{:?}", tag.name())),
+            Event::Eof => return names,
+            _ => {}
+        }
+    }
+}
+
+fn still(profile: &Profile) -> String {
+    let mut out = Vec::new();
+    write_still(profile, &mut out).unwrap();
+    String::from_utf8(out).unwrap()
+}
+
+#[test]
+fn the_graph_holds_the_same_stacks_as_the_folded_format() {
+    for seed in 0..20 {
+        let profile = random_profile(seed, &["f", "f2", "g", "h"]);
+        let own = paths(&build::of_profile(&profile), 0).into_iter().filter(|&(_, _, own)| own > 0);
+        let mut lines: Vec<_> = own.map(|(path, _, own)| format!("{} {own}\n", &path["all;".len()..])).collect();
+        lines.sort();
+        assert_eq!(lines.concat(), text(Format::Folded, &profile), "seed {seed}");
+    }
+}
+
+#[test]
+fn leaving_narrow_frames_out_changes_no_other_frame() {
+    for seed in 0..20 {
+        let profile = random_profile(seed, &["f", "g", "h"]);
+        let graph = build::of_profile(&profile);
+        let (whole, part) = (paths(&graph, 1), paths(&graph.widest(25), 1));
+        let kept: Vec<_> = part.iter().filter(|(path, ..)| !path.ends_with("[narrow frames]")).collect();
+        assert_eq!(kept.len(), 26, "seed {seed}");
+        assert!(kept.iter().all(|node| whole.contains(node)), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_frame_has_the_line_with_the_most_time() {
+    let mut profile = profile(&[("", &["a", "x"], 2), ("", &["b", "y"], 2), ("", &["c", "z"], 1), ("", &["d"], 3)]);
+    // All of the outer frames become one function, whose line 5 then has 4 samples.
+    for (location, line) in [(0, 5), (2, 5), (4, 6), (6, 9)] {
+        profile.locations[location].lines[0] = crate::profile::Line { function: 0, line };
+    }
+    assert_eq!(build::of_profile(&profile).nodes[1].line, 5);
+}
+
+#[test]
+fn a_comparison_colours_only_changes_beyond_noise() {
+    let colours = |scale: u64| {
+        let before = profile(&[("old", &["a"], 10 * scale), ("old", &["b"], 10 * scale), ("old", &["c"], 20 * scale)]);
+        let after = profile(&[("new", &["a"], 30 * scale), ("new", &["b"], 10 * scale), ("new", &["c"], 40 * scale)]);
+        let Colouring { palette, of_node, legend } = Colouring::new(&build::of_change(&before, &after));
+        let meaning = |&colour: &u8| legend.iter().find(|entry| entry.1 == palette[colour as usize]).unwrap().0;
+        of_node[1..].iter().map(meaning).collect::<Vec<_>>()
+    };
+    assert_eq!(colours(100), ["larger share", "smaller share", "within noise"]);
+    assert_eq!(colours(1), ["within noise"; 3]);
+}
+
+#[test]
+fn the_still_picture_has_shapes_and_text_alone() {
+    let svg = still(&example());
+    let mut names = elements(&svg);
+    names.sort();
+    names.dedup();
+    assert_eq!(names.len(), ["svg", "title", "g", "rect", "text"].len(), "{names:?}");
+    assert!(svg.starts_with("<svg") && !svg.contains(" id="), "{svg}");
+    for part in [">main</text>", ">kernel</text>", ">inlined</text>", "<title>visit\n30.0 ms, 30.00%\na.c:7</title>"] {
+        assert!(svg.contains(part), "no {part:?} in {svg}");
+    }
+}
+
+#[test]
+fn the_picture_says_what_it_leaves_out() {
+    assert!(still(&profile(&[("", &["f"; 2000], 1)])).contains("1745 frames deeper"));
+    assert!(still(&profile(&[])).contains("No samples"));
+}
+
+#[test]
+fn names_add_no_elements() {
+    let svg = |name: &str| text(Format::Svg, &profile(&[(name, &[name], 1)]));
+    assert_eq!(elements(&svg("</script></metadata><img onerror=\"'&]]")), elements(&svg("plain")));
+}
+
+#[test]
+fn the_largest_values_do_not_overflow() {
+    let mut profile = example();
+    profile.samples.iter_mut().for_each(|sample| sample.values.fill(u64::MAX));
+    assert!(!text(Format::Svg, &profile).contains("NaN"));
+    write_diff(&profile, &example(), &mut io::sink()).unwrap();
+}
+
+#[test]
+fn a_narrow_frame_shows_the_end_of_its_name() {
+    for (name, cells, expected) in [
+        ("std::vector<std::pair<int, int>>::push_back(int const&)", 30, "std::vector::push_back"),
+        ("std::vector<std::pair<int, int>>::push_back(int const&)", 20, "vector::push_back"),
+        ("<alloc::vec::Vec<T> as core::ops::Drop<fn() -> u8>>::drop", 12, "Vec::drop"),
+        ("app::run::{closure#0}", 18, "run::{closure#0}"),
+        ("net/http.(*conn).serve", 20, "http.(*conn).serve"),
+        ("__libc_start_main", 8, "__libc_…"),
+        ("名前名前", 6, "名前…"),
+        ("::", 1, "…"),
+    ] {
+        assert_eq!(label::fit(&label::forms(name), cells), expected);
+    }
+}
