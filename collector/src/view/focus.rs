@@ -1,0 +1,60 @@
+//! Chooses samples by the functions in their stacks.
+
+use regex_lite::Regex;
+
+use super::stacks::{holding, names};
+use crate::profile::{NameId, Profile};
+
+/// Part of a function's name, or a regular expression. Names are full of `(`, `*` and `[`, so either reading counts.
+#[derive(Clone, Debug)]
+pub struct Pattern {
+    pub text: String,
+    regex: Option<Regex>,
+}
+
+impl Pattern {
+    pub fn new(text: &str) -> Self {
+        // As an expression, `[kernel]` would match nearly any name.
+        let is_mark = text.starts_with('[') && text.find(']').is_none_or(|end| end == text.len() - 1);
+        Self { text: text.into(), regex: Regex::new(text).ok().filter(|_| !is_mark) }
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        name.contains(&self.text) || self.regex.as_ref().is_some_and(|regex| regex.is_match(name))
+    }
+}
+
+pub struct Focus<'a> {
+    /// A stack must hold a function that matches one of these, if there are any,
+    pub wanted: &'a [Pattern],
+    /// and none that matches one of these.
+    pub unwanted: &'a [Pattern],
+}
+
+impl<'a> Focus<'a> {
+    /// Drops the other samples. Returns the patterns that match no function.
+    pub fn apply(&self, profile: &mut Profile) -> Vec<&'a Pattern> {
+        let (names, mut idle) = (names(profile), Vec::new());
+        let [is_wanted, is_unwanted] = [self.wanted, self.unwanted].map(|patterns| {
+            let mut chosen = vec![false; names.len()];
+            for pattern in patterns {
+                let matching = (0..names.len() as NameId).filter(|&name| pattern.matches(names.text(name)));
+                if matching.inspect(|&name| chosen[name as usize] = true).count() == 0 {
+                    idle.push(pattern);
+                }
+            }
+            holding(profile, &names, |name| chosen[name as usize])
+        });
+        let mut places = Vec::with_capacity(profile.samples.len());
+        let mut kept = 0;
+        profile.samples.retain(|sample| {
+            let stack = sample.stack.index();
+            let passes = (self.wanted.is_empty() || is_wanted[stack]) && !is_unwanted[stack];
+            places.push(passes.then_some(kept));
+            kept += u32::from(passes);
+            passes
+        });
+        profile.timeline.retain_mut(|moment| places[moment.sample as usize].map(|to| moment.sample = to).is_some());
+        idle
+    }
+}

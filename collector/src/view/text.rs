@@ -1,0 +1,172 @@
+//! The views of one profile, as plain text.
+
+use std::io::{self, Write};
+
+use super::call_tree::{self, Place};
+use super::{CallGraph, FunctionCost, lines, percent, stacks};
+use crate::profile::Profile;
+use crate::text::{amount, printable};
+
+/// A tree is indented no further, so that its text grows only with its rows.
+const MAX_INDENT: usize = 32;
+/// Longer places and lines of source do not widen their columns.
+const MAX_COLUMN: usize = 40;
+
+/// How much of a view is shown.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub rows: usize,
+    /// The least total share that a row has.
+    pub min_percent: f64,
+}
+
+impl Extent {
+    pub const ALL: Self = Self { rows: usize::MAX, min_percent: 0.0 };
+
+    fn apply<Row>(self, rows: &mut Vec<Row>, share: impl Fn(&Row) -> f64) {
+        rows.retain(|row| share(row) >= self.min_percent);
+        rows.truncate(self.rows);
+    }
+}
+
+pub fn sum(profile: &Profile, column: usize) -> u128 {
+    profile.samples.iter().map(|sample| u128::from(sample.values[column])).sum()
+}
+
+/// What was measured, and how much of it.
+pub fn heading(profile: &Profile) -> String {
+    let shown = &profile.sample_types[profile.default_sample_type];
+    let whole = amount(sum(profile, profile.default_sample_type), &shown.unit);
+    let mut heading = format!("{}: {whole}", printable(&shown.name));
+    if profile.default_sample_type != 0 && profile.sample_types[0].name == "samples" {
+        let scope = if profile.sample_types.len() > 2 { " of all events" } else { "" };
+        heading += &format!(", samples{scope}: {}", sum(profile, 0));
+    }
+    if !profile.duration.is_zero() {
+        heading += &format!(", duration: {}", amount(profile.duration.as_nanos(), "nanoseconds"));
+    }
+    heading
+}
+
+/// Sets weights as a share and an amount, in columns.
+struct Cells<'a> {
+    whole: u128,
+    unit: &'a str,
+    width: usize,
+}
+
+impl<'a> Cells<'a> {
+    fn new(profile: &'a Profile, whole: u128, weights: impl Iterator<Item = u128>) -> Self {
+        let unit = &profile.sample_types[profile.default_sample_type].unit;
+        let width = weights.map(|weight| amount(weight, unit).chars().count()).fold("total".len(), usize::max);
+        Self { whole, unit, width }
+    }
+
+    fn title(&self, name: &str) -> String {
+        format!("{name:>5}%  {name:>0$}  ", self.width)
+    }
+
+    fn of(&self, weight: u128) -> String {
+        format!("{:5.1}%  {:>2$}  ", percent(weight, self.whole), amount(weight, self.unit), self.width)
+    }
+}
+
+pub fn functions(profile: &Profile, extent: Extent, out: &mut dyn Write) -> io::Result<()> {
+    let CallGraph { whole, mut functions, .. } = CallGraph::new(profile, profile.default_sample_type);
+    extent.apply(&mut functions, |row| percent(row.total, whole));
+    let cells = Cells::new(profile, whole, functions.iter().flat_map(|row| [row.own, row.total]));
+    writeln!(out, "{}\n\n{}{}function", heading(profile), cells.title("self"), cells.title("total"))?;
+    let mut write =
+        |row: &FunctionCost| writeln!(out, "{}{}{}", cells.of(row.own), cells.of(row.total), printable(&row.name));
+    functions.iter().try_for_each(&mut write)
+}
+
+pub fn tree(profile: &Profile, extent: Extent, out: &mut dyn Write) -> io::Result<()> {
+    let names = stacks::names(profile);
+    let mut rows = call_tree::rows(profile, &names, extent.min_percent);
+    rows.truncate(extent.rows);
+    let whole = sum(profile, profile.default_sample_type);
+    let cells = Cells::new(profile, whole, rows.iter().map(|row| row.total));
+    writeln!(out, "{}\n\n{} self%  function", heading(profile), cells.title("total"))?;
+    // For each level, what is drawn there in the rows that follow.
+    let mut rails = Vec::new();
+    for row in rows {
+        let (fork, rail) = match row.place {
+            Place::Only => ("", None),
+            Place::Earlier => ("├─ ", Some("│  ")),
+            Place::Last => ("└─ ", Some("   ")),
+        };
+        rails.truncate(row.level - usize::from(rail.is_some()));
+        let mut indent = rails[..rails.len().min(MAX_INDENT)].concat();
+        if rails.len() > MAX_INDENT {
+            indent = format!("{indent}(+{}) ", rails.len() - MAX_INDENT);
+        }
+        rails.extend(rail);
+        let own = if row.own == 0 { String::new() } else { format!("{:.1}%", percent(row.own, whole)) };
+        let (name, note) = (printable(names.text(row.name)), if row.is_recursive { " (recursive)" } else { "" });
+        writeln!(out, "{}{own:>6}  {indent}{fork}{name}{note}", cells.of(row.total))?;
+    }
+    Ok(())
+}
+
+/// The callers and callees of one of `graph`'s functions, as shares of its total.
+pub fn neighbours(
+    profile: &Profile,
+    graph: &CallGraph,
+    function: &FunctionCost,
+    extent: Extent,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let (mut callers, mut callees) = (graph.callers(&function.name), graph.callees(&function.name));
+    if function.own > 0 {
+        callees.insert(callees.partition_point(|(_, weight)| *weight > function.own), ("[self]".into(), function.own));
+    }
+    for rows in [&mut callers, &mut callees] {
+        extent.apply(rows, |(_, weight)| percent(*weight, function.total));
+    }
+    let cells = Cells::new(profile, function.total, callers.iter().chain(&callees).map(|(_, weight)| *weight));
+    let cost = |weight| format!("{:.1}% ({})", percent(weight, graph.whole), amount(weight, cells.unit));
+    let (name, own, total) = (printable(&function.name), cost(function.own), cost(function.total));
+    writeln!(out, "{}\n\n{name}\nself: {own}, total: {total}", heading(profile))?;
+    for (title, rows) in [("called by", callers), ("calls", callees)] {
+        writeln!(out, "\n share  {:>1$}  {title}", "total", cells.width)?;
+        for (other, weight) in rows {
+            let note = if other == function.name { " (recursive)" } else { "" };
+            writeln!(out, "{}{}{note}", cells.of(weight), printable(&other))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn has_lines(profile: &Profile) -> bool {
+    let mut lines = profile.locations.iter().flat_map(|location| &location.lines);
+    lines.any(|line| line.line != 0 && !profile.functions[line.function as usize].file.is_empty())
+}
+
+/// `source` gives the text of a line of a file, where that is at hand.
+pub fn lines(
+    profile: &Profile,
+    extent: Extent,
+    mut source: impl FnMut(&str, u32) -> Option<String>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let (mut rows, whole) = (lines::costs(profile), sum(profile, profile.default_sample_type));
+    extent.apply(&mut rows, |row| percent(row.total, whole));
+    let cells = Cells::new(profile, whole, rows.iter().map(|row| row.own));
+    let place = |row: &lines::LineCost| format!("{}:{}", printable(short_path(row.file)), row.line);
+    let width = rows.iter().map(|row| place(row).chars().count()).fold("line".len(), usize::max).min(MAX_COLUMN);
+    writeln!(out, "{}\n\n{}total%  {:width$}  function", heading(profile), cells.title("self"), "line")?;
+    for row in &rows {
+        let shares = format!("{}{:5.1}%  ", cells.of(row.own), percent(row.total, whole));
+        writeln!(out, "{shares}{:width$}  {}", place(row), printable(row.function))?;
+        if let Some(text) = source(row.file, row.line) {
+            writeln!(out, "{:1$}  │ {2}", "", shares.chars().count(), printable(&text))?;
+        }
+    }
+    Ok(())
+}
+
+/// A file's name and that of its folder, which tells one `mod.rs` from another.
+fn short_path(path: &str) -> &str {
+    path.rmatch_indices('/').nth(1).map_or(path, |(slash, _)| &path[slash + 1..])
+}
