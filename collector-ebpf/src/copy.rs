@@ -3,9 +3,10 @@
 use core::ffi::c_void;
 
 use aya_ebpf::bindings::bpf_dynptr;
-use aya_ebpf::helpers::generated::{bpf_dynptr_data, bpf_dynptr_write, bpf_loop, bpf_probe_read_user};
+use aya_ebpf::helpers::generated::{bpf_dynptr_data, bpf_dynptr_write, bpf_loop};
 
-use crate::sample::Scratch;
+use crate::memory::Memory;
+use crate::scratch::Scratch;
 use crate::wire::{Hole, MAX_RANGES, RECORD_SLACK};
 
 /// The smallest page of any kernel. Larger pages are just tried in several steps.
@@ -27,7 +28,8 @@ pub struct Cursor {
 }
 
 #[repr(C)]
-struct Job {
+struct Job<M> {
+    memory: M,
     record: *mut bpf_dynptr,
     scratch: *mut Scratch,
 }
@@ -35,16 +37,16 @@ struct Job {
 /// # Safety
 /// `record` must be a live reservation with room for the ranges after `cursor.offset`, and the slack.
 #[inline(always)]
-pub unsafe fn ranges(record: *mut bpf_dynptr, scratch: &mut Scratch) {
+pub unsafe fn ranges<M: Memory>(memory: M, record: *mut bpf_dynptr, scratch: &mut Scratch) {
     let cursor = &mut scratch.cursor;
     (cursor.end, cursor.next_range) = (0, 0);
-    let mut job = Job { record, scratch };
+    let mut job = Job { memory, record, scratch };
     // SAFETY: `step` has the signature that the helper calls, and `job` outlives the loop.
-    unsafe { bpf_loop(MAX_STEPS, step as *mut c_void, (&raw mut job).cast(), 0) };
+    unsafe { bpf_loop(MAX_STEPS, step::<M> as *mut c_void, (&raw mut job).cast(), 0) };
 }
 
 /// Copies one piece. Returns 1 when all is done.
-extern "C" fn step(_index: u64, job: &mut Job) -> u64 {
+extern "C" fn step<M: Memory>(_index: u64, job: &mut Job<M>) -> u64 {
     // SAFETY: `ranges` lends its exclusive reference for the length of the loop.
     let Scratch { header, cursor, .. } = unsafe { &mut *job.scratch };
     if cursor.address >= cursor.end {
@@ -62,10 +64,10 @@ extern "C" fn step(_index: u64, job: &mut Job) -> u64 {
     let in_page = remaining.min(PAGE - address % PAGE);
     let wanted = if address < cursor.careful_until { in_page } else { remaining };
     let (mut len, copied) = match wanted {
-        65536.. => read::<65536>(job.record, cursor, 65536),
-        16384.. => read::<16384>(job.record, cursor, 16384),
-        4096.. => read::<4096>(job.record, cursor, 4096),
-        _ => read::<RECORD_SLACK>(job.record, cursor, opaque(wanted) as u32 % RECORD_SLACK),
+        65536.. => read::<65536>(job.memory, job.record, cursor, 65536),
+        16384.. => read::<16384>(job.memory, job.record, cursor, 16384),
+        4096.. => read::<4096>(job.memory, job.record, cursor, 4096),
+        _ => read::<RECORD_SLACK>(job.memory, job.record, cursor, opaque(wanted) as u32 % RECORD_SLACK),
     };
     if !copied {
         // Holes come in runs, so the page after one is tried alone too.
@@ -86,11 +88,11 @@ extern "C" fn step(_index: u64, job: &mut Job) -> u64 {
 
 /// Reads `len` bytes, at most `WINDOW`, at the cursor.
 #[inline(always)]
-fn read<const WINDOW: u32>(record: *mut bpf_dynptr, cursor: &Cursor, len: u32) -> (u32, bool) {
+fn read<const WINDOW: u32>(memory: impl Memory, record: *mut bpf_dynptr, cursor: &Cursor, len: u32) -> (u32, bool) {
     // SAFETY: the window is null unless it lies within the reservation, and the verifier checks `len` against it.
     let copied = unsafe {
         let window = bpf_dynptr_data(record, cursor.offset, WINDOW);
-        !window.is_null() && bpf_probe_read_user(window, len, cursor.address as _) == 0
+        !window.is_null() && memory.copy(window, len, cursor.address)
     };
     (len, copied)
 }

@@ -7,8 +7,8 @@ use core::ffi::c_void;
 use aya_ebpf::helpers::generated::bpf_loop;
 
 use crate::arch;
-use crate::memory::{kernel, user};
-use crate::sample::Scratch;
+use crate::memory::{Lent, Memory, kernel};
+use crate::scratch::Scratch;
 use crate::stack::{bound_thread_stack, set};
 use crate::wire::range_end;
 
@@ -44,58 +44,58 @@ pub struct Search {
 
 /// Fills in `header.go` if the thread, which has this alternate signal stack, is one of Go's.
 #[inline(always)]
-pub fn recognise(task: u64, signal_stack: u64, size: u64, scratch: &mut Scratch) {
-    extern "C" fn try_slot(index: u64, scratch: &mut &mut Scratch) -> u64 {
+pub fn recognise<M: Memory>(memory: M, task: u64, signal_stack: u64, size: u64, scratch: &mut Scratch) {
+    extern "C" fn try_slot<M: Memory>(index: u64, Lent { memory, state: scratch }: &mut Lent<M, Scratch>) -> u64 {
         let search = &scratch.go_search;
         // With no C library, aarch64 has no thread-local `g`; it is kept on the signal stack across vDSO calls.
         let slot = match index as u32 {
             0 if cfg!(bpf_target_arch = "aarch64") => search.signal_stack,
             index => search.thread_pointer.wrapping_add_signed(arch::TLS_STEP * (i64::from(index) + 1)),
         };
-        adopt(user(slot), scratch)
+        adopt(*memory, memory.user(slot), scratch)
     }
     scratch.go_search.signal_stack = signal_stack;
     // C and assembly use the register for other things. The search is kept from threads that are unlikely to be Go's.
-    if adopt(scratch.header.registers[arch::GOROUTINE], scratch) == 0 && size == SIGNAL_STACK {
+    if adopt(memory, scratch.header.registers[arch::GOROUTINE], scratch) == 0 && size == SIGNAL_STACK {
         scratch.go_search.thread_pointer = kernel(task, config!(offsets.task_thread_pointer));
-        let mut lent = &mut *scratch;
+        let mut lent = Lent { memory, state: &mut *scratch };
         // SAFETY: `try_slot` has the signature that the helper calls, and `lent` outlives the loop.
-        unsafe { bpf_loop(TLS_WORDS, try_slot as *mut c_void, (&raw mut lent).cast(), 0) };
+        unsafe { bpf_loop(TLS_WORDS, try_slot::<M> as *mut c_void, (&raw mut lent).cast(), 0) };
     }
 }
 
 /// Returns 1 if `candidate` is a `g` of this very thread: one whose `m` owns the thread's signal stack.
 #[inline(never)]
-fn adopt(candidate: u64, scratch: &mut Scratch) -> u64 {
+fn adopt(memory: impl Memory, candidate: u64, scratch: &mut Scratch) -> u64 {
     if !is_pointer(candidate) {
         return 0;
     }
-    let m: u64 = user(candidate + G_M);
+    let m: u64 = memory.user(candidate + G_M);
     if !is_pointer(m) {
         return 0;
     }
     // The older layout has the thread's id, a small number, where the newer has the signal stack's `g`.
-    let [first, second] = user::<[u64; 2]>(m + M_SIGNAL_G);
+    let [first, second] = memory.user::<[u64; 2]>(m + M_SIGNAL_G);
     let (signal_g, shift) = if first < 1 << 22 { (second, OLD_SHIFT) } else { (first, 0) };
-    if !is_pointer(signal_g) || user::<u64>(signal_g) != scratch.go_search.signal_stack {
+    if !is_pointer(signal_g) || memory.user::<u64>(signal_g) != scratch.go_search.signal_stack {
         return 0;
     }
-    let system_g: u64 = user(m);
-    let [owner, system_sp, started_at] = user::<[u64; 3]>(system_g.wrapping_add(G_M));
+    let system_g: u64 = memory.user(m);
+    let [owner, system_sp, started_at] = memory.user::<[u64; 3]>(system_g.wrapping_add(G_M));
     if owner != m {
         return 0;
     }
     let Scratch { header, go_search, .. } = scratch;
-    [go_search.system_low, go_search.system_high] = if started_at == 0 { [0; 2] } else { user(system_g) };
+    [go_search.system_low, go_search.system_high] = if started_at == 0 { [0; 2] } else { memory.user(system_g) };
     let go = &mut header.go;
     go.system_sp = system_sp;
-    go.g = user(m + M_RUNNING_G + shift);
+    go.g = memory.user(m + M_RUNNING_G + shift);
     (go.low, go.high) = (0, 0);
     if go.g != 0 {
-        [go.low, go.high] = user(go.g);
-        [go.saved_sp, go.saved_ip] = user(go.g.wrapping_add(G_M + 8));
+        [go.low, go.high] = memory.user(go.g);
+        [go.saved_sp, go.saved_ip] = memory.user(go.g.wrapping_add(G_M + 8));
         if cfg!(bpf_target_arch = "aarch64") {
-            go.saved_link = user(go.g.wrapping_add(G_LINK + shift));
+            go.saved_link = memory.user(go.g.wrapping_add(G_LINK + shift));
         }
     }
     1
@@ -109,12 +109,12 @@ fn is_pointer(value: u64) -> bool {
 
 /// Sets range `index` to the stack that holds `sp`, and the next one to the thread's other stack if that is in use.
 #[inline(always)]
-pub fn bound_stacks(task: u64, mm: u64, sp: u64, index: usize, scratch: &mut Scratch) {
+pub fn bound_stacks(memory: impl Memory, task: u64, sp: u64, index: usize, scratch: &mut Scratch) {
     let go = &scratch.header.go;
     let (goroutine_sp, goroutine_index, system_sp, system_index) = if (go.low..go.high).contains(&sp) {
         (sp, index, go.system_sp, index + 1)
     } else {
-        (left_at(scratch), index + 1, sp, index)
+        (left_at(memory, scratch), index + 1, sp, index)
     };
     let high = scratch.header.go.high;
     if goroutine_sp < high {
@@ -122,7 +122,7 @@ pub fn bound_stacks(task: u64, mm: u64, sp: u64, index: usize, scratch: &mut Scr
     }
     let Search { system_low, system_high, .. } = scratch.go_search;
     if !(system_low..=system_high).contains(&system_sp) {
-        bound_thread_stack(task, mm, system_sp, system_index, scratch);
+        bound_thread_stack(memory, task, system_sp, system_index, scratch);
     } else if system_index == index || system_high - system_sp > IDLE_SYSTEM_STACK {
         set(&mut scratch.header.ranges[system_index], system_sp, system_high.wrapping_add(ROOT_FRAMES), range_end::TOP);
     }
@@ -130,7 +130,7 @@ pub fn bound_stacks(task: u64, mm: u64, sp: u64, index: usize, scratch: &mut Scr
 
 /// Where the live part of the goroutine's stack starts while the thread is on another, or else the stack's top.
 #[inline(never)]
-fn left_at(scratch: &Scratch) -> u64 {
+fn left_at(memory: impl Memory, scratch: &Scratch) -> u64 {
     let go = &scratch.header.go;
     let stack = go.low..go.high;
     let saved = if stack.contains(&go.saved_sp) { go.saved_sp } else { go.high };
@@ -143,7 +143,7 @@ fn left_at(scratch: &Scratch) -> u64 {
         if stack.contains(&frame) {
             return saved.min(frame);
         }
-        frame = user(frame);
+        frame = memory.user(frame);
     }
     saved
 }

@@ -1,4 +1,4 @@
-//! The BPF programs: one takes samples, and the others follow the target's forks, execs and exits.
+//! The BPF programs: some take samples, and the others follow the target's forks, execs and exits.
 
 #![no_std]
 #![no_main]
@@ -11,25 +11,41 @@ macro_rules! config {
     };
 }
 
+/// Likewise, for the events other than a clock.
+macro_rules! events {
+    ($field:ident) => {
+        $crate::constant(&$crate::EVENTS.$field)
+    };
+}
+
 mod arch;
 mod cgroup;
 mod copy;
 mod goroutine;
 mod memory;
 mod notice;
+mod record;
 mod ring;
 mod sample;
+mod scratch;
 mod stack;
 mod target;
+mod wait;
 #[path = "../../collector/src/source/live/wire.rs"]
 mod wire;
 
-use aya_ebpf::macros::{perf_event, raw_tracepoint};
-use aya_ebpf::programs::{PerfEventContext, RawTracePointContext};
+use aya_ebpf::EbpfContext;
+use aya_ebpf::bindings::{bpf_perf_event_data, task_struct};
+use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
+use aya_ebpf::macros::{kprobe, perf_event, raw_tracepoint, tracepoint, uprobe};
+use aya_ebpf::programs::{PerfEventContext, ProbeContext, RawTracePointContext, TracePointContext};
 
 #[unsafe(no_mangle)]
 // SAFETY: `Config` holds only integers.
 static CONFIG: wire::Config = unsafe { core::mem::zeroed() };
+#[unsafe(no_mangle)]
+// SAFETY: `EventConfig` holds only integers.
+static EVENTS: wire::EventConfig = unsafe { core::mem::zeroed() };
 
 #[inline(always)]
 fn constant<T: Copy>(field: &'static T) -> T {
@@ -37,11 +53,76 @@ fn constant<T: Copy>(field: &'static T) -> T {
     unsafe { core::ptr::read_volatile(field) }
 }
 
-/// Returns zero, so that perf writes no sample of its own.
+#[inline(always)]
+fn cookie(context: &impl EbpfContext) -> wire::Cookie {
+    // SAFETY: the helper takes the program's own context.
+    wire::Cookie(unsafe { bpf_get_attach_cookie(context.as_ptr()) })
+}
+
+// The programs of perf events return zero, so that perf writes no sample of its own.
+
 #[perf_event]
 fn on_sample(context: PerfEventContext) -> u32 {
-    // Not the kernel's own figure: some add the ticks that were missed, which is time stolen from the program.
-    sample::take(&context, config!(period).into());
+    let (cookie, data) = (cookie(&context), context.as_ptr().cast::<bpf_perf_event_data>());
+    // A fixed one is not taken from the kernel: some add the ticks that were missed, which is time stolen from the program.
+    // SAFETY: that is the type of the context, and it begins with the interrupted registers.
+    unsafe {
+        let period = if cookie.period() == 0 { (*data).sample_period } else { cookie.period() };
+        let ip = data.cast::<i64>().add(arch::IP).read();
+        sample::take(&context, cookie, period, || ip < 0);
+    }
+    0
+}
+
+#[uprobe]
+fn on_uprobe(context: ProbeContext) -> u32 {
+    if target::is_in_cgroup() {
+        sample::take(&context, cookie(&context), 1, || false);
+    }
+    0
+}
+
+#[tracepoint]
+fn on_tracepoint(context: TracePointContext) -> u32 {
+    if target::is_in_cgroup() {
+        sample::take(&context, cookie(&context), 1, || true);
+    }
+    // The verdict holds for every other tool's events on this tracepoint too.
+    1
+}
+
+#[perf_event]
+fn on_leave(_: PerfEventContext) -> u32 {
+    wait::begin();
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_exit_tp")]
+fn on_return(context: RawTracePointContext) -> u32 {
+    wait::end(&context);
+    0
+}
+
+/// For `finish_task_switch`, on kernels without that tracepoint.
+#[kprobe]
+fn on_return_probe(context: ProbeContext) -> u32 {
+    wait::end(&context);
+    0
+}
+
+/// `struct bpf_iter__task`
+#[repr(C)]
+struct TaskIteration {
+    meta: u64,
+    task: *mut task_struct,
+}
+
+#[unsafe(link_section = "iter.s/task")]
+#[unsafe(no_mangle)]
+extern "C" fn on_each_task(iteration: &TaskIteration) -> u32 {
+    if !iteration.task.is_null() {
+        wait::cut_short(memory::Of(iteration.task));
+    }
     0
 }
 

@@ -1,8 +1,12 @@
 //! Small reads that cannot fault. Memory that cannot be read comes back as zeros.
 
+use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
-use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_probe_read_user};
+use aya_ebpf::bindings::task_struct;
+use aya_ebpf::helpers::generated::{
+    bpf_copy_from_user_task, bpf_get_current_task_btf, bpf_probe_read_kernel, bpf_probe_read_user,
+};
 
 /// Types for which any bytes are a valid value.
 pub trait Integers: Copy {}
@@ -22,12 +26,66 @@ pub fn kernel<T: Integers>(structure: u64, offset: u32) -> T {
     }
 }
 
-#[inline(always)]
-pub fn user<T: Integers>(address: u64) -> T {
-    let mut value = MaybeUninit::<T>::uninit();
-    // SAFETY: the helper fills all of `value`, with zeros when it fails.
-    unsafe {
-        bpf_probe_read_user(value.as_mut_ptr().cast(), size_of::<T>() as u32, address as _);
-        value.assume_init()
+/// The user memory of the thread being sampled.
+pub trait Memory: Copy {
+    /// As the verifier wants it for helpers that take a task.
+    fn task(self) -> *mut task_struct;
+
+    /// Fills `to`, with zeros if it fails.
+    ///
+    /// # Safety
+    /// `to` must have room for `len` bytes.
+    unsafe fn copy(self, to: *mut c_void, len: u32, address: u64) -> bool;
+
+    #[inline(always)]
+    fn user<T: Integers>(self, address: u64) -> T {
+        let mut value = MaybeUninit::<T>::uninit();
+        // SAFETY: `value` is as long as stated, and all of it is filled.
+        unsafe {
+            self.copy(value.as_mut_ptr().cast(), size_of::<T>() as u32, address);
+            value.assume_init()
+        }
     }
+}
+
+/// The current thread's.
+#[derive(Clone, Copy)]
+pub struct Own;
+
+impl Memory for Own {
+    #[inline(always)]
+    fn task(self) -> *mut task_struct {
+        // SAFETY: the helper has no preconditions.
+        unsafe { bpf_get_current_task_btf() }
+    }
+
+    #[inline(always)]
+    unsafe fn copy(self, to: *mut c_void, len: u32, address: u64) -> bool {
+        // SAFETY: the caller vouches for the destination, and the helper checks the source.
+        unsafe { bpf_probe_read_user(to, len, address as _) == 0 }
+    }
+}
+
+/// Another thread's, which only a program that may sleep can read.
+#[derive(Clone, Copy)]
+pub struct Of(pub *mut task_struct);
+
+impl Memory for Of {
+    #[inline(always)]
+    fn task(self) -> *mut task_struct {
+        self.0
+    }
+
+    #[inline(always)]
+    unsafe fn copy(self, to: *mut c_void, len: u32, address: u64) -> bool {
+        // SAFETY: the caller vouches for the destination, and the helper checks the source.
+        unsafe { bpf_copy_from_user_task(to, len, address as _, self.0, 0) == 0 }
+    }
+}
+
+/// What a helper hands to a callback.
+#[repr(C)]
+pub struct Lent<'a, M, T> {
+    pub memory: M,
+    pub state: &'a mut T,
 }

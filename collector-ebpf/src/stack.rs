@@ -2,10 +2,10 @@
 
 use core::ffi::c_void;
 
-use aya_ebpf::helpers::generated::{bpf_find_vma, bpf_get_current_task_btf, bpf_loop};
+use aya_ebpf::helpers::generated::{bpf_find_vma, bpf_loop};
 
-use crate::memory::{kernel, user};
-use crate::sample::Scratch;
+use crate::memory::{Lent, Memory, kernel};
+use crate::scratch::Scratch;
 use crate::wire::{MAX_RANGES, Range, range_end};
 use crate::{arch, goroutine};
 
@@ -29,17 +29,17 @@ pub struct Search {
 }
 
 #[inline(always)]
-pub fn find_ranges(task: u64, mm: u64, scratch: &mut Scratch) {
+pub fn find_ranges(memory: impl Memory, task: u64, scratch: &mut Scratch) {
     let mut sp = scratch.header.registers[arch::SP];
     let mut index = 0;
     let base: u64 = kernel(task, config!(offsets.task_altstack_base));
     if base != 0 {
         let size: u64 = kernel(task, config!(offsets.task_altstack_size));
         scratch.search.fp = scratch.header.registers[arch::FP];
-        goroutine::recognise(task, base, size, scratch);
+        goroutine::recognise(memory, task, base, size, scratch);
         if sp.wrapping_sub(base) < size {
             set(&mut scratch.header.ranges[0], sp, base.wrapping_add(size), range_end::TOP);
-            sp = interrupted_sp(&mut scratch.search, base, size);
+            sp = interrupted_sp(memory, &mut scratch.search, base, size);
             if sp == 0 {
                 return;
             }
@@ -47,16 +47,17 @@ pub fn find_ranges(task: u64, mm: u64, scratch: &mut Scratch) {
         }
     }
     if scratch.header.go.system_sp != 0 {
-        goroutine::bound_stacks(task, mm, sp, index, scratch);
+        goroutine::bound_stacks(memory, task, sp, index, scratch);
     } else {
-        bound_thread_stack(task, mm, sp, index, scratch);
+        bound_thread_stack(memory, task, sp, index, scratch);
     }
 }
 
 /// Sets range `index` to the rest of the ordinary stack that holds `sp`.
 #[inline(never)]
-pub fn bound_thread_stack(task: u64, mm: u64, sp: u64, index: usize, scratch: &mut Scratch) {
+pub fn bound_thread_stack(memory: impl Memory, task: u64, sp: u64, index: usize, scratch: &mut Scratch) {
     let Scratch { header, search, .. } = scratch;
+    let mm: u64 = kernel(task, config!(offsets.task_mm));
     // The main thread's stack ends at its arguments. A C library puts any other thread's just below its TLS.
     let to_arguments = kernel::<u64>(mm, config!(offsets.mm_start_stack)).wrapping_add(8).wrapping_sub(sp);
     let to_tls = kernel::<u64>(task, config!(offsets.task_thread_pointer)).wrapping_sub(sp);
@@ -68,7 +69,7 @@ pub fn bound_thread_stack(task: u64, mm: u64, sp: u64, index: usize, scratch: &m
     let (len, end) = if distance <= trusted {
         (distance, range_end::TOP)
     } else {
-        match distance_to_mapping_end(search, sp) {
+        match distance_to_mapping_end(memory, search, sp) {
             Some(room) if distance <= room => (distance, range_end::TOP),
             Some(room) if room <= UNKNOWN_EXTENT_CAP => (room, range_end::TOP),
             None if distance <= LARGEST_STACK && !doubtful => (distance, range_end::TOP),
@@ -89,16 +90,14 @@ pub fn set(range: &mut Range, sp: u64, top: u64, end: u32) {
 
 /// `None` when the address space is being changed, as the helper only tries its lock.
 #[inline(always)]
-fn distance_to_mapping_end(search: &mut Search, address: u64) -> Option<u64> {
+fn distance_to_mapping_end(memory: impl Memory, search: &mut Search, address: u64) -> Option<u64> {
     extern "C" fn note_end(_task: u64, vma: u64, search: &mut &mut Search) -> u64 {
         search.found = kernel(vma, config!(offsets.vma_end));
         0
     }
     let mut lent = &mut *search;
     // SAFETY: `note_end` has the signature that the helper calls, and `lent` outlives the call.
-    let status = unsafe {
-        bpf_find_vma(bpf_get_current_task_btf(), address, note_end as *mut c_void, (&raw mut lent).cast(), 0)
-    };
+    let status = unsafe { bpf_find_vma(memory.task(), address, note_end as *mut c_void, (&raw mut lent).cast(), 0) };
     (status == 0).then(|| search.found.wrapping_sub(address))
 }
 
@@ -106,21 +105,21 @@ fn distance_to_mapping_end(search: &mut Search, address: u64) -> Option<u64> {
 ///
 /// Its frame lies below vector state of unknown size, and is known by its own description of the alternate stack.
 #[inline(always)]
-fn interrupted_sp(search: &mut Search, base: u64, size: u64) -> u64 {
-    extern "C" fn look(index: u64, search: &mut &mut Search) -> u64 {
+fn interrupted_sp<M: Memory>(memory: M, search: &mut Search, base: u64, size: u64) -> u64 {
+    extern "C" fn look<M: Memory>(index: u64, Lent { memory, state: search }: &mut Lent<M, Search>) -> u64 {
         let top = search.altstack_base.wrapping_add(search.altstack_size) & !15;
         let address = top.wrapping_sub(arch::SIGNAL_STACK_TO_SP + 16 * (u64::from(index as u32) + 1));
-        let [base, _flags, size] = user::<[u64; 3]>(address);
+        let [base, _flags, size] = memory.user::<[u64; 3]>(address);
         if base != search.altstack_base || size != search.altstack_size {
             return 0;
         }
-        search.found = user(address.wrapping_add(arch::SIGNAL_STACK_TO_SP));
-        search.fp = user(address.wrapping_add(arch::SIGNAL_STACK_TO_FP));
+        search.found = memory.user(address.wrapping_add(arch::SIGNAL_STACK_TO_SP));
+        search.fp = memory.user(address.wrapping_add(arch::SIGNAL_STACK_TO_FP));
         1
     }
     *search = Search { altstack_base: base, altstack_size: size, found: 0, fp: 0 };
-    let mut lent = &mut *search;
+    let mut lent = Lent { memory, state: &mut *search };
     // SAFETY: `look` has the signature that the helper calls, and `lent` outlives the loop.
-    unsafe { bpf_loop(SIGNAL_FRAME_REACH / 16, look as *mut c_void, (&raw mut lent).cast(), 0) };
+    unsafe { bpf_loop(SIGNAL_FRAME_REACH / 16, look::<M> as *mut c_void, (&raw mut lent).cast(), 0) };
     search.found
 }

@@ -4,7 +4,7 @@ use core::ffi::c_void;
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
-use aya_ebpf::helpers::generated::bpf_loop;
+use aya_ebpf::helpers::generated::{bpf_get_current_ancestor_cgroup_id, bpf_loop};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 
@@ -16,6 +16,7 @@ use crate::wire::{LAUNCHED_WORD, TARGET_WORDS, filter};
 static TARGETS: Array<u64> = Array::with_max_entries(TARGET_WORDS + 1, BPF_F_MMAPABLE);
 
 const MAX_PID_NAMESPACE_LEVEL: u32 = 32;
+const MAX_CGROUP_LEVEL: u32 = 64;
 const PF_FORKNOEXEC: u32 = 0x40;
 
 /// The current process and thread, if they are to be sampled. The idle task never is.
@@ -34,6 +35,22 @@ pub fn current(task: u64) -> Option<(u32, u32)> {
         _ => false,
     };
     (wanted && tid != 0).then_some((pid, tid))
+}
+
+/// Perf keeps its own events to a cgroup, but runs the program of a probe or a tracepoint for every thread.
+#[inline(always)]
+pub fn is_in_cgroup() -> bool {
+    extern "C" fn look(level: u64, found: &mut u64) -> u64 {
+        // SAFETY: the helper has no preconditions.
+        *found = unsafe { bpf_get_current_ancestor_cgroup_id(level as i32) };
+        (*found == 0 || *found == events!(cgroup)).into()
+    }
+    let mut found = 0u64;
+    if events!(cgroup) != 0 {
+        // SAFETY: `look` has the signature that the helper calls, and `found` outlives the loop.
+        unsafe { bpf_loop(MAX_CGROUP_LEVEL, look as *mut c_void, (&raw mut found).cast(), 0) };
+    }
+    found == events!(cgroup)
 }
 
 /// Makes a new process a target exactly if its parent is one.
@@ -64,6 +81,11 @@ fn is_marked(id: u32) -> bool {
 fn is_about_to_launch(task: u64, tid: u32) -> bool {
     TARGETS.get(LAUNCHED_WORD).is_some_and(|&launched| launched == u64::from(tid))
         && kernel::<u32>(task, config!(offsets.task_flags)) & PF_FORKNOEXEC != 0
+}
+
+#[inline(always)]
+pub fn thread_id(task: u64) -> u32 {
+    if config!(pid_namespace) == 0 { kernel(task, config!(offsets.task_pid)) } else { id_in_our_namespace(task) }
 }
 
 #[inline(always)]

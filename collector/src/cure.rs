@@ -29,6 +29,7 @@ pub fn of(error: &LiveError) -> String {
             "choose another -F (the sysctl kernel.perf_event_max_sample_rate sets the limit)"
         }
         LiveError::RingTooSmall { .. } => "make --ring-size at least twice --max-stack",
+        LiveError::Event { cure, .. } => cure,
         LiveError::ForeignProc => "mount /proc in this pid namespace, as `unshare --mount-proc` does",
         LiveError::LockedDown => "boot with lockdown=integrity, which allows sampling",
         LiveError::Paranoid(_) => "set that sysctl to 2, or grant CAP_SYS_ADMIN",

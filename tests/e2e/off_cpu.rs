@@ -1,5 +1,98 @@
+//! Time off the CPU goes to the stack that waited.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use stackslice_tests::cgroup::Cgroup;
+use stackslice_tests::harness::Need::{Cgroups, Host, Privileges, Program};
 use stackslice_tests::harness::Test;
+use stackslice_tests::profile::{Profile, describe};
+use stackslice_tests::profiler::Recorder;
+use stackslice_tests::target::Target;
+use stackslice_tests::{programs, test};
 
 pub fn tests() -> Vec<Test> {
-    Vec::new()
+    vec![
+        test!(wall_time_is_shared_between_work_sleep_and_a_lock, Privileges, Program("waiter")),
+        test!(threads_that_never_wake_count_for_the_whole_run, Privileges, Program("waiter")),
+        test!(each_event_has_a_column_of_its_own, Privileges, Host, Program("waiter")),
+        test!(waits_below_the_minimum_are_not_copied, Privileges, Host, Program("counted")),
+        test!(a_cgroup_has_its_own_waits_and_no_others, Privileges, Host, Cgroups, Program("waiter")),
+    ]
+}
+
+const COMPUTE: &str = "MAIN compute ...";
+const SLEEP: &str = "MAIN doze *nanosleep* ...";
+const LOCK: &str = "MAIN contend *clocklock* ...";
+
+fn record(args: &[&str]) -> Result<Profile> {
+    Ok(Recorder::new()?.args(args).attach(programs::command("waiter")?.env("PACE_MS", "2000"))?.profile)
+}
+
+fn ensure_shares(profile: &Profile, column: usize, expected: [f64; 3]) -> Result<()> {
+    let times = [COMPUTE, SLEEP, LOCK].map(|chain| profile.sum_under(chain, column) as f64);
+    let shares = times.map(|time| time / times.iter().sum::<f64>());
+    let is_near = shares.iter().zip(expected).all(|(share, expected)| (share - expected).abs() <= 0.05);
+    ensure!(is_near, "the shares of {} are {shares:?}:{}", profile.sample_types[column], describe(&profile.samples));
+    Ok(())
+}
+
+fn wall_time_is_shared_between_work_sleep_and_a_lock() -> Result<()> {
+    let profile = record(&["-e", "wall"])?;
+    ensure!(profile.sample_types == ["samples/count", "wall/nanoseconds"], "{:?}", profile.sample_types);
+    ensure_shares(&profile, 1, [0.25, 0.5, 0.25])?;
+    let slept = Duration::from_nanos(profile.sum_under(SLEEP, 1));
+    ensure!((0.9..1.1).contains(&slept.as_secs_f64()), "it slept for 1 s, not {slept:?}");
+    let sleep = profile.samples.iter().filter(|sample| sample.names().contains(&"doze"));
+    let sleep = sleep.max_by_key(|sample| sample.values[1]).context("no sleep")?;
+    let kernel: Vec<_> = sleep.kernel.iter().map(|frame| frame.name()).collect();
+    ensure!(kernel.contains(&"do_nanosleep") && !kernel.iter().any(|name| name.contains("bpf")), "{kernel:?}");
+    Ok(())
+}
+
+fn threads_that_never_wake_count_for_the_whole_run() -> Result<()> {
+    let target = Target::start(&mut programs::command("waiter")?)?;
+    target.wait_until_asleep()?;
+    let recorder = Recorder::new()?.pid(target.pid()).args(["-e", "off-cpu", "-d", "1s"]);
+    let profile = recorder.start()?.finish()?.success()?.profile;
+    for chain in ["THREAD holder hibernate *pause* ...", "MAIN *read* ..."] {
+        let share = Duration::from_nanos(profile.sum_under(chain, 1)).div_duration_f64(profile.duration);
+        ensure!((0.8..1.3).contains(&share), "{chain} has {share} of the run:{}", describe(&profile.samples));
+    }
+    ensure!(profile.samples.iter().all(|sample| !sample.kernel.is_empty()), "{}", describe(&profile.samples));
+    Ok(())
+}
+
+fn each_event_has_a_column_of_its_own() -> Result<()> {
+    let profile = record(&["-e", "cpu-clock", "-e", "off-cpu", "-e", "wall"])?;
+    let columns = ["samples/count", "cpu/nanoseconds", "off-cpu/nanoseconds", "wall/nanoseconds"];
+    ensure!(profile.sample_types == columns, "{:?}", profile.sample_types);
+    ensure_shares(&profile, 1, [1.0, 0.0, 0.0])?;
+    ensure_shares(&profile, 2, [0.0, 0.667, 0.333])?;
+    ensure_shares(&profile, 3, [0.25, 0.5, 0.25])
+}
+
+fn waits_below_the_minimum_are_not_copied() -> Result<()> {
+    let naps = |minimum| -> Result<_> {
+        let recorder = Recorder::new()?.args(["-e", "off-cpu", "--min-wait", minimum]);
+        let recording = recorder.attach(&mut programs::command("counted")?)?;
+        Ok((recording.profile.sum_under("MAIN napper ...", 0), recording))
+    };
+    let (all, _) = naps("0")?;
+    ensure!((295..=305).contains(&all), "{all} of 300 sleeps");
+    let (long, recording) = naps("1m")?;
+    ensure!((long, recording.stats.taken, recording.stats.stack_bytes) == (0, 0, 0), "{}", recording.stats.json);
+    ensure!(recording.stderr.contains("--min-wait"), "{}", recording.stderr);
+    Ok(())
+}
+
+fn a_cgroup_has_its_own_waits_and_no_others() -> Result<()> {
+    let cgroup = Cgroup::new()?;
+    let mut inside = Target::start(&mut cgroup.command("inner", &programs::command("waiter")?)?)?;
+    let mut outside = Target::start(&mut programs::command("waiter")?)?;
+    let recorder = Recorder::new()?.args(["-e", "off-cpu", "--cgroup"]).args([&cgroup.0]);
+    let profile = recorder.during(|| inside.work().and(outside.work()))?.profile;
+    let strangers = profile.count(|sample| sample.label("pid") != inside.pid().to_string());
+    ensure!(strangers == 0 && profile.sum_under("THREAD holder ...", 0) == 1, "{}", describe(&profile.samples));
+    ensure_shares(&profile, 1, [0.0, 0.667, 0.333])
 }

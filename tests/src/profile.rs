@@ -127,6 +127,12 @@ impl Profile {
         self.samples.iter().filter(|sample| wanted(sample)).map(Sample::count).sum()
     }
 
+    /// A column's total over the complete stacks that match a [pattern](crate::chain).
+    pub fn sum_under(&self, pattern: &str, column: usize) -> u64 {
+        let wanted = |sample: &&Sample| sample.end() == "complete" && crate::chain::matches(pattern, &sample.names());
+        self.samples.iter().filter(wanted).map(|sample| sample.values[column]).sum()
+    }
+
     /// Parts the samples into those that are wanted and the rest.
     pub fn partition(&self, wanted: impl Fn(&Sample) -> bool) -> (Self, Self) {
         let (samples, rest) = self.samples.iter().cloned().partition(wanted);

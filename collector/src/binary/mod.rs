@@ -29,6 +29,7 @@ pub use debug_file::{DebugFinder, Located, mini_debug_info};
 pub use debuginfod::{Debuginfod, FetchFailure};
 pub use elf::{Elf, Section};
 pub use files::Files;
+pub use open::regular_file;
 pub use section::SectionData;
 pub use symbol_table::{Symbol, SymbolTable};
 

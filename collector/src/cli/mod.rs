@@ -12,6 +12,7 @@ mod agent;
 mod agent_settings;
 mod capture;
 mod doctor;
+mod events;
 mod inspect;
 mod launch;
 mod manual;

@@ -13,6 +13,7 @@ use tokio::time::{MissedTickBehavior, sleep};
 
 use super::capture::{CaptureArgs, Sinks};
 use super::destination::Destination;
+use super::events::EventArgs;
 use super::launch::Launched;
 use super::output::{Kind, OutputArgs, SymbolArgs, outline};
 use super::progress::Progress;
@@ -24,9 +25,9 @@ use crate::aggregate::{Collector, Tally};
 use crate::binary::Files;
 use crate::event::Pid;
 use crate::export::Format;
+use crate::source::Facts;
 use crate::source::capture::Writer;
 use crate::source::live::{self, Options, Sampler, Session, Target};
-use crate::source::{Facts, SampledEvent};
 use crate::symbol::Symbolizer;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
@@ -45,6 +46,8 @@ pub struct Args {
     /// Stop after this long: 10, 10s, 1.5m, 500ms [default: at Ctrl-C or the target's end]
     #[arg(short, long, value_name = "TIME", value_parser = quantity::duration)]
     duration: Option<Duration>,
+    #[command(flatten)]
+    events: EventArgs,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
@@ -69,6 +72,7 @@ async fn record(args: Args) -> Result<u8> {
     let output = args.output.check(Format::Pprof)?;
     let capture_to = args.capture.check(&output)?;
     let options = Options { lifecycle: capture_to.is_some(), ..args.limits.options(target, args.frequency) };
+    let options = args.events.apply(options);
     let files = Arc::new(Files::new(args.symbols.search()?));
     let named = options.target.named_processes()?.into_iter().filter_map(watch).collect();
 
@@ -77,7 +81,7 @@ async fn record(args: Args) -> Result<u8> {
     let sampler = Sampler::attach(&options)?;
     let began = Instant::now();
     let mut facts = Facts {
-        events: vec![SampledEvent::cpu_clock(options.period())],
+        events: options.sampled_events(),
         machine: std::env::consts::ARCH.into(),
         origin: live::now(),
         start: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),

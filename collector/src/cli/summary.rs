@@ -17,6 +17,7 @@ use crate::unwind::EndReason;
 /// How many files are named for each kind of trouble.
 const BLAMED_FILES: usize = 3;
 const OTHER_BUILDS: usize = 20;
+const NOTABLE_WAITS: Duration = Duration::from_millis(10);
 
 /// Rounded down, so that only all of them is 100%.
 pub fn share(part: u64, whole: u64) -> String {
@@ -80,6 +81,9 @@ impl Summary<'_> {
         }
         for (cause, count) in lost {
             say!("  {count} lost: {cause}{}", remedy(cause));
+        }
+        if self.counts.short_waits >= NOTABLE_WAITS {
+            say!("  {:.0?} of waits below the minimum are left out (lower --min-wait)", self.counts.short_waits);
         }
         if tally.throttled {
             say!("  The kernel throttled sampling, so totals are too low; lower -F.");

@@ -19,6 +19,8 @@ use std::sync::Arc;
 
 use self::lookup::Settings;
 use self::memory::Memory;
+pub use demangle::Demangler;
+
 use crate::address::{FileOffset, RunAddress};
 use crate::binary::{Binary, Debuginfod, Files};
 use crate::source::KernelNames;

@@ -66,6 +66,8 @@ pub const ALL: &[Program] = &[
     Program::new("no-tables", "[ $ARCH = x86_64 ] || CC=\"$CC -fno-omit-frame-pointer\"; $CC no-tables.c -o $OUT"),
     Program::new("corrupt", "$CC corrupt.c -o $OUT"),
     Program::new("split", "$CC split.c -o $OUT"),
+    Program::new("waiter", "$CC waiter.c -o $OUT"),
+    Program::new("counted", "$CC counted.c -o $OUT"),
     Program::new("threads", "$CC threads.c -o $OUT"),
     Program::new("first.so", "$CC -shared -fPIC -fno-toplevel-reorder plugin.c -o $OUT \
         -DLOW=first_low -DMIDDLE=first_middle -DHIGH=first_high"),

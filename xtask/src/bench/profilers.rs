@@ -25,6 +25,8 @@ pub enum Profiler<'a> {
     Samply,
     /// Copying this many bytes of stack.
     Perf(u32),
+    /// Copying the usual amount at every switch.
+    PerfSwitches,
 }
 
 /// As costs are compared: the other two give names and no lines.
@@ -85,15 +87,12 @@ impl Profilers {
                 command.args(["record", "-s", "-r", &rate, "--unstable-presymbolicate", "-o"]).arg(file("samply.json"));
                 show_lower_paranoia(&mut command, &file("paranoid"))?;
             }
-            Profiler::Perf(bytes) => {
-                command = Command::new("perf");
-                command.args(["record", "-N", "-e", "cpu-clock", "-F", &rate, "-m", "16M", "--call-graph"]);
-                command.arg(format!("dwarf,{bytes}")).arg("-o").arg(file("perf.data"));
-            }
+            Profiler::Perf(bytes) => command = perf_record(["cpu-clock", "-F", &rate], bytes, folder.path()),
+            Profiler::PerfSwitches => command = perf_record(["context-switches", "-c", "1"], 8192, folder.path()),
         }
         append_command(command.arg("--"), &program);
         let mut usage = measure(command.env_remove("DEBUGINFOD_URLS").env_remove("SUDO_UID").env_remove("SUDO_GID"))?;
-        if let Profiler::Perf(_) = profiler {
+        if let Profiler::Perf(_) | Profiler::PerfSwitches = profiler {
             let script = perf_script(folder.path())?;
             usage.wall += script.wall;
             usage.own_cpu += script.own_cpu + script.launched_cpu;
@@ -122,6 +121,13 @@ fn show_lower_paranoia(command: &mut Command, stand_in: &Path) -> Result<()> {
     // SAFETY: the closure makes only system calls.
     unsafe { command.pre_exec(enter) };
     Ok(())
+}
+
+fn perf_record(event: [&str; 3], stack_bytes: u32, folder: &Path) -> Command {
+    let mut command = Command::new("perf");
+    command.args(["record", "-N", "-m", "16M", "-e"]).args(event).arg(format!("--call-graph=dwarf,{stack_bytes}"));
+    command.arg("-o").arg(folder.join("perf.data"));
+    command
 }
 
 /// Unwinds `perf.data` into `perf.txt`.

@@ -22,13 +22,31 @@ fn contents() -> std::io::Result<Bytes> {
     mapped.map(Bytes::from_owner).or_else(|_| std::fs::read(PATH).map(Bytes::from))
 }
 
-pub fn kernel_offsets(cgroups: bool) -> Result<(Offsets, CgroupOffsets), LiveError> {
+fn with_types<T>(work: impl FnOnce(&Btf<'_>) -> Result<T, LiveError>) -> Result<T, LiveError> {
     let bytes = contents().map_err(|error| LiveError::Btf(format!("{PATH}: {error}")))?;
-    let btf = Btf::parse(&bytes).ok_or_else(|| LiveError::Btf(format!("{PATH} is not in a form that we know")))?;
+    work(&Btf::parse(&bytes).ok_or_else(|| LiveError::Btf(format!("{PATH} is not in a form that we know")))?)
+}
+
+/// Of fields of `task_struct` that only some events need.
+pub fn task_offsets([first, second]: [&str; 2]) -> Result<[u32; 2], LiveError> {
+    with_types(|btf| {
+        let task = btf.structure("task_struct");
+        let at = |path| task.and_then(|task| btf.offset(task, path)).ok_or_else(|| no_field(path));
+        Ok([at(first)?, at(second)?])
+    })
+}
+
+fn no_field(path: &str) -> LiveError {
+    LiveError::Btf(format!("it has no field {path}"))
+}
+
+pub fn kernel_offsets(cgroups: bool) -> Result<(Offsets, CgroupOffsets), LiveError> {
+    with_types(|btf| offsets_in(btf, cgroups))
+}
+
+fn offsets_in(btf: &Btf<'_>, cgroups: bool) -> Result<(Offsets, CgroupOffsets), LiveError> {
     let named = |name: &str| btf.structure(name).ok_or_else(|| LiveError::Btf(format!("it has no struct {name}")));
-    let at = |structure, path: &str| {
-        btf.offset(structure, path).ok_or_else(|| LiveError::Btf(format!("it has no field {path}")))
-    };
+    let at = |structure, path: &str| btf.offset(structure, path).ok_or_else(|| no_field(path));
     let (task, mm, pid, upid) = (named("task_struct")?, named("mm_struct")?, named("pid")?, named("upid")?);
     let signal = named("signal_struct")?;
     let thread_pointer = if Arch::HOST == Arch::Aarch64 { "thread.uw.tp_value" } else { "thread.fsbase" };

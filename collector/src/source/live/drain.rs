@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
 use rustix::event::epoll;
@@ -20,8 +20,10 @@ use crate::event::{Event, EventKind, Pid, Sink, StackSlice};
 /// Side-band records come in bursts. A pause of this part of the latency gathers one, and is short beside the life
 /// of most processes.
 const SIDE_BAND_PAUSES: u32 = 200;
-/// A stalled file system is looked for after this many times the latency.
+/// A stalled file system and a new CPU are looked for after this many times the latency.
 const WATCH_LATENCIES: u32 = 5;
+/// A record that takes this long is the copy of a sleeping thread whose stack lies on a stalled file system.
+const STUCK: Duration = Duration::from_secs(5);
 /// Ahead of the programs being profiled, which would otherwise fill the ring while we wait for a CPU.
 const NICENESS: i32 = -15;
 
@@ -30,13 +32,15 @@ pub struct Wakeups(OwnedFd);
 
 impl Wakeups {
     pub fn of<'a>(sources: impl IntoIterator<Item = BorrowedFd<'a>>) -> Result<Self, LiveError> {
-        let poll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed("epoll_create1"))?;
-        for source in sources {
-            // By edge: a BPF ring is readable with one record in it, but wakes us only for a batch.
-            let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
-            epoll::add(&poll, source, epoll::EventData::new_u64(0), flags).map_err(failed("epoll_ctl"))?;
-        }
-        Ok(Self(poll))
+        let wakeups = Self(epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed("epoll_create1"))?);
+        sources.into_iter().try_for_each(|source| wakeups.add(source))?;
+        Ok(wakeups)
+    }
+
+    fn add(&self, source: BorrowedFd<'_>) -> Result<(), LiveError> {
+        // By edge: a BPF ring is readable with one record in it, but wakes us only for a batch.
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        epoll::add(&self.0, source, epoll::EventData::new_u64(0), flags).map_err(failed("epoll_ctl"))
     }
 
     /// Whether one was woken within `timeout`.
@@ -55,13 +59,22 @@ pub fn raise_priority() {
 /// Reads side-band records as they come, so that files are opened early, until the session is over.
 pub fn follow_side_band(shared: &Shared, wakeups: &Wakeups, latency: Duration) {
     raise_priority();
-    let mut more = false;
+    let (mut more, mut cpus_checked) = (false, Instant::now());
     while !shared.finished.load(Ordering::Acquire) {
         if more || wakeups.wait(latency * WATCH_LATENCIES) {
             more = lock(&shared.tracker).advance(now());
             std::thread::sleep(latency / SIDE_BAND_PAUSES);
         }
         shared.opener.watch();
+        if cpus_checked.elapsed() >= latency * WATCH_LATENCIES {
+            cpus_checked = Instant::now();
+            let rings = lock(&shared.cpus).mend();
+            for ring in rings {
+                // Without it, the ring is still read with each batch of samples.
+                let _ = wakeups.add(ring.as_fd());
+                lock(&shared.tracker).add_ring(ring, now());
+            }
+        }
     }
 }
 
@@ -137,12 +150,12 @@ impl Drain {
                 batch.other(event);
             }
         };
-        let mut later = false;
+        let (mut later, mut busy_since) = (false, None);
         loop {
             match self.ring.peek() {
                 Next::Empty => break catch_up(&mut batch, &mut self.seen, horizon),
                 // A parting copy can still be under way when sampling has stopped.
-                Next::Busy if horizon == u64::MAX => {
+                Next::Busy if horizon == u64::MAX && busy_since.get_or_insert_with(Instant::now).elapsed() < STUCK => {
                     std::thread::yield_now();
                     continue;
                 }
@@ -164,6 +177,7 @@ impl Drain {
                 },
             }
             self.ring.release();
+            busy_since = None;
         }
         if batch.overflowed {
             shared.resync.everything();

@@ -25,6 +25,8 @@ pub enum LiveError {
     Frequency { asked: u64, limit: u64 },
     #[error("a ring of {ring} bytes cannot hold stacks of {stack} bytes")]
     RingTooSmall { ring: u32, stack: u32 },
+    #[error("cannot sample {name}: {reason}")]
+    Event { name: String, reason: String, cure: &'static str },
     #[error("/proc does not show this process's own pid namespace")]
     ForeignProc,
     #[error("the kernel is locked down for confidentiality, which keeps BPF from reading its memory")]

@@ -6,6 +6,7 @@
 mod backlog;
 pub mod btf;
 mod cgroups;
+mod cpus;
 mod delta;
 mod drain;
 mod error;
@@ -17,6 +18,7 @@ pub mod options;
 mod parting;
 mod perf;
 mod presence;
+mod probes;
 mod procfs;
 mod program;
 mod record;
@@ -25,6 +27,8 @@ mod sample_ring;
 mod side_band;
 mod target;
 mod tracker;
+mod trigger;
+mod waits;
 pub mod wire;
 
 use std::collections::BTreeMap;
@@ -37,20 +41,23 @@ use std::time::{Duration, Instant};
 
 use backlog::Backlog;
 pub use cgroups::Cgroups;
+use cpus::Cpus;
 use drain::{Drain, Wakeups};
 pub use error::LiveError;
 use error::failed;
 pub use kernel_names::kernel_names;
 use opener::Opener;
 pub use options::Options;
-use perf::{PerfEvent, SideBandRing};
 pub use presence::Presence;
+use probes::Probes;
 use program::Programs;
 pub use resync::Resync;
 use sample_ring::SampleRing;
 use target::Cgroup;
 pub use target::{Target, TargetSet};
 use tracker::{Interest, Tracker};
+pub use trigger::Trigger;
+use waits::{Scheduler, Waits};
 pub use wire::Work;
 
 use crate::event::{Pid, Sink};
@@ -67,6 +74,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 struct Shared {
+    cpus: Mutex<Cpus>,
     tracker: Mutex<Tracker>,
     opener: Arc<Opener>,
     resync: Resync,
@@ -87,12 +95,15 @@ pub struct Counts {
     pub resyncs: u64,
     /// Not taken, by way of [`Cgroups::exclude`].
     pub excluded: u64,
+    /// The total of the waits that were too short to be taken.
+    pub short_waits: Duration,
 }
 
 /// Loaded and attached, but not yet sampling.
 pub struct Sampler {
     programs: Programs,
-    clocks: Vec<PerfEvent>,
+    probes: Probes,
+    waits: Option<Waits>,
     targets: Arc<TargetSet>,
     shared: Arc<Shared>,
     latency: Duration,
@@ -109,14 +120,13 @@ impl Sampler {
         options.check()?;
         let target = &options.target;
         let cgroup = if let Target::Cgroup(path) = target { Some(Cgroup::open(path)?) } else { None };
-        let cpus = aya::util::online_cpus().map_err(|(_, error)| failed("reading the online CPUs")(error))?;
-        let sizes = options.sizes(cpus.last().map_or(1, |last| last + 1))?;
+        let online = cpus::online()?;
+        let sizes = options.sizes(online.last().map_or(1, |last| last + 1))?;
         log::debug!("{sizes:?}");
         let (offsets, cgroups) = btf::kernel_offsets(options.cgroups)?;
         let config = wire::Config {
             filter: target.filter(),
             pid_namespace: host::pid_namespace()?.unwrap_or(0),
-            period: options.period() as u32,
             max_stack: sizes.max_stack,
             ring_size: sizes.ring,
             shards: sizes.shards,
@@ -124,7 +134,13 @@ impl Sampler {
             offsets,
             cgroups,
         };
-        let programs = Programs::load(&config, target.follows_forks(), options.lifecycle)?;
+        let mut events =
+            wire::EventConfig { cgroup: probes::cgroup_id(options, cgroup.as_ref())?, ..bytemuck::Zeroable::zeroed() };
+        let scheduler = options.counts_waits().then(Scheduler::find);
+        scheduler.iter().try_for_each(|scheduler| scheduler.configure(options, &mut events))?;
+        let mut programs = Programs::load(&config, &events, options)?;
+        let mut cpus = Cpus::new(options, &mut programs, cgroup)?;
+        let probes = Probes::open(options, &mut programs)?;
         let alarm = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).map_err(failed("eventfd"))?;
         let drain = |shard| {
             let map = programs.ring(shard)?;
@@ -134,11 +150,7 @@ impl Sampler {
         let drains = (0..sizes.shards).map(drain).collect::<Result<Vec<_>, LiveError>>()?;
 
         // Records flow before `/proc` is read, so that no change falls between the two.
-        let rings = cpus.iter().map(|&cpu| SideBandRing::open(cpu, cgroup.as_ref())).collect::<Result<Vec<_>, _>>()?;
-        let clock = |ring: &SideBandRing| {
-            PerfEvent::clock(options.period(), ring.cpu, cgroup.as_ref(), programs.sampler()?, ring)
-        };
-        let clocks = rings.iter().map(clock).collect::<Result<Vec<_>, _>>()?;
+        let rings = online.iter().map(|&cpu| cpus.open(cpu)).collect::<Result<Vec<_>, _>>()?;
         let ring_bytes = sizes.ring as usize * drains.len() + rings.iter().map(|ring| ring.size).sum::<usize>();
         let side_band = Wakeups::of(rings.iter().map(AsFd::as_fd).chain([alarm.as_fd()]))?;
         let interest = match target {
@@ -151,6 +163,7 @@ impl Sampler {
         let notices = options.lifecycle.then(notices).transpose()?;
         let (opener, (resync, requests)) = (Arc::<Opener>::default(), Resync::new());
         let shared = Arc::new(Shared {
+            cpus: Mutex::new(cpus),
             tracker: Mutex::new(Tracker::new(rings, notices, interest, opener.clone(), resync.clone(), drains.len())),
             opener,
             resync,
@@ -160,12 +173,14 @@ impl Sampler {
             finished: AtomicBool::new(false),
         });
         let targets = Arc::new(TargetSet::map(programs.targets()?)?);
-        for pid in target.mark(&targets, cgroup.as_ref())? {
-            resync::read(&shared, pid);
-        }
+        let processes = target.mark(&targets, lock(&shared.cpus).cgroup())?;
+        processes.iter().for_each(|&pid| resync::read(&shared, pid));
+        let waits =
+            scheduler.map(|scheduler| Waits::attach(options, &scheduler, &mut programs, processes)).transpose()?;
         Ok(Self {
             programs,
-            clocks,
+            probes,
+            waits,
             targets,
             shared,
             latency: options.latency,
@@ -190,9 +205,9 @@ impl Sampler {
         mut sink: impl FnMut(Resync) -> S,
         launch: impl FnOnce(Arc<TargetSet>) -> Result<Option<Pid>, E>,
     ) -> Result<Session<S>, E> {
-        let Self { programs, clocks, targets, shared, latency, drains, side_band, requests, alarm, .. } = self;
+        let Self { programs, probes, waits, targets, shared, latency, drains, side_band, requests, alarm, .. } = self;
         let mut session =
-            Session { programs, clocks, shared: shared.clone(), alarm, shards: Vec::new(), threads: Vec::new() };
+            Session { programs, probes, waits, shared: shared.clone(), alarm, shards: Vec::new(), threads: Vec::new() };
         // Until we know the command's pid, its records must stay in the rings.
         let mut tracker = lock(&shared.tracker);
         let started = (|| {
@@ -209,7 +224,9 @@ impl Sampler {
             session.spawn("side-band", move |shared| drain::follow_side_band(shared, &side_band, latency))?;
             // Never joined: a process can keep a reader of its `/proc` files waiting.
             session.spawn("resync", move |shared| resync::serve(shared, &requests, latency))?;
-            session.clocks.iter().try_for_each(PerfEvent::enable)?;
+            lock(&shared.cpus).start()?;
+            session.probes.start()?;
+            session.waits.iter_mut().for_each(Waits::start);
             launch(targets)
         })();
         if let Ok(Some(pid)) = started {
@@ -225,7 +242,8 @@ impl Sampler {
 /// Sampling in progress. Dropping it stops it.
 pub struct Session<S: Sink> {
     programs: Programs,
-    clocks: Vec<PerfEvent>,
+    probes: Probes,
+    waits: Option<Waits>,
     shared: Arc<Shared>,
     alarm: OwnedFd,
     shards: Vec<Arc<Backlog<S>>>,
@@ -243,10 +261,16 @@ impl<S: Sink> Session<S> {
         self.programs.forward_messages();
         let counters = self.programs.counters()?;
         let dropped = self.shards.iter().map(|shard| shard.dropped.load(Ordering::Relaxed)).sum();
-        let lost = [("ring-full", counters.ring_full), ("reentered", counters.reentered), ("backlog-full", dropped)];
+        let lost = [
+            ("ring-full", counters.ring_full),
+            ("reentered", counters.reentered),
+            ("backlog-full", dropped),
+            ("too-many-waits", counters.too_many_waits),
+        ];
         let lost = lost.into_iter().filter(|&(_, count)| count != 0).collect();
         let resyncs = self.shared.resyncs.load(Ordering::Relaxed);
-        Ok(Counts { taken: counters.taken, lost, resyncs, excluded: counters.excluded })
+        let short_waits = Duration::from_nanos(counters.short_wait_time);
+        Ok(Counts { taken: counters.taken, lost, resyncs, excluded: counters.excluded, short_waits })
     }
 
     pub fn cgroups(&mut self) -> &mut Cgroups {
@@ -274,7 +298,8 @@ impl<S: Sink> Session<S> {
 
     /// Stops sampling, and returns once every sample has reached its sink or been counted as lost.
     pub fn stop(&mut self) -> Result<Counts, LiveError> {
-        let disabled = self.clocks.iter().try_for_each(PerfEvent::disable);
+        let disabled = lock(&self.shared.cpus).stop().and(self.waits.take().map_or(Ok(()), Waits::stop));
+        self.probes = Probes::default();
         self.shared.stopped.store(true, Ordering::Release);
         let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
         // Each shard's drain was started after its other thread, and ends before it.

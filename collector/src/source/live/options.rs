@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use super::target::Target;
+use super::trigger::{Pace, Trigger};
 use super::wire::{Header, MAX_KERNEL_FRAMES, MAX_RANGES, MAX_SHARDS, RECORD_SLACK};
 use super::{LiveError, host};
+use crate::source::SampledEvent;
 
 pub const DEFAULT_MAX_STACK: u32 = 2 << 20;
+pub const DEFAULT_MIN_WAIT: Duration = Duration::from_micros(50);
 pub const MAX_STACK_RANGE: std::ops::RangeInclusive<u32> = 1 << 10..=64 << 20;
 pub const RING_SIZE_RANGE: std::ops::RangeInclusive<u32> = 64 << 10..=1 << 30;
 
@@ -15,10 +18,15 @@ const CPUS_PER_SHARD: u32 = 16;
 /// A ring has this much room for each sample that it gets in a second: 100 ms of stacks of 16 KiB.
 const RING_BYTES_PER_HERTZ: u64 = 1600;
 const LARGEST_DEFAULT_RING: u64 = 64 << 20;
+const MAX_EVENTS: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Options {
     pub target: Target,
+    /// Each gets a column of its own, in this order.
+    pub events: Vec<Trigger>,
+    /// Shorter waits are not sampled.
+    pub min_wait: Duration,
     /// Samples a second, on each busy CPU.
     pub frequency: u64,
     pub max_stack: u32,
@@ -50,6 +58,8 @@ impl Options {
         let (max_stack, latency) = (DEFAULT_MAX_STACK, Duration::from_millis(100));
         Self {
             target,
+            events: vec![Trigger::CpuClock],
+            min_wait: DEFAULT_MIN_WAIT,
             frequency,
             max_stack,
             ring_size: None,
@@ -66,12 +76,43 @@ impl Options {
         1_000_000_000 / self.frequency.max(1)
     }
 
+    pub fn sampled_events(&self) -> Vec<SampledEvent> {
+        self.events.iter().map(|event| event.sampled(self.period())).collect()
+    }
+
+    pub(super) fn counts_waits(&self) -> bool {
+        self.events.iter().any(|event| matches!(event, Trigger::OffCpu | Trigger::Wall))
+    }
+
+    /// The samples a second on each CPU, unless that is up to the target.
+    fn total_rate(&self) -> Option<u64> {
+        let rate = |event: &Trigger| if let Pace::Rate(rate) = event.pace(self.frequency)? { Some(rate) } else { None };
+        self.events.iter().map(rate).sum()
+    }
+
+    fn check_events(&self, limit: u64) -> Result<(), LiveError> {
+        for (index, event) in self.events.iter().enumerate() {
+            let refuse = |reason: String, cure| Err(LiveError::Event { name: event.name(), reason, cure });
+            if index >= MAX_EVENTS {
+                return refuse(format!("a run takes at most {MAX_EVENTS} events"), "make several runs");
+            }
+            if self.events[..index].iter().any(|earlier| earlier.name() == event.name()) {
+                return refuse("it is asked for twice".into(), "name each event once");
+            }
+            if matches!(event.pace(self.frequency), Some(Pace::Rate(rate)) if rate > limit) {
+                return refuse(format!("this host allows at most {limit} Hz"), "choose a lower rate");
+            }
+        }
+        Ok(())
+    }
+
     /// All that can be found wrong without asking the kernel to sample.
     pub fn check(&self) -> Result<(), LiveError> {
         let limit = host::max_frequency();
         if !(1..=limit).contains(&self.frequency) {
             return Err(LiveError::Frequency { asked: self.frequency, limit });
         }
+        self.check_events(limit)?;
         self.sizes(1)?;
         host::check_proc()?;
         self.target.named_processes()?;
@@ -82,7 +123,9 @@ impl Options {
     pub(super) fn sizes(&self, cpus: u32) -> Result<Sizes, LiveError> {
         let cpus_per_shard = cpus.div_ceil(self.shards.unwrap_or(cpus.div_ceil(CPUS_PER_SHARD)).clamp(1, MAX_SHARDS));
         let max_stack = self.max_stack.next_multiple_of(8);
-        let by_rate = (self.frequency * u64::from(cpus_per_shard) * RING_BYTES_PER_HERTZ).min(LARGEST_DEFAULT_RING);
+        let by_rate =
+            self.total_rate().map(|rate| rate.saturating_mul(u64::from(cpus_per_shard) * RING_BYTES_PER_HERTZ));
+        let by_rate = by_rate.unwrap_or(u64::MAX).min(LARGEST_DEFAULT_RING);
         let ring = self.ring_size.unwrap_or((by_rate as u32).max(4 * max_stack));
         let ring = ring.max(*RING_SIZE_RANGE.start()).next_power_of_two();
         if max_stack > ring / 2 {

@@ -1,4 +1,4 @@
-//! The perf events on each CPU: one that fires the sampler, and one that reports maps, forks, execs and exits.
+//! Perf events: those that fire BPF programs, and the one on each CPU that reports maps, forks, execs and exits.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -10,17 +10,19 @@ use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 use super::LiveError;
 use super::error::failed;
 use super::target::Cgroup;
+use super::wire::Cookie;
 
 /// Room for about 2,000 records from one CPU.
 const SIDE_BAND_BYTES: usize = 256 << 10;
 /// The largest side-band record: a mapping with a path of `PATH_MAX`.
 const LARGEST_RECORD: u64 = 4096 + 128;
 
-fn attributes(config: u32) -> perf::perf_event_attr {
+/// Of an event that is not yet enabled.
+pub fn attributes(kind: u32, config: u64) -> perf::perf_event_attr {
     let mut attributes = perf::perf_event_attr {
-        type_: perf::PERF_TYPE_SOFTWARE,
+        type_: kind,
         size: size_of::<perf::perf_event_attr>() as u32,
-        config: config.into(),
+        config,
         // What ends every record; `side_band` relies on it.
         sample_type: u64::from(perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_TIME),
         clockid: libc::CLOCK_MONOTONIC,
@@ -32,23 +34,26 @@ fn attributes(config: u32) -> perf::perf_event_attr {
     attributes
 }
 
-pub struct PerfEvent(OwnedFd);
+/// What a system call returned that makes a descriptor.
+///
+/// # Safety
+/// Nothing else may own the descriptor.
+pub unsafe fn owned(result: libc::c_long) -> io::Result<OwnedFd> {
+    // SAFETY: the caller vouches for it.
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(result as i32) }) }
+}
+
+pub struct PerfEvent {
+    link: Option<OwnedFd>,
+    fd: OwnedFd,
+}
 
 impl PerfEvent {
     /// Per CPU rather than per task: a task's own event starts a fresh period, and misses short processes.
-    fn open(mut attributes: perf::perf_event_attr, cpu: u32, cgroup: Option<&Cgroup>) -> Result<Self, LiveError> {
+    pub fn open(attributes: perf::perf_event_attr, cpu: u32, cgroup: Option<&Cgroup>) -> Result<Self, LiveError> {
         let (scope, flags) =
             cgroup.map_or((-1, 0), |cgroup| (cgroup.directory.as_raw_fd(), perf::PERF_FLAG_PID_CGROUP));
-        // SAFETY: `attributes` is valid, and as large as it says.
-        let fd = unsafe {
-            perf_event_open(&mut attributes, scope, cpu as i32, -1, (flags | perf::PERF_FLAG_FD_CLOEXEC).into())
-        };
-        if fd >= 0 {
-            // SAFETY: the descriptor is new, and ours alone.
-            return Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }));
-        }
-        let error = io::Error::last_os_error();
-        Err(match (cgroup, error.raw_os_error()) {
+        Self::open_in(attributes, scope, cpu as i32, flags).map_err(|error| match (cgroup, error.raw_os_error()) {
             (Some(cgroup), Some(libc::EBADF | libc::ENOENT)) => LiveError::Cgroup {
                 path: cgroup.path.clone(),
                 reason: "its hierarchy does not have the perf_event controller".into(),
@@ -57,36 +62,55 @@ impl PerfEvent {
         })
     }
 
-    /// A stopped clock that runs `program` after each `period` nanoseconds that `cpu` is busy.
-    pub fn clock(
-        period: u64,
-        cpu: u32,
-        cgroup: Option<&Cgroup>,
-        program: BorrowedFd<'_>,
-        reports: &SideBandRing,
-    ) -> Result<Self, LiveError> {
-        let mut attributes = attributes(perf::PERF_COUNT_SW_CPU_CLOCK);
-        attributes.__bindgen_anon_1.sample_period = period;
-        attributes.set_exclude_idle(1);
-        let event = Self::open(attributes, cpu, cgroup)?;
-        let fd = event.0.as_raw_fd();
+    pub fn open_in(mut attributes: perf::perf_event_attr, scope: i32, cpu: i32, flags: u32) -> io::Result<Self> {
+        let flags = (flags | perf::PERF_FLAG_FD_CLOEXEC).into();
+        // SAFETY: `attributes` is as large as it says, the kernel checks what it points to, and the descriptor is new.
+        let fd = unsafe { owned(perf_event_open(&mut attributes, scope, cpu, -1, flags).into()) }?;
+        Ok(Self { link: None, fd })
+    }
+
+    /// Has the event run `program` in place of writing samples.
+    pub fn run(&mut self, program: BorrowedFd<'_>, cookie: Cookie) -> Result<(), LiveError> {
+        const BPF_LINK_CREATE: libc::c_long = 28;
+        const BPF_PERF_EVENT: u32 = 41;
+        #[repr(C)]
+        struct Request {
+            descriptors: [libc::c_int; 2],
+            attach_type: u32,
+            flags: u32,
+            cookie: u64,
+        }
+        let descriptors = [program.as_raw_fd(), self.fd.as_raw_fd()];
+        let request = Request { descriptors, attach_type: BPF_PERF_EVENT, flags: 0, cookie: cookie.0 };
+        // SAFETY: the request is the start of a `bpf_attr` for that command, whose result is a new descriptor.
+        let link = unsafe { owned(libc::syscall(libc::SYS_bpf, BPF_LINK_CREATE, &request, size_of::<Request>())) };
+        self.link = Some(link.map_err(failed("BPF_LINK_CREATE"))?);
+        Ok(())
+    }
+
+    /// The kernel tells of throttling in an event's ring.
+    pub fn report_to(&self, ring: &SideBandRing) -> Result<(), LiveError> {
         // SAFETY: the request takes a descriptor by value.
-        check("PERF_EVENT_IOC_SET_BPF", unsafe { ioctls::SET_BPF(fd, program.as_raw_fd() as u32) })?;
-        // The kernel tells of throttling in the event's ring.
-        // SAFETY: the request takes a descriptor by value.
-        check("PERF_EVENT_IOC_SET_OUTPUT", unsafe { ioctls::SET_OUTPUT(fd, reports.event.0.as_raw_fd()) })?;
-        Ok(event)
+        let status = unsafe { ioctls::SET_OUTPUT(self.fd.as_raw_fd(), ring.event.fd.as_raw_fd()) };
+        check("PERF_EVENT_IOC_SET_OUTPUT", status)
+    }
+
+    /// Of an event whose `read_format` asks for just this.
+    pub fn time_enabled(&self) -> Option<u64> {
+        let mut count_and_time = [0u64; 2];
+        rustix::io::read(&self.fd, bytemuck::bytes_of_mut(&mut count_and_time)).ok()?;
+        Some(count_and_time[1])
     }
 
     pub fn enable(&self) -> Result<(), LiveError> {
         // SAFETY: the request takes no pointer.
-        check("PERF_EVENT_IOC_ENABLE", unsafe { ioctls::ENABLE(self.0.as_raw_fd(), 0) })
+        check("PERF_EVENT_IOC_ENABLE", unsafe { ioctls::ENABLE(self.fd.as_raw_fd(), 0) })
     }
 
     /// On return, the program is no longer running for this event.
     pub fn disable(&self) -> Result<(), LiveError> {
         // SAFETY: the request takes no pointer.
-        check("PERF_EVENT_IOC_DISABLE", unsafe { ioctls::DISABLE(self.0.as_raw_fd(), 0) })
+        check("PERF_EVENT_IOC_DISABLE", unsafe { ioctls::DISABLE(self.fd.as_raw_fd(), 0) })
     }
 }
 
@@ -104,7 +128,7 @@ pub struct SideBandRing {
 
 impl SideBandRing {
     pub fn open(cpu: u32, cgroup: Option<&Cgroup>) -> Result<Self, LiveError> {
-        let mut attributes = attributes(perf::PERF_COUNT_SW_DUMMY);
+        let mut attributes = attributes(perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_DUMMY.into());
         attributes.set_mmap(1);
         attributes.set_mmap2(1);
         attributes.set_comm(1);
@@ -117,7 +141,7 @@ impl SideBandRing {
         let page = rustix::param::page_size();
         let size = SIDE_BAND_BYTES.max(page);
         let memory =
-            MmapOptions::new().len(page + size).map_raw(event.0.as_raw_fd()).map_err(failed("mmap of a perf ring"))?;
+            MmapOptions::new().len(page + size).map_raw(event.fd.as_raw_fd()).map_err(failed("mmap of a perf ring"))?;
         event.enable()?;
         Ok(Self { cpu, event, memory, size })
     }
@@ -151,6 +175,6 @@ impl SideBandRing {
 
 impl AsFd for SideBandRing {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.event.0.as_fd()
+        self.event.fd.as_fd()
     }
 }

@@ -1,15 +1,19 @@
 //! Loads the BPF programs, and gives access to their maps.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use aya::maps::{Map, MapData, PerCpuArray};
-use aya::programs::{PerfEvent, RawTracePoint};
+use aya::maps::{Map, MapData, MapError, PerCpuArray};
+use aya::programs::iter::IterLink;
+use aya::programs::raw_trace_point::RawTracePointLink;
+use aya::programs::{Iter, Program, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::EbpfLogger;
 
-use super::LiveError;
 use super::cgroups::{self, Cgroups};
-use super::wire::{Config, Counters};
+use super::error::failed;
+use super::waits::MAX_WAITS;
+use super::wire::{Config, Counters, EventConfig};
+use super::{LiveError, Options};
 
 #[cfg(target_arch = "x86_64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/sampler-x86_64.o");
@@ -23,6 +27,8 @@ pub const NOTICE_RING_SIZE: u32 = 2 << 20;
 unsafe impl aya::Pod for Config {}
 // SAFETY: it is plain data, as its `bytemuck::Pod` shows.
 unsafe impl aya::Pod for Counters {}
+// SAFETY: it is plain data, as its `bytemuck::Pod` shows.
+unsafe impl aya::Pod for EventConfig {}
 
 pub struct Programs {
     loaded: Ebpf,
@@ -49,7 +55,8 @@ fn missing(name: &str) -> LiveError {
 }
 
 impl Programs {
-    pub fn load(config: &Config, follow_forks: bool, notices: bool) -> Result<Self, LiveError> {
+    pub fn load(config: &Config, events: &EventConfig, options: &Options) -> Result<Self, LiveError> {
+        let (follow_forks, notices) = (options.target.follows_forks(), options.lifecycle);
         let verbose = log::log_enabled!(log::Level::Debug);
         // Zero lets the verifier drop the logging code.
         let log_level = if verbose { u8::MAX } else { 0 };
@@ -59,9 +66,13 @@ impl Programs {
             .btf(None)
             .verifier_log_level(if verbose { VerifierLogLevel::DEBUG } else { VerifierLogLevel::STATS })
             .override_global("CONFIG", config, true)
+            .override_global("EVENTS", events, true)
             .override_global("AYA_LOG_LEVEL", &log_level, true);
         for ring in &rings {
             loader.map_max_entries(ring, config.ring_size);
+        }
+        if options.counts_waits() {
+            loader.map_max_entries("WAITS", MAX_WAITS);
         }
         if notices {
             loader.map_max_entries("NOTICES", NOTICE_RING_SIZE);
@@ -73,8 +84,6 @@ impl Programs {
         }
         let mut loaded = loader.load(OBJECT).map_err(refused)?;
 
-        let sampler: &mut PerfEvent = program(&mut loaded, "on_sample")?.try_into().map_err(refused)?;
-        sampler.load().map_err(refused)?;
         let parting: &mut RawTracePoint = program(&mut loaded, "on_parting")?.try_into().map_err(refused)?;
         parting.load().map_err(refused)?;
         // The first exists from Linux 6.10, and the second comes early enough from 6.16. Without them, samples
@@ -98,8 +107,39 @@ impl Programs {
         Ok(Self { loaded, cgroups, counters, messages })
     }
 
-    pub fn sampler(&self) -> Result<BorrowedFd<'_>, LiveError> {
-        Ok(self.loaded.program("on_sample").ok_or_else(|| missing("on_sample"))?.fd().map_err(refused)?.as_fd())
+    /// A program for perf events, which is loaded when it is first asked for.
+    pub fn loaded(&mut self, name: &str) -> Result<OwnedFd, LiveError> {
+        let program = program(&mut self.loaded, name)?;
+        if program.fd().is_err() {
+            match program {
+                Program::PerfEvent(program) => program.load(),
+                Program::KProbe(program) => program.load(),
+                Program::UProbe(program) => program.load(),
+                Program::TracePoint(program) => program.load(),
+                _ => return Err(missing(name)),
+            }
+            .map_err(refused)?;
+        }
+        program.fd().map_err(refused)?.as_fd().try_clone_to_owned().map_err(failed("dup"))
+    }
+
+    /// Runs a program at a tracepoint for as long as the link lives. `None` if the kernel has no such tracepoint.
+    pub fn trace(&mut self, name: &str, tracepoint: &str) -> Result<Option<RawTracePointLink>, LiveError> {
+        let tracer: &mut RawTracePoint = program(&mut self.loaded, name)?.try_into().map_err(refused)?;
+        tracer.load().map_err(refused)?;
+        tracer.attach(tracepoint).ok().map(|link| tracer.take_link(link).map_err(refused)).transpose()
+    }
+
+    pub fn task_iterator(&mut self, name: &str) -> Result<IterLink, LiveError> {
+        let iterator: &mut Iter = program(&mut self.loaded, name)?.try_into().map_err(refused)?;
+        let types = aya::Btf::from_sys_fs().map_err(|error| LiveError::Btf(error.to_string()))?;
+        iterator.load("task", &types).map_err(refused)?;
+        let link = iterator.attach().map_err(refused)?;
+        iterator.take_link(link).map_err(refused)
+    }
+
+    pub fn take_map<T: TryFrom<Map, Error = MapError>>(&mut self, name: &str) -> Result<T, LiveError> {
+        self.loaded.take_map(name).ok_or_else(|| missing(name))?.try_into().map_err(refused)
     }
 
     pub fn ring(&self, shard: u32) -> Result<BorrowedFd<'_>, LiveError> {
@@ -130,6 +170,8 @@ impl Programs {
             ring_full: sum(|c| c.ring_full),
             reentered: sum(|c| c.reentered),
             excluded: sum(|c| c.excluded),
+            too_many_waits: sum(|c| c.too_many_waits),
+            short_wait_time: sum(|c| c.short_wait_time),
         })
     }
 
@@ -160,6 +202,6 @@ fn ring_name(shard: u32) -> String {
     format!("RING_{shard}")
 }
 
-fn program<'a>(loaded: &'a mut Ebpf, name: &str) -> Result<&'a mut aya::programs::Program, LiveError> {
+fn program<'a>(loaded: &'a mut Ebpf, name: &str) -> Result<&'a mut Program, LiveError> {
     loaded.program_mut(name).ok_or_else(|| missing(name))
 }

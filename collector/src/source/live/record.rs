@@ -57,7 +57,7 @@ impl<'a> Record<'a> {
             event: header.event.into(),
             period: header.period,
             cgroup: header.cgroup,
-            kernel: self.kernel,
+            kernel: self.kernel.get(header.kernel_skip.into()..).unwrap_or(self.kernel),
             user,
         };
         Event { time: header.time, cpu: header.cpu, pid: header.pid, tid: header.tid, kind: EventKind::Sample(sample) }

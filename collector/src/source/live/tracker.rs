@@ -73,6 +73,14 @@ impl Tracker {
         }
     }
 
+    /// For a CPU that has come online by `time`. What happened there until now is unknown.
+    pub fn add_ring(&mut self, ring: SideBandRing, time: u64) {
+        self.inject(time, 0, News::Plain(EventKind::MapsLost));
+        self.advance(time);
+        self.rings.retain(|old| old.cpu != ring.cpu);
+        self.rings.push(ring);
+    }
+
     pub fn adopt(&mut self, pid: Pid) {
         self.tracked.entry(pid).or_default();
     }

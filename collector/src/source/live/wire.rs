@@ -34,6 +34,36 @@ pub const MAX_ARGUMENTS: usize = 4095;
 /// How many bytes of a cgroup's path are kept.
 pub const CGROUP_PATH: usize = 768;
 
+/// In place of the index of an event that was not asked for.
+pub const NO_EVENT: u32 = u32::MAX;
+
+/// Tells a program which event it runs for.
+#[derive(Clone, Copy)]
+pub struct Cookie(pub u64);
+
+#[cfg(not(target_arch = "bpf"))]
+impl Cookie {
+    /// `period` is zero where the kernel chooses it.
+    pub fn new(event: u8, is_nmi: bool, period: u64) -> Self {
+        Self(period << 9 | u64::from(is_nmi) << 8 | u64::from(event))
+    }
+}
+
+#[cfg(target_arch = "bpf")]
+impl Cookie {
+    pub fn event(self) -> u8 {
+        self.0 as u8
+    }
+
+    pub fn is_nmi(self) -> bool {
+        self.0 >> 8 & 1 != 0
+    }
+
+    pub fn period(self) -> u64 {
+        self.0 >> 9
+    }
+}
+
 /// Values of [`Notice::kind`].
 pub mod notice {
     /// The value is the length of the arguments, which follow.
@@ -76,14 +106,36 @@ plain! {
         pub filter: u32,
         /// The inode number of the profiler's pid namespace, or zero for the initial one.
         pub pid_namespace: u32,
-        /// Nanoseconds between samples.
-        pub period: u32,
         pub max_stack: u32,
         pub ring_size: u32,
         pub shards: u32,
         pub cpus_per_shard: u32,
         pub offsets: Offsets,
         pub cgroups: CgroupOffsets,
+    }
+
+    /// Constants too, for waits, probes and tracepoints.
+    pub struct EventConfig {
+        /// The id of the target cgroup, or zero.
+        pub cgroup: u64,
+        /// In nanoseconds.
+        pub min_wait: u64,
+        /// The bounds of the scheduler's code.
+        pub scheduler_start: u64,
+        pub scheduler_end: u64,
+        /// The indices of those two events.
+        pub off_cpu: u32,
+        pub wall: u32,
+        pub task_state: u32,
+        pub task_on_cpu: u32,
+    }
+
+    /// A value of the map `WAITS`.
+    pub struct Wait {
+        pub since: u64,
+        pub pid: u32,
+        /// Zero if the thread was preempted.
+        pub blocked: u32,
     }
 
     /// More offsets, which are all zero unless samples are to tell their cgroup.
@@ -151,7 +203,9 @@ plain! {
         pub cpu: u32,
         /// Where in the record the last [`Hole`] lies, or zero.
         pub last_hole: u32,
-        pub event: u16,
+        pub event: u8,
+        /// How many of the innermost kernel frames are those of a tracepoint that ran the program.
+        pub kernel_skip: u8,
         pub context: u16,
         pub kernel_frames: u32,
         /// Unused ones have no length.
@@ -200,5 +254,8 @@ plain! {
         pub ring_full: u64,
         pub reentered: u64,
         pub excluded: u64,
+        pub too_many_waits: u64,
+        /// The nanoseconds of all waits below the minimum.
+        pub short_wait_time: u64,
     }
 }

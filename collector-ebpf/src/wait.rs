@@ -1,0 +1,115 @@
+//! Time off the CPU. A switch only notes the time. The stack is copied when the wait ends, and its length is known.
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_task_stack, bpf_ktime_get_ns};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::HashMap;
+
+use crate::memory::{Memory, Of, Own, kernel};
+use crate::record::{PF_EXITING, deliver, describe_user};
+use crate::sample::{account, count, kernel_chain};
+use crate::scratch::Scratch;
+use crate::target;
+use crate::wire::{Header, NO_EVENT, Wait};
+
+/// A tracepoint puts at most this many frames of its own on top of the scheduler's.
+const MAX_TRACER_FRAMES: usize = 6;
+
+/// By thread, while it is off the CPU. The loader sets the size.
+#[map]
+static WAITS: HashMap<u32, Wait> = HashMap::with_max_entries(1, 0);
+
+/// The current thread is leaving its CPU.
+#[inline(always)]
+pub fn begin() -> Option<()> {
+    // SAFETY: the helper has no preconditions.
+    let task = unsafe { bpf_get_current_task() };
+    let (pid, tid) = target::current(task)?;
+    let blocked: u32 = kernel(task, events!(task_state));
+    // An exiting thread may never come back. A preempted one is not waiting for anything but a CPU.
+    if kernel::<u32>(task, config!(offsets.task_flags)) & PF_EXITING != 0 || blocked == 0 && events!(wall) == NO_EVENT {
+        let _ = WAITS.remove(tid);
+        return None;
+    }
+    // SAFETY: the helper has no preconditions.
+    if WAITS.insert(tid, Wait { since: unsafe { bpf_ktime_get_ns() }, pid, blocked }, 0).is_err() {
+        count(|counters| &mut counters.too_many_waits, 1);
+        count(|counters| &mut counters.taken, 1);
+    }
+    Some(())
+}
+
+/// The current thread is back on a CPU, and its user stack is as it left it.
+#[inline(always)]
+pub fn end(program: &impl EbpfContext) -> Option<()> {
+    // SAFETY: the helper has no preconditions.
+    let task = unsafe { bpf_get_current_task() };
+    let (_, tid) = target::current(task)?;
+    let wait = noted(tid)?;
+    WAITS.remove(tid).ok()?;
+    let scratch = prepare(Own, task, tid, wait)?;
+    kernel_chain(program, scratch);
+    let in_scheduler = |&address: &u64| (events!(scheduler_start)..events!(scheduler_end)).contains(&address);
+    let first = scratch.kernel_frames[..MAX_TRACER_FRAMES].iter().position(in_scheduler);
+    scratch.header.kernel_skip = first.unwrap_or(0) as u8;
+    report(Own, scratch, wait, |_| true);
+    Some(())
+}
+
+/// Sampling is over, and this thread may still be waiting.
+#[inline(always)]
+pub fn cut_short(memory: Of) -> Option<()> {
+    let task = memory.task() as u64;
+    let tid = target::thread_id(task);
+    let wait = noted(tid)?;
+    if kernel::<u32>(task, events!(task_on_cpu)) as u8 != 0 {
+        return None;
+    }
+    let scratch = prepare(memory, task, tid, wait)?;
+    let frames = &mut scratch.kernel_frames;
+    // SAFETY: the buffer is as long as stated.
+    let bytes = unsafe { bpf_get_task_stack(memory.task(), frames.as_mut_ptr().cast(), size_of_val(frames) as u32, 0) };
+    (scratch.header.kernel_frames, scratch.header.kernel_skip) = (bytes.max(0) as u32 / 8, 0);
+    // If it has woken meanwhile, it has reported the wait itself.
+    report(memory, scratch, wait, |header| noted(header.tid).is_some());
+    WAITS.remove(tid).ok()
+}
+
+#[inline(always)]
+fn noted(tid: u32) -> Option<Wait> {
+    // SAFETY: the pointer is into the map, and any bytes are a valid value.
+    WAITS.get_ptr(tid).map(|wait| unsafe { wait.read() })
+}
+
+/// `None` for a wait that is too short to be worth its stack.
+#[inline(always)]
+fn prepare(memory: impl Memory, task: u64, tid: u32, wait: Wait) -> Option<&'static mut Scratch> {
+    // SAFETY: the helper has no preconditions.
+    let length = unsafe { bpf_ktime_get_ns() }.saturating_sub(wait.since);
+    if length < events!(min_wait) {
+        count(|counters| &mut counters.short_wait_time, length);
+        return None;
+    }
+    let Some(scratch) = Scratch::claim(false) else {
+        account(None);
+        return None;
+    };
+    let header = &mut scratch.header;
+    (header.pid, header.tid, header.cgroup, header.period) = (wait.pid, tid, 0, length);
+    describe_user(memory, task, scratch);
+    Some(scratch)
+}
+
+/// Writes a sample for each event that counts this wait.
+#[inline(always)]
+fn report(memory: impl Memory, scratch: &mut Scratch, wait: Wait, holds: impl Fn(&Header) -> bool) {
+    if events!(off_cpu) != NO_EVENT && wait.blocked != 0 {
+        scratch.header.event = events!(off_cpu) as u8;
+        account(Some(deliver(memory, scratch, &holds)));
+    }
+    if events!(wall) != NO_EVENT {
+        scratch.header.event = events!(wall) as u8;
+        account(Some(deliver(memory, scratch, &holds)));
+    }
+    scratch.release();
+}

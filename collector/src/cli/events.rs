@@ -1,0 +1,31 @@
+//! The options that say which events to sample.
+
+use std::time::Duration;
+
+use super::quantity;
+use crate::source::live::options::DEFAULT_MIN_WAIT;
+use crate::source::live::{Options, Trigger};
+
+#[derive(clap::Args)]
+pub struct EventArgs {
+    /// What to sample; may repeat [default: cpu-clock]
+    ///
+    /// Time: cpu-clock, off-cpu (blocked) or wall (on and off the CPU).
+    ///
+    /// Counters: page-faults, major-faults, context-switches, cycles, instructions, cache-references, cache-misses,
+    /// branches or branch-misses. NAME@1000 samples every 1000th, and NAME@99Hz at a rate.
+    ///
+    /// Calls: uprobe:FILE:SYMBOL or tracepoint:GROUP:NAME.
+    #[arg(short, long = "event", value_name = "NAME")]
+    events: Vec<Trigger>,
+    /// The shortest wait that off-cpu and wall count [default: 50us]
+    #[arg(long, value_name = "TIME", value_parser = quantity::moment)]
+    min_wait: Option<Duration>,
+}
+
+impl EventArgs {
+    pub fn apply(&self, options: Options) -> Options {
+        let events = if self.events.is_empty() { options.events } else { self.events.clone() };
+        Options { events, min_wait: self.min_wait.unwrap_or(DEFAULT_MIN_WAIT), ..options }
+    }
+}

@@ -1,0 +1,154 @@
+//! The perf events on each CPU, which are opened anew when one comes online.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+
+use perf_event_open_sys::bindings as perf;
+
+use super::error::failed;
+use super::perf::{PerfEvent, SideBandRing, attributes};
+use super::program::Programs;
+use super::target::Cgroup;
+use super::trigger::{Pace, Trigger};
+use super::wire::Cookie;
+use super::{LiveError, Options};
+
+pub fn online() -> Result<Vec<u32>, LiveError> {
+    aya::util::online_cpus().map_err(|(_, error)| failed("reading the online CPUs")(error))
+}
+
+/// An event that every CPU gets.
+struct Recipe {
+    attributes: perf::perf_event_attr,
+    program: OwnedFd,
+    cookie: Cookie,
+}
+
+struct Cpu {
+    events: Vec<PerfEvent>,
+    /// Going offline stops a CPU's events for good, and nothing tells of that but their time standing still.
+    pulse: PerfEvent,
+    last_beat: Option<u64>,
+}
+
+pub struct Cpus {
+    recipes: Vec<Recipe>,
+    cgroup: Option<Cgroup>,
+    open: BTreeMap<u32, Cpu>,
+    sampling: bool,
+}
+
+impl Cpus {
+    pub fn new(options: &Options, programs: &mut Programs, cgroup: Option<Cgroup>) -> Result<Self, LiveError> {
+        let mut recipes = Vec::new();
+        for (index, trigger) in options.events.iter().enumerate() {
+            let (attributes, period) = match *trigger {
+                Trigger::CpuClock | Trigger::Wall => {
+                    let mut clock = every(options.period(), perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK);
+                    clock.set_exclude_idle(1);
+                    (clock, options.period())
+                }
+                Trigger::Counter { kind, config, .. } => {
+                    let (counter, period) = paced(trigger.pace(options.frequency), kind, config);
+                    check_counter(trigger, counter)?;
+                    (counter, period)
+                }
+                Trigger::OffCpu | Trigger::Uprobe { .. } | Trigger::Tracepoint { .. } => continue,
+            };
+            let cookie = Cookie::new(index as u8, attributes.type_ == perf::PERF_TYPE_HARDWARE, period);
+            recipes.push(Recipe { attributes, program: programs.loaded("on_sample")?, cookie });
+        }
+        if options.counts_waits() {
+            let attributes = every(1, perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CONTEXT_SWITCHES);
+            recipes.push(Recipe { attributes, program: programs.loaded("on_leave")?, cookie: Cookie(0) });
+        }
+        Ok(Self { recipes, cgroup, open: BTreeMap::new(), sampling: false })
+    }
+
+    pub fn cgroup(&self) -> Option<&Cgroup> {
+        self.cgroup.as_ref()
+    }
+
+    /// Opens a CPU's events, and returns the ring of its side-band records.
+    pub fn open(&mut self, cpu: u32) -> Result<SideBandRing, LiveError> {
+        let mut pulse = attributes(perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_DUMMY.into());
+        pulse.read_format = perf::PERF_FORMAT_TOTAL_TIME_ENABLED.into();
+        pulse.set_disabled(0);
+        let pulse = PerfEvent::open(pulse, cpu, None)?;
+        let ring = SideBandRing::open(cpu, self.cgroup())?;
+        let open = |recipe: &Recipe| {
+            let mut event = PerfEvent::open(recipe.attributes, cpu, self.cgroup())?;
+            event.run(recipe.program.as_fd(), recipe.cookie)?;
+            event.report_to(&ring)?;
+            if self.sampling { event.enable().map(|()| event) } else { Ok(event) }
+        };
+        let events = self.recipes.iter().map(open).collect::<Result<_, _>>()?;
+        self.open.insert(cpu, Cpu { events, pulse, last_beat: None });
+        Ok(ring)
+    }
+
+    /// Opens the CPUs that have come online since the last call, and returns their rings.
+    pub fn mend(&mut self) -> Vec<SideBandRing> {
+        if !self.sampling {
+            return Vec::new();
+        }
+        self.open.retain(|_, cpu| {
+            let beat = cpu.pulse.time_enabled();
+            std::mem::replace(&mut cpu.last_beat, beat) != beat
+        });
+        let mut missing = online().unwrap_or_default();
+        missing.retain(|cpu| !self.open.contains_key(cpu));
+        // One that has gone again is tried at the next call.
+        let open = |cpu| self.open(cpu).inspect_err(|error| log::debug!("cannot sample CPU {cpu}: {error}")).ok();
+        missing.into_iter().filter_map(open).collect()
+    }
+
+    pub fn start(&mut self) -> Result<(), LiveError> {
+        self.sampling = true;
+        self.events().try_for_each(PerfEvent::enable)
+    }
+
+    /// On return, no program is running for any of them.
+    pub fn stop(&mut self) -> Result<(), LiveError> {
+        self.sampling = false;
+        self.events().try_for_each(PerfEvent::disable)
+    }
+
+    fn events(&self) -> impl Iterator<Item = &PerfEvent> {
+        self.open.values().flat_map(|cpu| &cpu.events)
+    }
+}
+
+fn every(period: u64, kind: u32, config: u32) -> perf::perf_event_attr {
+    let mut event = attributes(kind, config.into());
+    event.__bindgen_anon_1.sample_period = period;
+    event
+}
+
+/// A counter, and its period if that is fixed.
+fn paced(pace: Option<Pace>, kind: u32, config: u32) -> (perf::perf_event_attr, u64) {
+    match pace.unwrap_or(Pace::Period(1)) {
+        Pace::Period(period) => (every(period, kind, config), period),
+        Pace::Rate(rate) => {
+            let mut counter = attributes(kind, config.into());
+            counter.__bindgen_anon_1.sample_freq = rate;
+            counter.set_freq(1);
+            (counter, 0)
+        }
+    }
+}
+
+/// Tries it on this thread, where a missing counter cannot be taken for a fault of the cgroup.
+fn check_counter(trigger: &Trigger, counter: perf::perf_event_attr) -> Result<(), LiveError> {
+    let (reason, cure) = match PerfEvent::open_in(counter, 0, -1, 0).map_err(|error| error.raw_os_error()) {
+        Err(Some(libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP)) => (
+            "this machine has no hardware counter for it",
+            "use -e cpu-clock, or give this virtual machine access to the processor's PMU",
+        ),
+        Err(Some(libc::EINVAL)) => {
+            ("the processor cannot sample it at that pace", "try a longer period, or another event")
+        }
+        _ => return Ok(()),
+    };
+    Err(LiveError::Event { name: trigger.name(), reason: reason.into(), cure })
+}

@@ -1,0 +1,174 @@
+//! Uprobes, tracepoints and kprobes, each of which is one perf event for all CPUs.
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, CString};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+
+use perf_event_open_sys::bindings as perf;
+use rustix::fs::{Mode, OFlags};
+
+use super::error::failed;
+use super::perf::{PerfEvent, attributes, owned};
+use super::program::Programs;
+use super::target::{Cgroup, Target};
+use super::trigger::Trigger;
+use super::wire::Cookie;
+use super::{LiveError, Options, cpus};
+use crate::address::{FileOffset, LinkAddress};
+use crate::binary::{self, Contents, Elf, SymbolTable, Unusable};
+use crate::event::OpenFile;
+use crate::symbol::Demangler;
+
+/// Overloads, instances of a generic function and local functions can share a name.
+const MAX_NAMESAKES: usize = 256;
+
+/// Dropping it takes the probes out, and waits until none of their programs is running.
+#[derive(Default)]
+pub struct Probes(Vec<(PerfEvent, OwnedFd, Cookie)>);
+
+impl Probes {
+    pub fn open(options: &Options, programs: &mut Programs) -> Result<Self, LiveError> {
+        let mut probes = Vec::new();
+        for (index, trigger) in options.events.iter().enumerate() {
+            let refuse = |(reason, cure)| LiveError::Event { name: trigger.name(), reason, cure };
+            let (events, program) = match trigger {
+                Trigger::Uprobe { file, symbol } => (uprobes(file, symbol, &options.target), "on_uprobe"),
+                Trigger::Tracepoint { group, name } => {
+                    (tracepoint(group, name).map(|event| vec![event]), "on_tracepoint")
+                }
+                _ => continue,
+            };
+            for event in events.map_err(refuse)? {
+                probes.push((event, programs.loaded(program)?, Cookie::new(index as u8, false, 1)));
+            }
+        }
+        Ok(Self(probes))
+    }
+
+    /// A probe runs its program from the moment that they are linked, enabled or not.
+    pub fn start(&mut self) -> Result<(), LiveError> {
+        self.0.iter_mut().try_for_each(|(event, program, cookie)| event.run(program.as_fd(), *cookie))
+    }
+}
+
+/// The id by which the programs of probes know the target cgroup, or zero if they need none.
+pub fn cgroup_id(options: &Options, cgroup: Option<&Cgroup>) -> Result<u64, LiveError> {
+    let probe =
+        options.events.iter().find(|event| matches!(event, Trigger::Uprobe { .. } | Trigger::Tracepoint { .. }));
+    let Some((probe, cgroup)) = probe.zip(cgroup) else { return Ok(0) };
+    if !cgroup.path.join("cgroup.controllers").exists() {
+        let reason = "it cannot be kept to a cgroup of version 1".into();
+        return Err(LiveError::Event { name: probe.name(), reason, cure: "pass a cgroup of version 2, or --pid" });
+    }
+    Ok(rustix::fs::fstat(&cgroup.directory).map_err(failed("fstat of the cgroup"))?.st_ino)
+}
+
+/// The cause, and the cure.
+type Refusal = (String, &'static str);
+
+fn refusal(error: io::Error) -> Refusal {
+    let cure = match error.kind() {
+        io::ErrorKind::PermissionDenied => "it needs CAP_SYS_ADMIN",
+        _ => "`stackslice doctor` checks this host",
+    };
+    (format!("the kernel refuses it: {error}"), cure)
+}
+
+/// In one process, or in all.
+fn open(attributes: perf::perf_event_attr, pid: Option<u32>) -> io::Result<PerfEvent> {
+    let any_cpu = || cpus::online().ok().and_then(|cpus| cpus.first().copied()).unwrap_or(0) as i32;
+    let (scope, cpu) = pid.map_or_else(|| (-1, any_cpu()), |pid| (pid as i32, -1));
+    PerfEvent::open_in(attributes, scope, cpu, 0)
+}
+
+/// `kind` is `kprobe`, with a function, or `uprobe`, with a file.
+pub fn breakpoint(kind: &str, within: &CStr, offset: u64, pid: Option<u32>) -> io::Result<PerfEvent> {
+    let number = std::fs::read_to_string(format!("/sys/bus/event_source/devices/{kind}/type")).ok();
+    let number = number.and_then(|number| number.trim().parse().ok());
+    let mut probe = attributes(number.ok_or_else(|| io::Error::other(format!("it is built without {kind}s")))?, 0);
+    probe.__bindgen_anon_3.uprobe_path = within.as_ptr() as u64;
+    probe.__bindgen_anon_4.probe_offset = offset;
+    open(probe, pid)
+}
+
+fn uprobes(path: &Path, symbol: &str, target: &Target) -> Result<Vec<PerfEvent>, Refusal> {
+    let unusable = |error| (format!("cannot use the file: {error}"), "give the path of a program or a library");
+    let file = binary::regular_file(None, path).map_err(unusable)?;
+    let offsets = find_function(&file, symbol).map_err(unusable)?;
+    match offsets.len() {
+        0 => {
+            return Err(("the file defines no function of that name".into(), "`nm -C` or `nm -D` lists its functions"));
+        }
+        ..=MAX_NAMESAKES => {}
+        count => return Err((format!("{count} functions have that name"), "give one as `nm` spells it")),
+    }
+    // The kernel cannot pass a probe on to a child, so unless the processes are known it goes into all that map the file.
+    let pids = match target {
+        Target::Processes { children: false, .. } | Target::Threads { .. } => {
+            target.named_processes().unwrap_or_default()
+        }
+        _ => Vec::new(),
+    };
+    let scopes: BTreeSet<_> = if pids.is_empty() { [None].into() } else { pids.into_iter().map(Some).collect() };
+    // The very file that was searched: a breakpoint at another's offset would break its code.
+    let name = CString::new(format!("/proc/self/fd/{}", file.file.as_raw_fd())).unwrap_or_default();
+    let places = offsets.iter().flat_map(|offset| scopes.iter().map(move |&pid| (offset.0, pid)));
+    places.map(|(offset, pid)| breakpoint("uprobe", &name, offset, pid).map_err(refusal)).collect()
+}
+
+/// Where the functions start that the linker or a profile calls `wanted`.
+fn find_function(file: &Arc<OpenFile>, wanted: &str) -> Result<BTreeSet<FileOffset>, Unusable> {
+    let elf = Elf::parse(Contents::from(file.clone()))?;
+    let (mut found, mut demangler) = (BTreeSet::new(), Demangler::default());
+    for table in [SymbolTable::full(&elf)?, SymbolTable::dynamic(&elf)?].into_iter().flatten() {
+        table.for_each(|symbol| {
+            let is_defined = symbol.kind == object::elf::STT_FUNC && symbol.section != object::elf::SHN_UNDEF;
+            let Some(name) = is_defined.then(|| table.name(&symbol)).flatten().map(Arc::<str>::from) else { return };
+            let readable = demangler.demangle(&name);
+            let parameters = readable.strip_prefix(wanted);
+            if &*name == wanted || parameters.is_some_and(|rest| rest.is_empty() || rest.starts_with('(')) {
+                found.extend(elf.file_offset(LinkAddress(symbol.address)));
+            }
+        })?;
+    }
+    Ok(found)
+}
+
+fn tracepoint(group: &str, name: &str) -> Result<PerfEvent, Refusal> {
+    let unmounted =
+        |error| (format!("tracefs is not mounted, and cannot be: {error}"), "mount it at /sys/kernel/tracing");
+    let mounted = rustix::fs::open("/sys/kernel/tracing/events/..", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let tracefs = mounted.or_else(|_| private_tracefs()).map_err(unmounted)?;
+    let mut id = String::new();
+    match rustix::fs::openat(tracefs, format!("events/{group}/{name}/id"), OFlags::CLOEXEC, Mode::empty()) {
+        Err(rustix::io::Errno::NOENT) => {
+            return Err((
+                "this kernel has no such tracepoint".into(),
+                "/sys/kernel/tracing/available_events lists them",
+            ));
+        }
+        file => std::fs::File::from(file.map_err(|error| refusal(error.into()))?)
+            .read_to_string(&mut id)
+            .map_err(refusal)?,
+    };
+    let id = id.trim().parse().map_err(|error| refusal(io::Error::other(error)))?;
+    open(attributes(perf::PERF_TYPE_TRACEPOINT, id), None).map_err(refusal)
+}
+
+/// A mount that no one else sees, and that ends with its descriptor.
+fn private_tracefs() -> io::Result<OwnedFd> {
+    const CLOEXEC: libc::c_long = 1;
+    const FSCONFIG_CMD_CREATE: libc::c_long = 6;
+    const NONE: libc::c_long = 0;
+    // SAFETY: the only pointer is to a C string, and both descriptors are new.
+    unsafe {
+        let context = owned(libc::syscall(libc::SYS_fsopen, c"tracefs".as_ptr(), CLOEXEC))?;
+        if libc::syscall(libc::SYS_fsconfig, context.as_raw_fd(), FSCONFIG_CMD_CREATE, NONE, NONE, NONE) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        owned(libc::syscall(libc::SYS_fsmount, context.as_raw_fd(), CLOEXEC, NONE))
+    }
+}

@@ -1,0 +1,171 @@
+//! The events that can be sampled, by the names that users give them.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use perf_event_open_sys::bindings as perf;
+
+use crate::source::SampledEvent;
+
+/// Perf's names, each with its type and its configuration.
+const COUNTERS: &[(&str, u32, u32)] = &[
+    ("page-faults", perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_PAGE_FAULTS),
+    ("major-faults", perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_PAGE_FAULTS_MAJ),
+    ("context-switches", perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CONTEXT_SWITCHES),
+    ("cycles", perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_CPU_CYCLES),
+    ("instructions", perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_INSTRUCTIONS),
+    ("cache-references", perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_CACHE_REFERENCES),
+    ("cache-misses", perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_CACHE_MISSES),
+    ("branches", perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_BRANCH_INSTRUCTIONS),
+    ("branch-misses", perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_BRANCH_MISSES),
+];
+/// A cookie has room for more.
+const MAX_PERIOD: u64 = 1 << 48;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Trigger {
+    CpuClock,
+    OffCpu,
+    Wall,
+    /// Without a pace, hardware goes by the run's frequency and software takes every occurrence.
+    Counter {
+        name: &'static str,
+        kind: u32,
+        config: u32,
+        pace: Option<Pace>,
+    },
+    Uprobe {
+        file: PathBuf,
+        symbol: String,
+    },
+    Tracepoint {
+        group: String,
+        name: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// One sample for this many occurrences.
+    Period(u64),
+    /// About this many samples a second on each CPU.
+    Rate(u64),
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadTrigger {
+    #[error("expected cpu-clock, off-cpu, wall, {}, uprobe:FILE:SYMBOL or tracepoint:GROUP:NAME", counter_names())]
+    Unknown,
+    #[error("expected {0}")]
+    Form(&'static str),
+}
+
+fn counter_names() -> String {
+    COUNTERS.iter().map(|counter| counter.0).collect::<Vec<_>>().join(", ")
+}
+
+impl FromStr for Trigger {
+    type Err = BadTrigger;
+
+    fn from_str(text: &str) -> Result<Self, BadTrigger> {
+        fn two_parts(text: &str) -> Option<(&str, &str)> {
+            text.split_once(':').filter(|(first, second)| !first.is_empty() && !second.is_empty())
+        }
+        let text = text.trim();
+        if let Some(place) = text.strip_prefix("uprobe:") {
+            let (file, symbol) = two_parts(place).ok_or(BadTrigger::Form("uprobe:FILE:SYMBOL"))?;
+            return Ok(Self::Uprobe { file: file.into(), symbol: symbol.into() });
+        }
+        if let Some(place) = text.strip_prefix("tracepoint:") {
+            let is_name = |part: &str| part.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+            let parts = two_parts(place).filter(|&(group, name)| is_name(group) && is_name(name));
+            let (group, name) = parts.ok_or(BadTrigger::Form("tracepoint:GROUP:NAME"))?;
+            return Ok(Self::Tracepoint { group: group.into(), name: name.into() });
+        }
+        let (name, pace) = text.split_once('@').map_or((text, None), |(name, pace)| (name, Some(pace)));
+        if let Some(&(name, kind, config)) = COUNTERS.iter().find(|counter| counter.0 == name) {
+            return Ok(Self::Counter { name, kind, config, pace: pace.map(str::parse).transpose()? });
+        }
+        let timed = [Self::CpuClock, Self::OffCpu, Self::Wall].into_iter().find(|timed| timed.name() == name);
+        match (timed, pace) {
+            (Some(timed), None) => Ok(timed),
+            (Some(_), Some(_)) => Err(BadTrigger::Form("no @ after an event of time: -F and --min-wait set its pace")),
+            (None, _) => Err(BadTrigger::Unknown),
+        }
+    }
+}
+
+impl FromStr for Pace {
+    type Err = BadTrigger;
+
+    fn from_str(text: &str) -> Result<Self, BadTrigger> {
+        let number = |text: &str| text.parse().ok().filter(|number| (1..MAX_PERIOD).contains(number));
+        let pace = match text.to_ascii_lowercase().strip_suffix("hz") {
+            Some(rate) => number(rate).map(Self::Rate),
+            None => number(text).map(Self::Period),
+        };
+        pace.ok_or(BadTrigger::Form("a period or a rate after the @, as in cycles@1000000 or cycles@999Hz"))
+    }
+}
+
+impl Trigger {
+    pub fn name(&self) -> String {
+        match self {
+            Self::CpuClock => "cpu-clock".into(),
+            Self::OffCpu => "off-cpu".into(),
+            Self::Wall => "wall".into(),
+            Self::Counter { name, .. } => (*name).into(),
+            Self::Uprobe { file, symbol } => format!("uprobe:{}:{symbol}", file.display()),
+            Self::Tracepoint { group, name } => format!("tracepoint:{group}:{name}"),
+        }
+    }
+
+    /// `None` if it fires as often as something happens, rather than at a pace of ours.
+    pub(super) fn pace(&self, frequency: u64) -> Option<Pace> {
+        match *self {
+            Self::CpuClock => Some(Pace::Rate(frequency)),
+            Self::Counter { pace, kind: perf::PERF_TYPE_HARDWARE, .. } => pace.or(Some(Pace::Rate(frequency))),
+            Self::Counter { pace, .. } => pace,
+            _ => None,
+        }
+    }
+
+    /// `clock_period` is the nanoseconds between the samples of a clock.
+    pub(super) fn sampled(&self, clock_period: u64) -> SampledEvent {
+        let (unit, period) = match (self, self.pace(1)) {
+            (Self::CpuClock, _) => return SampledEvent::cpu_clock(clock_period),
+            (Self::OffCpu | Self::Wall, _) => ("nanoseconds", 0),
+            (_, Some(Pace::Rate(_))) => ("count", 0),
+            (_, Some(Pace::Period(period))) => ("count", period),
+            (_, None) => ("count", 1),
+        };
+        SampledEvent { name: self.name(), column: self.name(), unit: unit.into(), period }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_counter_has_the_pace_that_is_given_or_that_of_its_kind() {
+        let pace = |text: &str| text.parse::<Trigger>().unwrap().pace(99);
+        assert_eq!(pace("page-faults"), None);
+        assert_eq!(pace("page-faults@100"), Some(Pace::Period(100)));
+        assert_eq!(pace("cycles"), Some(Pace::Rate(99)));
+        assert_eq!(pace("cycles@999hz"), Some(Pace::Rate(999)));
+    }
+
+    #[test]
+    fn a_symbol_may_hold_colons() {
+        let probe = Trigger::Uprobe { file: "./app".into(), symbol: "app::parse".into() };
+        assert_eq!("uprobe:./app:app::parse".parse(), Ok(probe));
+    }
+
+    #[test]
+    fn malformed_events_are_refused() {
+        for text in ["", "cpu", "cycles@", "cycles@0", "cycles@-1Hz", "wall@5", "uprobe:app", "tracepoint:..:id"] {
+            assert!(text.parse::<Trigger>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Time off the CPU: the hook at the end of each wait, and the threads that wait at the start or at the end of a run.
+
+use std::ffi::CString;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use aya::maps::{HashMap, MapData};
+use aya::programs::iter::IterLink;
+use aya::programs::raw_trace_point::RawTracePointLink;
+use rustix::thread::MembarrierCommand;
+
+use super::error::failed;
+use super::perf::PerfEvent;
+use super::program::Programs;
+use super::trigger::Trigger;
+use super::wire::{Cookie, EventConfig, NO_EVENT, Wait};
+use super::{LiveError, Options, Target, btf, now, probes};
+use crate::event::Pid;
+
+/// Threads that can be off the CPU at once.
+pub const MAX_WAITS: u32 = 1 << 17;
+/// Reading another's stack can wait for a disk, or for ever for a file system.
+const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(20);
+
+// SAFETY: it is plain data, as its `bytemuck::Pod` shows.
+unsafe impl aya::Pod for Wait {}
+
+/// What `/proc/kallsyms` tells of the scheduler. The addresses are zero where it hides them.
+#[derive(Default)]
+pub struct Scheduler {
+    start: u64,
+    end: u64,
+    /// Compilers give it suffixes, such as `.isra.0`.
+    finish_task_switch: CString,
+}
+
+impl Scheduler {
+    pub fn find() -> Self {
+        let symbols = std::fs::read_to_string("/proc/kallsyms").unwrap_or_default();
+        let mut found = Self::default();
+        for (address, name) in symbols.lines().filter_map(|line| Some((line.get(..16)?, line.get(19..)?))) {
+            let address = || u64::from_str_radix(address, 16).unwrap_or(0);
+            match name {
+                "__sched_text_start" => found.start = address(),
+                "__sched_text_end" => found.end = address(),
+                _ if name.starts_with("finish_task_switch") && !name.contains(".cold") => {
+                    found.finish_task_switch = CString::new(name).unwrap_or_default();
+                }
+                _ => {}
+            }
+        }
+        found
+    }
+
+    pub fn configure(&self, options: &Options, config: &mut EventConfig) -> Result<(), LiveError> {
+        let index = |wanted| options.events.iter().position(|event| *event == wanted).map_or(NO_EVENT, |at| at as u32);
+        (config.off_cpu, config.wall) = (index(Trigger::OffCpu), index(Trigger::Wall));
+        (config.scheduler_start, config.scheduler_end) = (self.start, self.end);
+        config.min_wait = options.min_wait.as_nanos() as u64;
+        [config.task_state, config.task_on_cpu] = btf::task_offsets(["__state", "on_cpu"])?;
+        Ok(())
+    }
+}
+
+pub struct Waits {
+    map: HashMap<MapData, Pid, Wait>,
+    /// One or the other runs in each thread that comes back to a CPU.
+    hook: (Option<RawTracePointLink>, Option<PerfEvent>),
+    iterator: IterLink,
+    processes: Vec<Pid>,
+    /// Empty if all the threads of the processes are targets.
+    threads: Vec<Pid>,
+    counts_preemption: bool,
+}
+
+impl Waits {
+    /// `processes` are those that the target covers now.
+    pub fn attach(
+        options: &Options,
+        scheduler: &Scheduler,
+        programs: &mut Programs,
+        processes: Vec<Pid>,
+    ) -> Result<Self, LiveError> {
+        // The tracepoint exists from Linux 6.15.
+        let hook = match programs.trace("on_return", "sched_exit_tp")? {
+            Some(link) => (Some(link), None),
+            None => {
+                let refuse = |error| LiveError::Event {
+                    name: "time off the CPU".into(),
+                    reason: format!("the kernel has no tracepoint for it, and refuses a kprobe: {error}"),
+                    cure: "it needs Linux 6.15, or CONFIG_KPROBES",
+                };
+                let mut probe = probes::breakpoint("kprobe", &scheduler.finish_task_switch, 0, None).map_err(refuse)?;
+                probe.run(programs.loaded("on_return_probe")?.as_fd(), Cookie(0))?;
+                (None, Some(probe))
+            }
+        };
+        Ok(Self {
+            map: programs.take_map("WAITS")?,
+            hook,
+            iterator: programs.task_iterator("on_each_task")?,
+            processes,
+            threads: if let Target::Threads { tids, .. } = &options.target { tids.clone() } else { Vec::new() },
+            counts_preemption: options.events.contains(&Trigger::Wall),
+        })
+    }
+
+    /// Threads that are asleep already have been waiting since now. Switches must be watched by this time.
+    pub fn start(&mut self) {
+        const BPF_NOEXIST: u64 = 1;
+        let since = now();
+        for pid in std::mem::take(&mut self.processes) {
+            let entries = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+            for entry in entries {
+                let tid = entry.file_name().to_str().and_then(|name| name.parse().ok());
+                let Some(tid) = tid.filter(|tid| self.threads.is_empty() || self.threads.contains(tid)) else {
+                    continue;
+                };
+                // The state follows the name, which may hold anything.
+                let status = std::fs::read(entry.path().join("stat")).unwrap_or_default();
+                let blocked = match memchr::memrchr(b')', &status).and_then(|end| status.get(end + 2)) {
+                    Some(b'R') if self.counts_preemption => 0,
+                    None | Some(b'R' | b'Z' | b'X') => continue,
+                    Some(_) => 1,
+                };
+                let _ = self.map.insert(tid, Wait { since, pid, blocked }, BPF_NOEXIST);
+            }
+        }
+    }
+
+    /// Reports the waits that are still going on. On return, no more samples come.
+    pub fn stop(self) -> Result<(), LiveError> {
+        let Self { hook, iterator, .. } = self;
+        let (done, result) = std::sync::mpsc::channel();
+        let visit_all = move || {
+            let file = iterator.into_file().map_err(io::Error::other);
+            done.send(file.and_then(|mut file| file.read_to_end(&mut Vec::new())))
+        };
+        std::thread::Builder::new().name("snapshot".into()).spawn(visit_all).map_err(failed("starting a thread"))?;
+        let result = result.recv_timeout(SNAPSHOT_PATIENCE).unwrap_or_else(|error| Err(io::Error::other(error)));
+        if let Err(error) = result {
+            log::warn!("some threads that are still waiting were left out: {error}");
+        }
+        drop(hook);
+        // A program may be running after its link is gone. This waits for a grace period.
+        let _ = rustix::thread::membarrier(MembarrierCommand::Global);
+        Ok(())
+    }
+}
