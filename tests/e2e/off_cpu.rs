@@ -55,7 +55,7 @@ fn threads_that_never_wake_count_for_the_whole_run() -> Result<()> {
     target.wait_until_asleep()?;
     let recorder = Recorder::new()?.pid(target.pid()).args(["-e", "off-cpu", "-d", "1s"]);
     let profile = recorder.start()?.finish()?.success()?.profile;
-    for chain in ["THREAD holder hibernate *pause* ...", "MAIN *read* ..."] {
+    for chain in ["THREAD holder hibernate *pause* ...", "MAIN gate? *read* ..."] {
         let share = Duration::from_nanos(profile.sum_under(chain, 1)).div_duration_f64(profile.duration);
         ensure!((0.8..1.3).contains(&share), "{chain} has {share} of the run:{}", describe(&profile.samples));
     }
