@@ -140,7 +140,7 @@ impl Bench<'_> {
         cmd!(self.sh, "gcc -O2 -g -Wall -Werror -pthread -Itests/programs xtask/programs/{name}.c").quiet()
     }
 
-    fn program(&self, name: &str) -> Result<PathBuf> {
+    pub fn program(&self, name: &str) -> Result<PathBuf> {
         let built = self.scratch.join(name);
         if !built.exists() {
             self.gcc(name).arg("-o").arg(&built).run()?;
