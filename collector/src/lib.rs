@@ -19,6 +19,7 @@ mod library;
 mod privileges;
 mod process;
 mod profile;
+mod quantity;
 mod runtime;
 mod source;
 mod symbol;

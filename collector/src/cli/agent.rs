@@ -7,12 +7,12 @@ use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit};
 
 use super::output::SymbolArgs;
-use super::quantity;
 use super::sampling::{LimitArgs, TargetArgs};
 use super::signals::Signals;
 use crate::agent::labels::{OF_HOST, OF_POD, OF_PROCESS, Rule, Rules};
 use crate::agent::{Agent, Settings, kubernetes, outlet, server};
 use crate::binary::{DebugSearch, Files};
+use crate::quantity;
 use crate::source::live::Target;
 
 /// Pyroscope refuses a profile that began over an hour ago.

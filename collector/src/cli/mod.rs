@@ -18,7 +18,6 @@ mod launch;
 mod manual;
 mod output;
 mod progress;
-pub(crate) mod quantity;
 mod record;
 mod report;
 mod sampling;
@@ -29,6 +28,7 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::quantity;
 use crate::text::printable;
 use crate::{cure, destination, invoker};
 

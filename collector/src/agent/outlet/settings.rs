@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ureq::http::{HeaderName, HeaderValue};
 
-use crate::cli::quantity;
+use crate::quantity;
 
 const STATE: &str = "/var/lib/stackslice";
 
