@@ -38,7 +38,7 @@ pub fn is_archive(path: &Path) -> bool {
 /// The path of the file on disk, and the entry of it that is meant, if any.
 pub fn split(path: &Path) -> (&Path, Option<&OsStr>) {
     let bytes = path.as_os_str().as_bytes();
-    let parts = memchr::memmem::find(bytes, SEPARATOR.as_bytes()).map(|at| {
+    let parts = memchr::memchr_iter(b'!', bytes).find(|&at| bytes[at..].starts_with(SEPARATOR.as_bytes())).map(|at| {
         (Path::new(OsStr::from_bytes(&bytes[..at])), Some(OsStr::from_bytes(&bytes[at + SEPARATOR.len()..])))
     });
     parts.filter(|(archive, _)| is_archive(archive)).unwrap_or((path, None))

@@ -62,8 +62,10 @@ pub fn follow_side_band(shared: &Shared, wakeups: &Wakeups, latency: Duration) {
     let (mut more, mut cpus_checked) = (false, Instant::now());
     while !shared.finished.load(Ordering::Acquire) {
         if more || wakeups.wait(latency * WATCH_LATENCIES) {
-            more = lock(&shared.tracker).advance(now());
             std::thread::sleep(latency / SIDE_BAND_PAUSES);
+            // The rest of the burst is read now, and need not wake us again.
+            wakeups.wait(Duration::ZERO);
+            more = lock(&shared.tracker).advance(now());
         }
         shared.opener.watch();
         if cpus_checked.elapsed() >= latency * WATCH_LATENCIES {
@@ -167,11 +169,14 @@ impl Drain {
                     }
                     Some(record) => {
                         catch_up(&mut batch, &mut self.seen, record.header.time);
-                        let Header { pid, time, .. } = *record.header;
-                        if self.seen.processes.insert(pid) {
-                            batch.wait_for(shared.resync.newcomer(pid, time));
+                        // Parting copies also come from outside a target cgroup, so only a sample makes a newcomer.
+                        if let Some(sample) = self.seen.partings.complete(record) {
+                            let Header { pid, time, .. } = *sample.header;
+                            if self.seen.processes.insert(pid) {
+                                batch.wait_for(shared.resync.newcomer(pid, time));
+                            }
+                            batch.sample(sample);
                         }
-                        self.seen.partings.complete(record).into_iter().for_each(|sample| batch.sample(sample));
                     }
                     None => drop(backlog.dropped.fetch_add(1, Ordering::Relaxed)),
                 },

@@ -47,8 +47,14 @@ impl Opener {
         let file = Arc::new(file);
         if file.opening {
             let mut state = lock(&self.state);
+            let is_idle = state.queue.is_empty() && state.current.is_none();
             state.queue.push_back((file.clone(), wanted));
             self.staff(&mut state);
+            // Or the thread would wake only to wait for the lock.
+            drop(state);
+            if is_idle {
+                self.work.notify_one();
+            }
         }
         file
     }
@@ -63,7 +69,6 @@ impl Opener {
         for (file, _) in state.queue.drain(keep..) {
             file.opened.get_or_init(|| Err(OpenFailure::Stalled));
         }
-        self.work.notify_one();
     }
 
     fn serve(&self) {
@@ -109,5 +114,6 @@ impl Opener {
         let mut state = lock(&self.state);
         state.closed = true;
         self.staff(&mut state);
+        self.work.notify_one();
     }
 }

@@ -11,8 +11,9 @@ use super::{Shared, lock, now, procfs};
 use crate::event::{Event, EventKind, Pid};
 
 const MAX_REQUESTS: usize = 1024;
-/// A sweep asks after every process, so it comes only after this many times the latency.
+/// A sweep asks after every process, so it comes only after this many times the latency, or longer among many.
 const SWEEP_LATENCIES: u32 = 10;
+const SWEEP_PAUSE_PER_PROCESS: Duration = Duration::from_millis(30);
 /// A process that keeps prompting readings, as one with a corrupt stack does, gets them ever less often.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -99,23 +100,27 @@ pub(super) fn serve(shared: &Shared, requests: &Receiver<Request>, latency: Dura
             (stale, next_full_reading) = (false, Instant::now() + FIRST_PAUSE);
         }
         if Instant::now() >= next_sweep {
-            sweep(shared);
+            let alive = sweep(shared);
             pauses.retain(|_, (until, _)| until.elapsed() < LONGEST_PAUSE);
-            next_sweep = Instant::now() + latency * SWEEP_LATENCIES;
+            let pause = LONGEST_PAUSE.min(SWEEP_PAUSE_PER_PROCESS * alive as u32);
+            next_sweep = Instant::now() + pause.max(latency * SWEEP_LATENCIES);
         }
     }
 }
 
 /// Exits can be missed, and one thread's exit does not tell of its process's. So ask.
-fn sweep(shared: &Shared) {
+/// Returns how many are alive.
+fn sweep(shared: &Shared) -> usize {
     let began = now();
     let mut gone = lock(&shared.tracker).tracked();
+    let tracked = gone.len();
     gone.retain(|&pid| {
         let pid = rustix::process::Pid::from_raw(pid as i32);
         rustix::process::getpriority_process(pid) == Err(rustix::io::Errno::SRCH)
     });
-    let mut tracker = lock(&shared.tracker);
+    let (alive, mut tracker) = (tracked - gone.len(), lock(&shared.tracker));
     gone.into_iter().for_each(|pid| tracker.inject(began, pid, News::Plain(EventKind::Gone)));
     drop(tracker);
     shared.opener.release_unused();
+    alive
 }

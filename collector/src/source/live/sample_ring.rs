@@ -1,6 +1,6 @@
 //! Reads a BPF ring buffer in place.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -16,8 +16,12 @@ const DISCARDED: u32 = 1 << 30;
 pub struct SampleRing {
     /// The page with the consumer's position.
     ours: MmapRaw,
-    /// The page with the producer's position, the data, and the start of the data again for a record that wraps.
+    /// The page with the producer's position, and the data.
     theirs: MmapRaw,
+    /// The oldest record, if it wraps. Past the data's end, the kernel offers its start again.
+    wrapped: Option<MmapRaw>,
+    map: OwnedFd,
+    largest_record: usize,
     page: usize,
     size: usize,
 }
@@ -32,11 +36,12 @@ pub enum Next<'a> {
 impl SampleRing {
     pub fn map(map: BorrowedFd<'_>, size: usize, largest_record: usize) -> Result<Self, LiveError> {
         let page = rustix::param::page_size();
-        let len = page + size + (largest_record + HEADER).next_multiple_of(page).min(size);
         let ours = MmapOptions::new().len(page).map_raw(map.as_raw_fd());
-        let theirs = MmapOptions::new().offset(page as u64).len(len).map_raw_read_only(map.as_raw_fd());
+        let theirs = MmapOptions::new().offset(page as u64).len(page + size).map_raw_read_only(map.as_raw_fd());
         let call = "mmap of the sample ring";
-        Ok(Self { ours: ours.map_err(failed(call))?, theirs: theirs.map_err(failed(call))?, page, size })
+        let (ours, theirs) = (ours.map_err(failed(call))?, theirs.map_err(failed(call))?);
+        let map = map.try_clone_to_owned().map_err(failed("dup"))?;
+        Ok(Self { ours, theirs, wrapped: None, map, largest_record, page, size })
     }
 
     fn consumer(&self) -> &AtomicU64 {
@@ -76,17 +81,31 @@ impl SampleRing {
                 None => return Next::Empty,
                 Some((_, header)) if header & BUSY != 0 => return Next::Busy,
                 Some((_, header)) if header & DISCARDED != 0 => self.release(),
-                Some((offset, len)) => {
-                    let len = (len as usize).min(self.theirs.len() - offset);
-                    // SAFETY: the range is mapped, and committed: nothing writes to it before `release`.
-                    return Next::Record(unsafe { std::slice::from_raw_parts(self.theirs.as_ptr().add(offset), len) });
-                }
+                Some((offset, len)) => return Next::Record(self.record(offset, len as usize)),
             }
         }
     }
 
+    /// Empty if it cannot be mapped, which makes it a lost sample.
+    fn record(&mut self, offset: usize, len: usize) -> &[u8] {
+        let len = len.min(self.largest_record);
+        let start = if offset + len <= self.theirs.len() {
+            self.theirs.as_ptr().wrapping_add(offset)
+        } else {
+            if self.wrapped.is_none() {
+                let mut options = MmapOptions::new();
+                self.wrapped = options.offset((self.page + offset) as u64).len(len).map_raw_read_only(&self.map).ok();
+            }
+            let Some(wrapped) = &self.wrapped else { return &[] };
+            wrapped.as_ptr()
+        };
+        // SAFETY: the range is mapped, and committed: nothing writes to it before `release`.
+        unsafe { std::slice::from_raw_parts(start, len) }
+    }
+
     /// Gives back the room of the record that `peek` returned.
     pub fn release(&mut self) {
+        self.wrapped = None;
         if let Some((_, header)) = self.oldest() {
             let len = (HEADER + (header & !(BUSY | DISCARDED)) as usize).next_multiple_of(8);
             self.consumer().store(self.consumer().load(Ordering::Relaxed) + len as u64, Ordering::Release);
