@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::advice::Lacks;
-use super::demangle::Demangler;
 use super::names::{self, Names};
+use super::notes::Notes;
 use super::wanted::Wanted;
 use super::{FileSymbols, Resolved, SourceFrame, SymbolLevel, dwarf, go};
 use crate::address::FileOffset;
@@ -22,15 +22,22 @@ pub fn resolve(
     binary: &Arc<Binary>,
     settings: &Arc<Settings>,
     offsets: &[FileOffset],
+    notes: &mut Notes,
 ) -> Result<FileSymbols, FileSymbols> {
-    let job = (binary.clone(), settings.clone(), offsets.to_vec());
+    let job = (binary.clone(), settings.clone(), offsets.to_vec(), std::mem::take(notes));
     let outcome = watchdog::watch(binary.file.elf.contents.device(), move || {
-        let (binary, settings, offsets) = job;
+        let (binary, settings, offsets, mut notes) = job;
         let finder = DebugFinder::new(&binary.file, &settings.search);
-        Lookup { binary: &binary, settings: &settings, finder, lacks: Lacks::default() }.run(&offsets)
+        let lookup =
+            Lookup { binary: &binary, settings: &settings, finder, notes: &mut notes, lacks: Lacks::default() };
+        (lookup.run(&offsets), notes)
+    });
+    let outcome = outcome.and_then(|(symbols, updated)| {
+        *notes = updated;
+        symbols
     });
     let unnamed = |&offset| Resolved { frames: vec![frame(unnamed(binary, offset))], named: false };
-    outcome.flatten().map_err(|reason| FileSymbols {
+    outcome.map_err(|reason| FileSymbols {
         resolved: offsets.iter().map(unnamed).collect(),
         has_lines: false,
         advice: Some(reason.to_string()),
@@ -41,6 +48,7 @@ struct Lookup<'a> {
     binary: &'a Binary,
     settings: &'a Settings,
     finder: DebugFinder<'a>,
+    notes: &'a mut Notes,
     lacks: Lacks,
 }
 
@@ -57,7 +65,7 @@ impl Lookup<'_> {
         let wanted = Wanted::new(native.map(|link| link.0));
         let (names, mut calls) = if wanted.is_empty() { Default::default() } else { self.read(&wanted)? };
 
-        let mut demangler = Demangler::default();
+        let demangler = &mut self.notes.demangler;
         let no_file = Arc::<str>::default();
         let mut resolved = Vec::with_capacity(offsets.len());
         for ((&offset, link), go) in offsets.iter().zip(links).zip(in_go) {
@@ -92,11 +100,11 @@ impl Lookup<'_> {
         let lacks_lines = wants_lines && !elf.has_dwarf();
         let is_stripped = !matches!(SymbolTable::full(elf), Ok(Some(_)));
         let mut debug_file = (is_stripped || lacks_lines).then(|| self.finder.separate()).flatten();
-        let (mut names, mut fault) = names::find(binary, debug_file.as_ref(), wanted);
+        let (mut names, mut fault) = names::find(binary, debug_file.as_ref(), wanted, self.notes);
         if debug_file.is_none() && (lacks_lines || is_stripped && names.contains(&None)) {
             debug_file = binary.build_id.as_ref().and_then(|id| self.fetch(id));
             match &debug_file {
-                Some(file) => (names, fault) = names::find(binary, Some(file), wanted),
+                Some(file) => (names, fault) = names::find(binary, Some(file), wanted, self.notes),
                 None => self.lacks.debug_file = true,
             }
         }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 
+use super::notes::Notes;
 use super::{FileSymbols, Resolved, SourceFrame};
 use crate::address::FileOffset;
 use crate::binary::BinaryId;
@@ -17,12 +18,17 @@ type Map<K, V> = HashMap<K, V, foldhash::fast::RandomState>;
 #[derive(Default)]
 pub struct Memory {
     files: Map<BinaryId, Answers>,
+    /// When it last dropped what had grown old.
+    tidied: Option<Instant>,
+    bytes: usize,
 }
 
 struct Answers {
     resolved: Map<FileOffset, Resolved>,
     has_lines: bool,
     advice: Option<String>,
+    notes: Notes,
+    /// Of the answers and the notes.
     bytes: usize,
     since: Instant,
 }
@@ -33,20 +39,25 @@ impl Memory {
         &mut self,
         id: BinaryId,
         offsets: &[FileOffset],
-        look_up: impl FnOnce(&[FileOffset]) -> Result<FileSymbols, FileSymbols>,
+        look_up: impl FnOnce(&[FileOffset], &mut Notes) -> Result<FileSymbols, FileSymbols>,
     ) -> FileSymbols {
-        self.files.retain(|_, answers| answers.since.elapsed() < LIFETIME);
-        let mut answers = self.files.remove(&id).unwrap_or_else(|| Answers {
+        self.forget_old();
+        let mut answers = self.remove(id).unwrap_or_else(|| Answers {
             resolved: Map::default(),
             has_lines: false,
             advice: None,
+            notes: Notes::default(),
             bytes: 1024,
             since: Instant::now(),
         });
         let new: Vec<_> = offsets.iter().copied().filter(|offset| !answers.resolved.contains_key(offset)).collect();
         let mut is_lasting = true;
         if !new.is_empty() {
-            let found = look_up(&new).inspect_err(|_| is_lasting = false).unwrap_or_else(|makeshift| makeshift);
+            answers.notes.is_familiar = !answers.resolved.is_empty();
+            answers.bytes -= answers.notes.bytes();
+            let found = look_up(&new, &mut answers.notes);
+            let found = found.inspect_err(|_| is_lasting = false).unwrap_or_else(|makeshift| makeshift);
+            answers.bytes += answers.notes.bytes();
             answers.has_lines |= found.has_lines;
             answers.advice = found.advice.or(answers.advice);
             answers.bytes += found.resolved.iter().map(bytes).sum::<usize>();
@@ -56,27 +67,44 @@ impl Memory {
         let symbols = FileSymbols { resolved, has_lines: answers.has_lines, advice: answers.advice.clone() };
         if is_lasting && answers.bytes <= MAX_BYTES {
             self.make_room(answers.bytes);
+            self.bytes += answers.bytes;
             self.files.insert(id, answers);
         }
         symbols
     }
 
     pub fn bytes(&self) -> usize {
-        self.files.values().map(|answers| answers.bytes).sum()
+        self.bytes
+    }
+
+    fn remove(&mut self, id: BinaryId) -> Option<Answers> {
+        self.files.remove(&id).inspect(|answers| self.bytes -= answers.bytes)
+    }
+
+    /// It goes through all files, so a batch of many must not do so for each.
+    fn forget_old(&mut self) {
+        let now = Instant::now();
+        if self.tidied.is_none_or(|tidied| now - tidied > Duration::from_secs(1)) {
+            let old = self.files.extract_if(|_, answers| now - answers.since > LIFETIME);
+            self.bytes -= old.map(|(_, answers)| answers.bytes).sum::<usize>();
+            self.tidied = Some(now);
+        }
     }
 
     fn make_room(&mut self, needed: usize) {
-        while self.bytes() + needed > MAX_BYTES {
-            let oldest = self.files.iter().min_by_key(|(_, answers)| answers.since).map(|(&id, _)| id);
-            self.files.retain(|&id, _| Some(id) != oldest);
+        while self.bytes + needed > MAX_BYTES
+            && let Some((&oldest, _)) = self.files.iter().min_by_key(|(_, answers)| answers.since)
+        {
+            self.remove(oldest);
         }
     }
 }
 
-/// Each holder of a shared string is charged its share.
+/// Each holder of a shared string is charged its share. Two of the holders may be the notes, which are not charged.
 fn bytes(resolved: &Resolved) -> usize {
     let texts = resolved.frames.iter().flat_map(|frame| [&frame.name, &frame.system_name, &frame.file]);
-    let text: usize = texts.map(|text| (text.len() + 32).div_ceil(std::sync::Arc::strong_count(text))).sum();
+    let holders = |text| std::sync::Arc::strong_count(text).saturating_sub(2).max(1);
+    let text: usize = texts.map(|text| (text.len() + 32).div_ceil(holders(text))).sum();
     2 * size_of::<(FileOffset, Resolved)>() + resolved.frames.len() * size_of::<SourceFrame>() + text
 }
 
@@ -98,9 +126,9 @@ mod tests {
     fn only_new_addresses_and_earlier_failures_are_looked_up() {
         let mut memory = Memory::default();
         let [one, two, three] = [1, 2, 3].map(FileOffset);
-        memory.recall(BinaryId(0), &[three], |new| Err(answer(new, 1)));
-        memory.recall(BinaryId(0), &[two], |new| Ok(answer(new, 1)));
-        let symbols = memory.recall(BinaryId(0), &[one, two, three], |new| {
+        memory.recall(BinaryId(0), &[three], |new, _| Err(answer(new, 1)));
+        memory.recall(BinaryId(0), &[two], |new, _| Ok(answer(new, 1)));
+        let symbols = memory.recall(BinaryId(0), &[one, two, three], |new, _| {
             assert_eq!(new, [one, three]);
             Ok(answer(new, 1))
         });
@@ -111,7 +139,7 @@ mod tests {
     fn memory_stays_bounded_as_programs_come_and_go() {
         let mut memory = Memory::default();
         for id in 0..40 {
-            memory.recall(BinaryId(id), &[FileOffset(0)], |new| Ok(answer(new, 1 << 20)));
+            memory.recall(BinaryId(id), &[FileOffset(0)], |new, _| Ok(answer(new, 1 << 20)));
         }
         assert!((MAX_BYTES / 2..=MAX_BYTES).contains(&memory.bytes()));
     }

@@ -4,10 +4,12 @@ mod advice;
 mod demangle;
 mod dwarf;
 mod go;
+mod index;
 mod kernel;
 mod lookup;
 mod memory;
 mod names;
+mod notes;
 mod plt;
 mod recorded;
 mod table;
@@ -91,7 +93,7 @@ impl Symbolizer {
         if self.settings.level == SymbolLevel::None {
             return FileSymbols::unknown(offsets.len());
         }
-        self.memory.recall(binary.id, offsets, |new| lookup::resolve(binary, &self.settings, new))
+        self.memory.recall(binary.id, offsets, |new, notes| lookup::resolve(binary, &self.settings, new, notes))
     }
 
     /// Looks up sorted, distinct addresses of the kernel.

@@ -3,23 +3,32 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::notes::{Notes, Source};
 use super::plt::{self, Target};
 use super::table;
 use super::wanted::Wanted;
 use crate::address::LinkAddress;
 use crate::binary::{Binary, Elf, Located, SymbolTable, Unusable, mini_debug_info};
 
+const MAX_KEPT_MINI: u64 = 4 << 20;
+
 /// The linker's name for each wanted address.
 pub type Names = Vec<Option<Arc<str>>>;
 
 /// Also gives the first thing that could not be read. The other tables are still used.
-pub fn find(binary: &Binary, debug_file: Option<&Located>, wanted: &Wanted) -> (Names, Option<Unusable>) {
-    let mut search = Search { binary, fault: None };
+pub fn find(
+    binary: &Binary,
+    debug_file: Option<&Located>,
+    wanted: &Wanted,
+    notes: &mut Notes,
+) -> (Names, Option<Unusable>) {
+    let mut search = Search { binary, notes, fault: None };
     (search.names(debug_file, wanted), search.fault)
 }
 
 struct Search<'a> {
     binary: &'a Binary,
+    notes: &'a mut Notes,
     fault: Option<Unusable>,
 }
 
@@ -48,25 +57,22 @@ impl Search<'_> {
     fn names_in_tables(&mut self, debug_file: Option<&Located>, wanted: &Wanted) -> Names {
         let elf = &*self.binary.file.elf;
         let mut names = vec![None; wanted.len()];
-        for elf in [elf].into_iter().chain(debug_file.map(|file| &*file.elf)) {
-            self.add_names(&mut names, elf, SymbolTable::full(elf), wanted);
+        self.add_names(&mut names, elf, Source::Full, wanted);
+        if let Some(Located { elf, .. }) = debug_file {
+            self.add_names(&mut names, elf, Source::DebugFile(elf.contents.file().map(|file| file.stamp)), wanted);
         }
-        self.add_names(&mut names, elf, SymbolTable::dynamic(elf), wanted);
+        self.add_names(&mut names, elf, Source::Dynamic, wanted);
         if names.contains(&None)
-            && let Some(mini) = self.note(mini_debug_info(elf)).flatten()
+            && let Some(mini) = self.notes.mini.clone().or_else(|| self.note(mini_debug_info(elf))?.map(Arc::new))
         {
-            self.add_names(&mut names, &mini, SymbolTable::full(&mini), wanted);
+            self.add_names(&mut names, &mini, Source::Mini, wanted);
+            self.notes.mini = (self.notes.is_familiar && mini.contents.size() <= MAX_KEPT_MINI).then_some(mini);
         }
         names
     }
 
-    fn add_names(
-        &mut self,
-        names: &mut Names,
-        elf: &Elf,
-        table: Result<Option<SymbolTable>, Unusable>,
-        wanted: &Wanted,
-    ) {
+    fn add_names(&mut self, names: &mut Names, elf: &Elf, source: Source, wanted: &Wanted) {
+        let table = if source == Source::Dynamic { SymbolTable::dynamic(elf) } else { SymbolTable::full(elf) };
         let Some(table) = self.note(table).flatten() else { return };
         let missing = wanted.addresses().iter().zip(&*names).filter(|(_, name)| name.is_none());
         let missing = Wanted::new(missing.map(|(&address, _)| address));
@@ -74,7 +80,13 @@ impl Search<'_> {
             return;
         }
         let binary = self.binary;
-        let found = self.note(table::names(elf, &table, &missing, &|address| function_at(binary, address)));
+        let notes = self.notes.tables.entry(source).or_default();
+        if self.notes.is_familiar && notes.index.is_none() {
+            // Whatever keeps the table from being read comes up again below.
+            notes.index = table::index(elf, &table).ok();
+        }
+        let found = table::names(elf, &table, notes, &missing, &|address| function_at(binary, address));
+        let found = self.note(found);
         for (&address, name) in missing.addresses().iter().zip(found.unwrap_or_default()) {
             names[wanted.first_from(address)] = name;
         }

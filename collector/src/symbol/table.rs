@@ -1,4 +1,4 @@
-//! Names addresses from a symbol table, in one pass over it.
+//! Names addresses from a symbol table, in one pass over it or over the rows that its index points to.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use object::elf;
 
+use super::index::Index;
+use super::notes::TableNotes;
 use super::wanted::Wanted;
 use crate::binary::{Elf, Symbol, SymbolTable, Unusable};
 
@@ -15,13 +17,15 @@ const MAX_MATCHES: usize = 1 << 20;
 /// Of the names of one batch.
 const MAX_NAME_BYTES: usize = 64 << 20;
 
-/// A function's aliases, and the best of their names once that has been read.
-type Function<'a> = (&'a [Symbol], Option<Option<Arc<str>>>);
+pub fn index(elf: &Elf, table: &SymbolTable) -> Result<Index, Unusable> {
+    Index::build(table, |symbol| is_code(elf, symbol))
+}
 
 /// The linker's name for each wanted address. `function_at` gives a function's extent from unwind tables.
 pub fn names(
     elf: &Elf,
     table: &SymbolTable,
+    notes: &mut TableNotes,
     wanted: &Wanted,
     function_at: &dyn Fn(u64) -> Option<Range<u64>>,
 ) -> Result<Vec<Option<Arc<str>>>, Unusable> {
@@ -29,7 +33,7 @@ pub fn names(
     let mut covering = Vec::new();
     // The last symbol between each address and the one before it.
     let mut preceding: Vec<Option<Symbol>> = vec![None; wanted.len()];
-    table.for_each(|symbol| {
+    let mut consider = |symbol: Symbol| {
         let next = wanted.first_from(symbol.address);
         let Some(&address) = addresses.get(next).filter(|_| is_code(elf, &symbol)) else { return };
         if address < end(&symbol) && covering.len() < MAX_MATCHES {
@@ -39,27 +43,32 @@ pub fn names(
         if preceding[next].is_none_or(|other| order(&symbol) > order(&other)) {
             preceding[next] = Some(symbol);
         }
-    })?;
+    };
+    match notes.index.as_ref().and_then(|index| index.rows(wanted)) {
+        Some(rows) => rows.into_iter().try_for_each(|row| table.get(row).map(&mut consider).ok_or(Unusable::Truncated)),
+        None => table.for_each(consider),
+    }?;
 
     covering.sort_unstable_by_key(|s| (s.address, Reverse(s.size), s.binding == elf::STB_LOCAL, s.name));
     let mut functions = covering.chunk_by(|a, b| (a.address, a.size) == (b.address, b.size)).peekable();
-    // The functions around the current address, the innermost last.
-    let mut open: Vec<Function<'_>> = Vec::new();
+    // The aliases of each function around the current address, the innermost last.
+    let mut open: Vec<&[Symbol]> = Vec::new();
     let mut label = None;
     let mut name_bytes = 0;
     let mut names = Vec::with_capacity(wanted.len());
     for (&address, preceding) in addresses.iter().zip(&preceding) {
         while let Some(aliases) = functions.next_if(|aliases| aliases[0].address <= address) {
-            open.push((aliases, None));
+            open.push(aliases);
         }
-        while open.pop_if(|(aliases, _)| end(&aliases[0]) <= address).is_some() {}
+        while open.pop_if(|aliases| end(&aliases[0]) <= address).is_some() {}
         if let Some(symbol) = preceding {
-            label = (symbol.size == 0).then_some((std::slice::from_ref(symbol), None));
+            label = (symbol.size == 0).then_some(std::slice::from_ref(symbol));
         }
-        let reaching = |label: &&mut Function<'_>| reaches(elf, table, &label.0[0], address, function_at);
-        let function = open.last_mut().or_else(|| label.as_mut().filter(reaching));
-        names.push(function.and_then(|(aliases, name)| {
-            name.get_or_insert_with(|| best_name(table, aliases).inspect(|name| name_bytes += name.len())).clone()
+        let reaching = |label: &&[Symbol]| reaches(elf, table, &label[0], address, function_at);
+        let function = open.last().copied().or_else(|| label.filter(reaching));
+        names.push(function.and_then(|aliases| {
+            let name = notes.names.entry((aliases[0].address, aliases[0].size));
+            name.or_insert_with(|| best_name(table, aliases).inspect(|name| name_bytes += name.len())).clone()
         }));
         if name_bytes > MAX_NAME_BYTES {
             return Err(Unusable::TooLarge);

@@ -43,6 +43,36 @@ fn the_plainest_alias_is_chosen() {
 }
 
 #[test]
+fn a_file_that_is_asked_about_again_is_indexed_and_gives_the_same_names() {
+    // Functions with gaps between them, aliases, labels without a size, and functions within functions.
+    let source = r#"for n in $(seq 3000); do
+        echo ".type f$n, @function; f$n: .zero 3"
+        (( n % 3 )) || echo ".type in$n, @function; in$n: .zero 2; .size in$n, 1"
+        (( n % 5 )) || echo "label$n: .zero 2"
+        (( n % 7 )) || echo ".globl alias$n; .set alias$n, f$n"
+        echo ".size f$n, $(( n % 100 ? 3 + n % 11 : 300 )); .zero 4"
+    done > b.s"#;
+    let fixture = Fixture::new(&format!("{source}; $CC -z noexecstack a.c b.s -o a"), "");
+    let binary = fixture.load(&fixture.path("a")).unwrap();
+    let new = || Symbolizer::new(Arc::new(Files::new(DebugSearch::default())), SymbolLevel::Names);
+    let offset = |address| binary.file.elf.file_offset(LinkAddress(address)).unwrap();
+    let all: Vec<_> = (fixture.address("f1")..fixture.address("f3000")).map(offset).collect();
+    let in_one_pass = new().user(&binary, &all).resolved;
+
+    let (mut symbolizer, mut random) = (new(), fastrand::Rng::with_seed(5));
+    symbolizer.user(&binary, &all[..1]);
+    symbolizer.user(&binary, &all[1..2]);
+    assert!(symbolizer.bytes_in_memory() > 3000 * 8, "there is no index");
+    for _ in 0..500 {
+        let chosen: std::collections::BTreeSet<_> = (0..8).map(|_| random.usize(..all.len())).collect();
+        let found = symbolizer.user(&binary, &chosen.iter().map(|&at| all[at]).collect::<Vec<_>>());
+        for (&at, found) in chosen.iter().zip(found.resolved) {
+            assert_eq!(found.frames, in_one_pass[at].frames, "at {:#x}", all[at].0);
+        }
+    }
+}
+
+#[test]
 fn cpp_and_both_rust_manglings_are_undone_within_a_bound() {
     let demangle = |name: &str| demangle::Demangler::default().demangle(&name.into()).to_string();
     assert_eq!(demangle("_ZN5shape4areaEi"), "shape::area(int)");

@@ -1,0 +1,47 @@
+//! What the lookups in one binary keep for the next, so that a long-lived caller pays only for what is new.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::demangle::Demangler;
+use super::index::Index;
+use crate::binary::Elf;
+use crate::event::FileStamp;
+
+#[derive(Default)]
+pub struct Notes {
+    /// The binary has been asked about before, and so will most likely be again.
+    pub is_familiar: bool,
+    pub tables: HashMap<Source, TableNotes>,
+    /// Its MiniDebugInfo, unpacked.
+    pub mini: Option<Arc<Elf>>,
+    pub demangler: Demangler,
+}
+
+/// Which of a binary's symbol tables is meant.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Source {
+    Full,
+    Dynamic,
+    Mini,
+    DebugFile(Option<FileStamp>),
+}
+
+#[derive(Default)]
+pub struct TableNotes {
+    pub index: Option<Index>,
+    /// By their functions' addresses and sizes.
+    pub names: HashMap<(u64, u64), Option<Arc<str>>>,
+}
+
+impl Notes {
+    /// Without the names' text, which the answers are charged for.
+    pub fn bytes(&self) -> usize {
+        // A function has an entry in its table's names and in the demangler, and both tables have room to spare.
+        const FUNCTION: usize = 128;
+        let table = |notes: &TableNotes| notes.index.as_ref().map_or(0, Index::bytes) + notes.names.len() * FUNCTION;
+        let mini = self.mini.as_ref().map_or(0, |mini| mini.contents.size() as usize);
+        self.tables.values().map(table).sum::<usize>() + mini
+    }
+}
