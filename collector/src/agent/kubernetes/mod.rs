@@ -1,6 +1,8 @@
 //! This node's pods, kept up to date from the API server.
 
 mod pod;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

@@ -28,6 +28,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const MAX_EVENT: u64 = 16 << 20;
 const MAX_LIST: u64 = 256 << 20;
 const GONE: u16 = 410;
+/// What a server answers when it is asked for a version that it has not reached.
+const TIMEOUT: u16 = 504;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -71,17 +73,12 @@ pub fn follow(settings: &Settings, node: &str, registry: &mut Registry) -> Resul
     ensure!(server.parse().is_ok_and(is_http), "--kube-server {server} is not a URL such as https://10.0.0.1:6443");
     // The pod's own token goes only to the pod's own cluster.
     let of_account = |name| kube_server.is_none().then(|| Path::new(ACCOUNT).join(name));
-    let pods = Arc::new(Pods { chosen: pod_label.clone(), by_uid: Mutex::default() });
     let watcher = Watcher {
-        url: format!("{}/api/v1/pods", server.trim_end_matches('/')),
-        selector: format!("spec.nodeName={node}"),
         token_file: kube_token_file.clone().or_else(|| of_account("token")),
         ca_file: kube_ca_file.clone().or_else(|| of_account("ca.crt")),
-        pods: pods.clone(),
-        up: register(registry, "kubernetes_watch_up", "Whether the watch on this node's pods is open"),
-        errors: register(registry, "kubernetes_errors", "Lists and watches of pods that failed"),
-        known: register(registry, "kubernetes_pods", "Pods that are known, lately deleted ones included"),
+        ..Watcher::new(&server, node, Pods { chosen: pod_label.clone(), by_uid: Mutex::default() }, registry)
     };
+    let pods = watcher.pods.clone();
     watcher.client()?;
     watcher.token()?;
     std::thread::Builder::new().name("pods".into()).spawn(move || watcher.run())?;
@@ -116,55 +113,98 @@ enum Change {
 struct Refusal {
     code: u16,
     message: String,
+    #[serde(skip)]
+    retry_after: Option<Duration>,
 }
 
-struct Watcher {
+/// What one attempt leaves to the next.
+pub(super) struct Progress {
+    /// A list must be no older than this, the latest that was seen. Without one, it must be the newest.
+    version: Option<String>,
+    pause: Duration,
+    complaint: String,
+}
+
+impl Default for Progress {
+    fn default() -> Self {
+        // Version 0 is served from the API server's cache, where the newest may take reading all pods from etcd.
+        Self { version: Some("0".into()), pause: FIRST_PAUSE, complaint: String::new() }
+    }
+}
+
+pub(super) struct Watcher {
     url: String,
     selector: String,
     token_file: Option<PathBuf>,
     ca_file: Option<PathBuf>,
-    pods: Arc<Pods>,
+    pub pods: Arc<Pods>,
     up: Gauge,
-    errors: Counter,
+    pub errors: Counter,
     known: Gauge,
 }
 
 impl Watcher {
-    fn run(&self) {
-        let (mut pause, mut last_complaint) = (FIRST_PAUSE, String::new());
-        loop {
-            let began = Instant::now();
-            let Err(error) = self.list_and_watch();
-            self.up.set(0);
-            if began.elapsed() > 2 * PATIENCE {
-                (pause, last_complaint) = (FIRST_PAUSE, String::new());
-            }
-            // That history has been compacted away is routine, and a fresh list is the cure.
-            if error.downcast_ref::<Refusal>().is_none_or(|refusal| refusal.code != GONE) {
-                self.errors.inc();
-                let complaint = format!("{error:#}");
-                if complaint != last_complaint {
-                    log::warn!("new pods go unlabelled until {} answers: {}", self.url, printable(&complaint));
-                }
-                last_complaint = complaint;
-            }
-            // A fleet that lost its server at one moment must not return at one moment.
-            std::thread::sleep(pause.mul_f64(0.5 + fastrand::f64()));
-            pause = LONGEST_PAUSE.min(pause * 2);
+    pub fn new(server: &str, node: &str, pods: Pods, registry: &mut Registry) -> Self {
+        Self {
+            url: format!("{}/api/v1/pods", server.trim_end_matches('/')),
+            // The kubelet names its node for the host, in lower case.
+            selector: format!("spec.nodeName={}", node.to_lowercase()),
+            token_file: None,
+            ca_file: None,
+            pods: Arc::new(pods),
+            up: register(registry, "kubernetes_watch_up", "Whether the watch on this node's pods is open"),
+            errors: register(registry, "kubernetes_errors", "Lists and watches of pods that failed"),
+            known: register(registry, "kubernetes_pods", "Pods that are known, lately deleted ones included"),
         }
     }
 
-    fn list_and_watch(&self) -> Result<std::convert::Infallible> {
+    fn run(&self) {
+        let mut progress = Progress::default();
+        loop {
+            std::thread::sleep(self.attempt(&mut progress));
+        }
+    }
+
+    /// Lists and watches until that fails. Returns how long to wait before the next attempt.
+    pub fn attempt(&self, progress: &mut Progress) -> Duration {
+        let began = Instant::now();
+        let Err(error) = self.list_and_watch(&mut progress.version);
+        self.up.set(0);
+        if began.elapsed() > 2 * PATIENCE {
+            (progress.pause, progress.complaint) = (FIRST_PAUSE, String::new());
+        }
+        let refusal = error.downcast_ref::<Refusal>();
+        // That history has been compacted away is routine, and a fresh list is the cure.
+        if refusal.is_none_or(|refusal| refusal.code != GONE) {
+            self.errors.inc();
+            let complaint = format!("{error:#}");
+            if complaint != progress.complaint {
+                log::warn!("new pods go unlabelled until {} answers: {}", self.url, printable(&complaint));
+            }
+            progress.complaint = complaint;
+        }
+        // A fleet that lost its server at one moment must not return at one moment.
+        let pause = progress.pause.mul_f64(0.5 + fastrand::f64());
+        progress.pause = LONGEST_PAUSE.min(progress.pause * 2);
+        pause + refusal.and_then(|refusal| refusal.retry_after).unwrap_or_default()
+    }
+
+    fn list_and_watch(&self, version: &mut Option<String>) -> Result<std::convert::Infallible> {
         let client = self.client()?;
-        // Version 0 is served from the API server's cache, where any other list would read all pods from etcd.
-        let body = self.get(&client, &[("resourceVersion", "0")], PATIENCE)?;
+        let query: Vec<_> = version.iter().map(|version| ("resourceVersion", version.as_str())).collect();
+        let body = self.get(&client, &query, PATIENCE).inspect_err(|error| {
+            // As when etcd has been restored from a backup.
+            if let Some(Refusal { code: GONE | TIMEOUT, .. }) = error.downcast_ref() {
+                version.take_if(|version| version != "0");
+            }
+        })?;
         let list: List = serde_json::from_reader(BufReader::new(body.take(MAX_LIST))).context("reading the pods")?;
         self.pods.replace(&list.items.unwrap_or_default());
-        let mut version = list.metadata.resource_version;
+        let version = version.insert(list.metadata.resource_version);
         loop {
-            let began = Instant::now();
-            self.watch(&client, &mut version)?;
-            ensure!(began.elapsed() > Duration::from_secs(1), "the watch ended at once");
+            let (began, before) = (Instant::now(), version.clone());
+            self.watch(&client, version)?;
+            ensure!(*version != before || began.elapsed() > Duration::from_secs(1), "the watch ended at once");
         }
     }
 
@@ -217,9 +257,11 @@ impl Watcher {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
         let response = request.config().timeout_global(Some(timeout)).build().call()?;
+        let retry_after = crate::http::retry_after(response.headers());
         let (code, body) = (response.status().as_u16(), response.into_body().into_reader());
         if code != 200 {
-            bail!(Refusal { code, ..serde_json::from_reader(BufReader::new(body.take(4096))).unwrap_or_default() });
+            let told = serde_json::from_reader(BufReader::new(body.take(4096))).unwrap_or_default();
+            bail!(Refusal { code, retry_after, ..told });
         }
         Ok(body)
     }

@@ -22,7 +22,15 @@ pub const PROTOCOL: Protocol = Protocol {
         let partial = ExportResponse::decode(body).ok()?.partial_success?;
         (partial.rejected_profiles > 0).then_some(partial.error_message)
     },
+    message: |body| Some(Status::decode(body).ok()?.message).filter(|message| !message.is_empty()),
 };
+
+/// `google.rpc.Status`
+#[derive(Message)]
+struct Status {
+    #[prost(string, tag = "2")]
+    message: String,
+}
 
 /// OTLP sets no limits. Size and samples follow Pyroscope's, as it takes OTLP too.
 const LIMITS: Limits = Limits { depth: usize::MAX, labels: true, ..super::pyroscope::LIMITS };

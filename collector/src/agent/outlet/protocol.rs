@@ -15,4 +15,6 @@ pub struct Protocol {
     pub retries: fn(u16) -> bool,
     /// The server's reason, if the body of a successful answer says that it kept only a part.
     pub partly_refused: fn(&[u8]) -> Option<String>,
+    /// The message in the body of a failure, unless the body is text itself.
+    pub message: fn(&[u8]) -> Option<String>,
 }

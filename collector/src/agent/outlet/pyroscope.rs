@@ -18,6 +18,7 @@ pub const PROTOCOL: Protocol = Protocol {
     // A wrong token or address is no fault of the request, which can wait for the right one.
     retries: |status| matches!(status, 300..=399 | 401 | 403 | 404 | 408 | 429 | 500..),
     partly_refused: |_| None,
+    message: |_| None,
 };
 
 /// The server's defaults. It takes profiles of 4 MiB, but its rate limiter never passes a request above 2 MiB.

@@ -11,8 +11,6 @@ use super::trouble::Trouble;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// A mistaken `Retry-After` must not silence us for good.
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
 
 pub struct Sender {
     pub server: Server,
@@ -81,7 +79,7 @@ impl Sender {
 /// Random in part, so that a fleet does not return all at once.
 fn pause(earlier_failures: u32, retry_after: Option<Duration>) -> Duration {
     let half = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(earlier_failures)).min(LONGEST_PAUSE) / 2;
-    retry_after.unwrap_or_default().clamp(half, LONGEST_RETRY_AFTER) + half.mul_f64(fastrand::f64())
+    retry_after.unwrap_or_default().max(half) + half.mul_f64(fastrand::f64())
 }
 
 #[cfg(test)]
@@ -97,7 +95,6 @@ mod tests {
             (u32::MAX, None, 15_000, 30_000),
             (0, Some(0), 500, 1000),
             (0, Some(90), 90_000, 90_500),
-            (0, Some(u64::MAX), 600_000, 600_500),
         ];
         for (failures, asked, least, most) in cases {
             let mut pauses = [(); 100].map(|()| pause(failures, asked.map(Duration::from_secs)).as_millis());

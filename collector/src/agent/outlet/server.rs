@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -116,7 +116,10 @@ impl Server {
             },
             300..=399 => (status.as_str(), "pass the address that it redirects to".into()),
             401 | 403 => (status.as_str(), "check the token, the user and --tenant".into()),
-            _ => (status.as_str(), String::from_utf8_lossy(&answer).into_owned()),
+            _ => (
+                status.as_str(),
+                (self.protocol.message)(&answer).unwrap_or_else(|| String::from_utf8_lossy(&answer).into()),
+            ),
         };
         // Some servers echo the request.
         let sent = authorization.as_ref().and_then(|(_, value)| value.rsplit(' ').next());
@@ -131,7 +134,7 @@ impl Server {
             result: result.into(),
             message: format!("{} answered {status}: {reason}", self.url),
             next,
-            retry_after: response.headers().get(header::RETRY_AFTER).and_then(retry_after),
+            retry_after: crate::http::retry_after(response.headers()),
         })
     }
 }
@@ -194,13 +197,6 @@ fn cure(error: &ureq::Error) -> &'static str {
     if error.to_string().contains("UnknownIssuer") { "; pass its authority's certificate as --ca-file" } else { "" }
 }
 
-/// Either a number of seconds or a date.
-fn retry_after(value: &HeaderValue) -> Option<Duration> {
-    let text = value.to_str().ok()?;
-    let until = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
-    text.parse().ok().map(Duration::from_secs).or_else(until)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -218,12 +214,5 @@ mod tests {
             let error = endpoint(url, &otlp::PROTOCOL).unwrap_err().to_string();
             assert!(error.starts_with("--otlp") && !error.contains("s3cret"), "{error}");
         }
-    }
-
-    #[test]
-    fn retry_after_is_seconds_or_a_date() {
-        let minutes = |text: &str| retry_after(&text.parse().unwrap()).map(|wait| wait.as_secs() / 60);
-        let date = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(230));
-        assert_eq!(["120", &date, "soon", "-1"].map(minutes), [Some(2), Some(3), None, None]);
     }
 }

@@ -104,3 +104,10 @@ fn series_labels_are_made_legal_and_the_main_ones_stay() {
     assert_eq!((labels.len(), value("_1_a_b").map(str::len), value("_empty")), (30, Some(2046), None));
     assert_eq!(["__name__", "service_name", "workload"].map(value), ["process_cpu", "unknown", "shop"].map(Some));
 }
+
+#[test]
+fn an_otlp_failure_is_a_status_message_unless_a_proxy_gave_it() {
+    let message = otlp::PROTOCOL.message;
+    assert_eq!(message(b"\x08\x03\x12\x07too old").as_deref(), Some("too old"));
+    assert_eq!([&b"<html>Bad Gateway</html>"[..], b"no healthy upstream", b""].map(message), [None, None, None]);
+}
