@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow};
 
+use super::heap;
 use super::labels::Labels;
 use super::metrics::Metrics;
 use super::outlet::Outlet;
@@ -114,11 +115,6 @@ impl Workshop {
         self.metrics.entries("files", files.files);
         self.metrics.bytes("files", files.bytes);
         self.metrics.bytes("symbols", self.symbolizer.bytes_in_memory());
-        // glibc keeps what a burst has freed; musl gives it back by itself.
-        // SAFETY: the function has no preconditions.
-        #[cfg(target_env = "gnu")]
-        unsafe {
-            libc::malloc_trim(0)
-        };
+        heap::trim();
     }
 }

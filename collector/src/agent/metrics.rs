@@ -1,5 +1,6 @@
 //! What the agent tells of itself: its metrics, and whether it is well.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
 use rustix::time::{ClockId, clock_gettime};
 
+use super::recent::Recent;
 use crate::aggregate::Tally;
 use crate::source::live::{Counts, now};
 use crate::unwind::EndReason;
@@ -35,6 +37,7 @@ pub struct Metrics {
     cpu: Counter<f64, AtomicU64>,
     resident: Gauge,
     open_files: Gauge,
+    recent: Arc<Recent>,
     /// When the threads that drain the rings last answered.
     heartbeat: AtomicU64,
     pub stopping: AtomicBool,
@@ -46,8 +49,12 @@ pub fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str
     metric
 }
 
+fn set(counter: &Counter, total: u64) {
+    counter.inner().store(total, Ordering::Relaxed);
+}
+
 impl Metrics {
-    pub fn new(root: &mut Registry) -> Self {
+    pub fn new(root: &mut Registry, recent: Arc<Recent>) -> Self {
         let cpu = register(root, "process_cpu_seconds", "The agent's own CPU time");
         let resident = register(root, "process_resident_memory_bytes", "The agent's resident memory, rings included");
         let open_files = register(root, "process_open_fds", "The agent's open files");
@@ -69,6 +76,7 @@ impl Metrics {
             cpu,
             resident,
             open_files,
+            recent,
             heartbeat: AtomicU64::new(now()),
             stopping: AtomicBool::new(false),
         };
@@ -79,18 +87,18 @@ impl Metrics {
         metrics
     }
 
+    /// Takes over the tally of all samples so far.
     pub fn count(&self, tally: &Tally) {
-        self.samples.inc_by(tally.samples());
-        self.guessed.inc_by(tally.ending(EndReason::CompleteGuessed));
+        set(&self.samples, tally.samples());
+        set(&self.guessed, tally.ending(EndReason::CompleteGuessed));
         for (end, count) in tally.incomplete() {
-            self.incomplete.get_or_create(&[("reason", end.name())]).inc_by(count);
+            set(&self.incomplete.get_or_create(&[("reason", end.name())]), count);
         }
-        self.lost.get_or_create(&[("cause", "profile-full")]).inc_by(tally.no_room);
+        set(&self.lost.get_or_create(&[("cause", "profile-full")]), tally.no_room);
     }
 
     /// Takes over the sampler's totals.
     pub fn follow(&self, counts: &Counts) {
-        let set = |counter: &Counter, total| counter.inner().store(total, Ordering::Relaxed);
         set(&self.taken, counts.taken);
         set(&self.resyncs, counts.resyncs);
         set(&self.excluded.get_or_create(&[("by", "kernel")]), counts.excluded);
@@ -112,6 +120,8 @@ impl Metrics {
 
     /// Reads what the agent itself costs.
     pub fn measure(&self) {
+        self.entries("recent", self.recent.intervals().len());
+        self.bytes("recent", self.recent.bytes());
         let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
         self.cpu.inner().store(cpu.as_secs_f64().to_bits(), Ordering::Relaxed);
         let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();

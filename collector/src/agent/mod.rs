@@ -5,12 +5,15 @@
 
 mod exclusions;
 mod finisher;
+mod heap;
 pub mod kubernetes;
 pub mod labels;
 mod metrics;
 pub mod outlet;
 mod periods;
+mod recent;
 mod request;
+mod schedule;
 pub mod server;
 
 use std::net::SocketAddr;
@@ -27,6 +30,8 @@ use metrics::Metrics;
 use outlet::Outlet;
 use periods::{Command, Periods};
 use prometheus_client::registry::Registry;
+use recent::Recent;
+use schedule::Schedule;
 use server::Routes;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
@@ -68,16 +73,17 @@ pub struct Agent {
 impl Agent {
     /// Starts sampling. It needs a tokio runtime.
     pub fn start(settings: Settings) -> Result<Self> {
+        heap::share();
         let options = Options { latency: LATENCY, cgroups: true, ..settings.sampling };
         let access = settings.server.access()?;
-        let mut root = Registry::default();
-        let metrics = Arc::new(Metrics::new(&mut root));
+        let (mut root, recent) = (Registry::default(), Arc::<Recent>::default());
+        let metrics = Arc::new(Metrics::new(&mut root, recent.clone()));
         let registry = root.sub_registry_with_prefix("stackslice");
         let pods = kubernetes::follow(&settings.kubernetes, &settings.node, registry)?;
         options.check()?;
         let target = Presence::of(&options.target)?;
         let listener = TcpListener::from_std(settings.server.bind()?)?;
-        let outlet = Outlet::start(&settings.outlet, registry)?;
+        let outlet = Outlet::start(&settings.outlet, recent.clone(), registry)?;
 
         let files = Arc::new(settings.files);
         let value_type = |name: &str, unit: &str| ValueType { name: name.into(), unit: unit.into() };
@@ -99,7 +105,8 @@ impl Agent {
 
         let labeller = Labeller::new(settings.node.into(), settings.labels, pods);
         let exclusions = Exclusions::new(settings.rules);
-        let periods = Periods::new(session, labeller, exclusions, finisher, metrics.clone(), settings.interval);
+        let schedule = Schedule::new(settings.interval);
+        let periods = Periods { session, labeller, exclusions, finisher, metrics: metrics.clone(), schedule };
         let ((commands, inbox), (end, ended)) = (channel(), oneshot::channel());
         std::thread::Builder::new().name("periods".into()).spawn(move || end.send(periods.run(&inbox, &target)))?;
         let routes = Routes::new(access, settings.keys, commands.clone(), metrics.clone(), root);

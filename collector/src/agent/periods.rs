@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
@@ -11,7 +11,8 @@ use super::finisher::{Finisher, Period};
 use super::labels::{Labeller, Runner};
 use super::metrics::Metrics;
 use super::request::{self, Narrowing, Request};
-use crate::aggregate::{Aggregate, Collector};
+use super::schedule::{Open, Schedule};
+use crate::aggregate::{Collector, Tally};
 use crate::source::live::{Presence, Session};
 
 /// How often the metrics and the exclusions are brought up to date, and the kernel's table of cgroups is emptied.
@@ -26,54 +27,23 @@ pub enum Command {
     Stop,
 }
 
-/// A period that has not ended.
-struct Open {
-    samples: Aggregate,
-    start: SystemTime,
-    began: Instant,
-    ends: Instant,
-}
-
-impl Open {
-    fn new(length: Duration) -> Self {
-        let began = Instant::now();
-        Self { samples: Aggregate::default(), start: SystemTime::now(), began, ends: began + length }
-    }
-
-    fn add(&mut self, samples: &Aggregate) {
-        self.samples = std::mem::take(&mut self.samples).merge(samples);
-    }
-}
-
 pub struct Periods {
-    session: Session<Collector>,
-    labeller: Labeller,
-    exclusions: Exclusions,
-    finisher: Finisher,
-    metrics: Arc<Metrics>,
-    length: Duration,
-    interval: Open,
-    requests: Vec<(Open, Request)>,
+    pub session: Session<Collector>,
+    pub labeller: Labeller,
+    pub exclusions: Exclusions,
+    pub finisher: Finisher,
+    pub metrics: Arc<Metrics>,
+    pub schedule: Schedule,
 }
 
 impl Periods {
-    pub fn new(
-        session: Session<Collector>,
-        labeller: Labeller,
-        exclusions: Exclusions,
-        finisher: Finisher,
-        metrics: Arc<Metrics>,
-        length: Duration,
-    ) -> Self {
-        let interval = Open::new(length);
-        Self { session, labeller, exclusions, finisher, metrics, length, interval, requests: Vec::new() }
-    }
-
     /// Runs until told to stop or the target is gone, and then sees the last samples out.
     pub fn run(mut self, commands: &Receiver<Command>, target: &Presence) -> Result<()> {
-        let tick = if self.exclusions.rules.is_empty() { TICK } else { TICK_WITH_RULES };
+        let has_rules = !self.exclusions.rules.is_empty();
+        let tick = if has_rules { TICK_WITH_RULES } else { TICK };
+        let mut harvested = Tally::default();
         let loss = loop {
-            let next_end = self.requests.iter().map(|(open, _)| open.ends).fold(self.interval.ends, Instant::min);
+            let next_end = self.schedule.next_end();
             let asked = match commands.recv_timeout(tick.min(next_end.saturating_duration_since(Instant::now()))) {
                 Ok(Command::Profile(request)) => Some(request),
                 Err(RecvTimeoutError::Timeout) => None,
@@ -83,11 +53,17 @@ impl Periods {
             if self.session.catch_up(CATCH_UP) {
                 self.metrics.beat();
             }
-            self.harvest();
-            self.requests.retain(|(_, request)| !request.reply.is_closed());
+            // An emptied collector must learn each address anew, so samples stay in it until they are needed.
+            if has_rules || asked.is_some() || next_end <= now {
+                self.harvest(&mut harvested);
+            } else {
+                self.learn_cgroups();
+            }
+            self.count(harvested.clone());
+            self.schedule.requests.retain(|(_, request)| !request.reply.is_closed());
             self.answer(|open| open.ends <= now)?;
-            self.requests.extend(asked.map(|request| (Open::new(request.length), request)));
-            if self.interval.ends <= now {
+            self.schedule.requests.extend(asked.map(|request| (Open::new(request.length), request)));
+            if self.schedule.interval.ends <= now {
                 self.end_interval()?;
             }
             if let loss @ Some(_) = target.loss() {
@@ -95,8 +71,9 @@ impl Periods {
             }
         };
         let stopped = self.session.stop();
-        self.harvest();
-        let last = std::mem::replace(&mut self.interval, Open::new(self.length));
+        self.harvest(&mut harvested);
+        self.count(harvested);
+        let last = self.schedule.turn();
         self.finisher.interval(self.close(last, &Narrowing::default()))?;
         self.answer(|_| true)?;
         self.finisher.close()?;
@@ -107,19 +84,28 @@ impl Periods {
         }
     }
 
-    /// Gives the samples since the last call to every open period.
-    fn harvest(&mut self) {
+    /// Gives the samples since the last call to every open period, and adds them to `tally`.
+    fn harvest(&mut self, tally: &mut Tally) {
         let shards: Vec<_> = self.session.sinks().map(|mut sink| sink.take()).collect();
         // Only now, so that each of these samples' cgroups has been heard of.
+        self.learn_cgroups();
+        for samples in shards {
+            tally.absorb(&samples.tally);
+            self.exclusions.learn(&samples, &self.labeller, self.session.cgroups());
+            self.schedule.add(samples);
+        }
+    }
+
+    fn learn_cgroups(&mut self) {
         for (cgroup, path) in self.session.cgroups().take_paths() {
             self.labeller.learn(cgroup, &path);
         }
-        for samples in shards {
-            self.metrics.count(&samples.tally);
-            self.exclusions.learn(&samples, &self.labeller, self.session.cgroups());
-            self.requests.iter_mut().for_each(|(open, _)| open.add(&samples));
-            self.interval.add(&samples);
-        }
+    }
+
+    /// Brings the metrics up to date. `tally` lacks the samples that are still in the collectors.
+    fn count(&mut self, mut tally: Tally) {
+        self.session.sinks().for_each(|sink| tally.absorb(sink.tally()));
+        self.metrics.count(&tally);
         if let Ok(counts) = self.session.counts() {
             self.metrics.follow(&counts);
         }
@@ -128,24 +114,21 @@ impl Periods {
     }
 
     fn answer(&mut self, is_due: impl Fn(&Open) -> bool) -> Result<()> {
-        let due: Vec<_> = self.requests.extract_if(.., |(open, _)| is_due(open)).collect();
+        let due: Vec<_> = self.schedule.requests.extract_if(.., |(open, _)| is_due(open)).collect();
         due.into_iter()
             .try_for_each(|(open, request)| self.finisher.request(self.close(open, &request.narrowing), request))
     }
 
     fn end_interval(&mut self) -> Result<()> {
-        // Ends keep to their grid, so that they do not drift, unless we were held up for a whole interval.
-        let next = Open::new(self.length);
-        let ends = Some(self.interval.ends + self.length).filter(|&ends| ends > next.began).unwrap_or(next.ends);
         self.exclusions.review(&self.labeller, self.session.cgroups());
         if self.finisher.is_behind() {
             self.metrics.prolonged.inc();
-            self.interval.ends = ends;
+            self.schedule.prolong();
             return Ok(());
         }
-        let ended = std::mem::replace(&mut self.interval, Open { ends, ..next });
+        let ended = self.schedule.turn();
         self.finisher.interval(self.close(ended, &Narrowing::default()))?;
-        self.labeller.forget(request::LONGEST.max(exclusions::LIFETIME) + self.length);
+        self.labeller.forget(request::LONGEST.max(exclusions::LIFETIME) + self.schedule.length);
         Ok(())
     }
 

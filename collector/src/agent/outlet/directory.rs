@@ -1,5 +1,6 @@
 //! The output directory: one pprof for each interval.
 
+use std::io::Write;
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -8,8 +9,6 @@ use anyhow::{Result, anyhow};
 use super::folder::{Bounds, Folder};
 use super::metrics::{Loss, Metrics};
 use super::trouble::Trouble;
-use crate::export::Format;
-use crate::profile::Profile;
 
 pub struct Directory {
     folder: Folder,
@@ -26,9 +25,9 @@ impl Directory {
         Ok(directory)
     }
 
-    pub fn write(&mut self, profile: &Profile) {
-        let name = self.folder.name(SystemTime::UNIX_EPOCH + profile.start, None);
-        match self.folder.put_displacing(&name, |file| Format::Pprof.write(profile, file)) {
+    pub fn write(&mut self, start: SystemTime, pprof: &[u8]) {
+        let name = self.folder.name(start, None);
+        match self.folder.put_displacing(&name, |file| file.write_all(pprof)) {
             Ok(bytes) => {
                 self.trouble.clear();
                 self.metrics.succeeded(bytes);

@@ -1,5 +1,5 @@
-//! Where finished profiles go: a directory, and servers by way of a spool. One thread encodes and writes, and one for
-//! each server sends, so that neither a disk nor a server can hold up sampling.
+//! Where finished profiles go: memory, a directory, and servers by way of a spool. One thread encodes and writes, and
+//! one for each server sends, so that neither a disk nor a server can hold up sampling.
 
 mod directory;
 mod folder;
@@ -20,11 +20,14 @@ mod trouble;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use bytes::Bytes;
 use prometheus_client::registry::Registry;
 
+use super::recent::Recent;
+use crate::export::Format;
 use crate::profile::Profile;
 use directory::Directory;
 use folder::Bounds;
@@ -51,7 +54,7 @@ pub struct Outlet {
 
 impl Outlet {
     /// Checks the settings, and begins to send what an earlier run left.
-    pub fn start(settings: &Settings, registry: &mut Registry) -> Result<Self> {
+    pub fn start(settings: &Settings, recent: Arc<Recent>, registry: &mut Registry) -> Result<Self> {
         let (servers, families) = (Server::all(settings)?, Metrics::register(registry));
         let mut all_metrics = Vec::new();
         let mut metrics_of = |outlet| all_metrics.push_mut(families.of(outlet)).clone();
@@ -70,11 +73,21 @@ impl Outlet {
         }
 
         let (profiles, backlog) = mpsc::sync_channel::<Profile>(BACKLOG);
+        let metrics = all_metrics.clone();
         let writer = Running::spawn("outlet", move || {
             for profile in backlog {
+                let mut pprof = Vec::new();
+                // This also checks the profile, as the protocols require.
+                if let Err(error) = Format::Pprof.write(&profile, &mut pprof) {
+                    log::warn!("dropped a profile: {error}");
+                    metrics.iter().for_each(|metrics| metrics.dropped(Loss::Unencodable, 1));
+                    continue;
+                }
+                let pprof = Bytes::from(pprof.into_boxed_slice());
+                recent.keep(&profile, pprof.clone());
                 // The spools come first: a profile that shows in the directory is safe for every server.
                 inlets.iter().for_each(|inlet| inlet.add(&profile));
-                directory.iter_mut().for_each(|directory| directory.write(&profile));
+                directory.iter_mut().for_each(|directory| directory.write(UNIX_EPOCH + profile.start, &pprof));
             }
         })?;
         Ok(Self { profiles, metrics: all_metrics, writer, senders })
@@ -111,8 +124,8 @@ struct Inlet {
 
 impl Inlet {
     fn add(&self, profile: &Profile) {
-        match profile.validate().map_err(std::io::Error::other).and_then(|()| (self.protocol.encode)(profile)) {
-            Ok(bodies) => sender::lock(&self.spool).add(SystemTime::UNIX_EPOCH + profile.start, bodies),
+        match (self.protocol.encode)(profile) {
+            Ok(bodies) => sender::lock(&self.spool).add(UNIX_EPOCH + profile.start, bodies),
             Err(error) => {
                 log::warn!("{}: dropped a profile: {error}", self.protocol.name);
                 self.metrics.dropped(Loss::Unencodable, 1);
