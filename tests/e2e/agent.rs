@@ -9,7 +9,7 @@ use stackslice_tests::cases::CHAIN;
 use stackslice_tests::cgroup::Cgroup;
 use stackslice_tests::harness::Need::{Alone, Cgroups, CgroupsV1, Guest, Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
-use stackslice_tests::process::{self, Process};
+use stackslice_tests::process::{self, Process, wait_until};
 use stackslice_tests::target::Target;
 use stackslice_tests::{machine, profiler, programs, test};
 use tempfile::TempDir;
@@ -33,6 +33,8 @@ pub fn tests() -> Vec<Test> {
         test!(only_an_included_program_is_sampled, Privileges, Cgroups, Program("chain"), Program("impostor")),
         test!(flags_win_over_variables_and_those_over_the_file, Privileges, Cgroups, Host, Program("chain")),
         test!(the_end_of_the_target_is_flushed_and_reported, Privileges, Cgroups, Host, Program("chain")),
+        test!(a_kill_leaves_nothing_behind_for_good, Privileges, Cgroups, Host),
+        test!(processes_outside_the_cgroup_are_left_unread, Privileges, Cgroups, Host, Program("chain")),
         test!(bad_settings_are_named_with_their_source, Host),
     ]
 }
@@ -193,6 +195,33 @@ fn the_end_of_the_target_is_flushed_and_reported() -> Result<()> {
         ensure!(ended.status.code() == Some(1) && ended.stderr.contains(cause), "{}: {}", ended.status, ended.stderr);
         ensure!(intervals.iter().any(|profile| profile.total() > 100), "the last interval is missing");
     }
+    Ok(())
+}
+
+fn a_kill_leaves_nothing_behind_for_good() -> Result<()> {
+    let (cgroup, dir) = (Cgroup::new()?, TempDir::new()?);
+    let command = || {
+        let mut command = agent::command(&cgroup);
+        command.arg("--interval=100ms");
+        command
+    };
+    let (held, files) = agent::kill_and_restart(command, dir.path())?;
+    ensure!(files.is_empty(), "{files:?} are left");
+    wait_until("the kernel to let go", || Ok(held.remaining()?.is_empty().then_some(())))
+        .with_context(|| format!("{:?} are left", held.remaining()))
+}
+
+fn processes_outside_the_cgroup_are_left_unread() -> Result<()> {
+    let (cgroup, dir) = (Cgroup::new()?, TempDir::new()?);
+    let agent = Agent::start(agent::command(&cgroup).arg("--interval=100ms"))?;
+    let outsider = dir.path().join("outsider");
+    programs::copy("chain", &outsider)?;
+    let _outsider = Target::start(&mut programs::command_at(&outsider))?;
+    let ended = agent.metric("stackslice_intervals_total")?;
+    agent.wait_for_metric("stackslice_intervals_total", |now| now > ended + 3.0)?;
+    let open = fs::read_dir(format!("/proc/{}/fd", agent.process.pid()))?;
+    let mut open = open.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+    ensure!(!open.any(|path| path.ends_with("outsider")), "the agent has opened a stranger's program");
     Ok(())
 }
 

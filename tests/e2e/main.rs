@@ -26,7 +26,6 @@ mod output;
 mod perf_data;
 mod privileges;
 mod push;
-mod push_server;
 mod python;
 mod report;
 mod sampling;

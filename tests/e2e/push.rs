@@ -1,22 +1,20 @@
 //! The agent's files and pushes, through faults of the server, of the disk and of the agent itself.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
+use stackslice_tests::agent::Agent;
 use stackslice_tests::harness::Need::{Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Process, run, wait_until};
 use stackslice_tests::profile::Profile;
+use stackslice_tests::push_server::{PUSH_SERVER, PushServer};
 use stackslice_tests::{profiler, programs, test};
 use tempfile::TempDir;
-
-use crate::push_server::{PUSH_SERVER, PushServer};
 
 const OUTLETS: [&str; 2] = ["pyroscope", "otlp"];
 
@@ -35,11 +33,6 @@ struct Scene {
     dir: TempDir,
 }
 
-struct Agent {
-    process: Process,
-    address: String,
-}
-
 impl Scene {
     fn new() -> Result<Self> {
         let mut shell = Command::new("sh");
@@ -49,7 +42,7 @@ impl Scene {
 
     fn command(&self, server: &PushServer) -> Command {
         let mut command = profiler::command();
-        command.args("agent -v -F 199 --interval 1s --listen 127.0.0.1:0 --node here".split(' '));
+        command.args("agent -v -F 199 --interval 1s --node here".split(' '));
         command.args(["--pid", &self.load.pid().to_string(), "--pyroscope", &server.url, "--otlp", &server.url]);
         command.arg("--output-dir").arg(self.dir.path()).env("NO_PROXY", "*");
         command
@@ -69,34 +62,9 @@ impl Scene {
     }
 }
 
-impl Agent {
-    fn start(command: &mut Command) -> Result<Self> {
-        let mut process = Process::spawn(command)?;
-        process.wait_for("listening on")?;
-        let address = wait_until("the agent's address", || {
-            let log = process.stderr()?;
-            Ok(log.split("listening on http://").nth(1).and_then(|rest| Some(rest.split_once('\n')?.0.to_owned())))
-        })?;
-        Ok(Self { address, process })
-    }
-
-    fn wait_for_attempt(&self, outlet: &str, result: &str) -> Result<()> {
-        let series = format!("stackslice_export_attempts_total{{outlet=\"{outlet}\",result=\"{result}\"}} ");
-        let outcome = wait_until(&series, || {
-            thread::sleep(Duration::from_millis(100));
-            let (mut stream, mut page) = (TcpStream::connect(&self.address)?, String::new());
-            stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
-            stream.read_to_string(&mut page)?;
-            Ok(page.lines().filter_map(|line| line.strip_prefix(&series)).find(|&count| count != "0").map(drop))
-        });
-        outcome.context(self.process.stderr()?)
-    }
-
-    /// Returns its log.
-    fn stop(mut self) -> Result<String> {
-        self.process.signal(libc::SIGTERM)?;
-        Ok(self.process.finish()?.success()?.stderr)
-    }
+fn wait_for_attempt(agent: &Agent, outlet: &str, result: &str) -> Result<()> {
+    let series = format!("stackslice_export_attempts_total{{outlet=\"{outlet}\",result=\"{result}\"}} ");
+    agent.wait_for_metric(&series, |count| count > 0.0)
 }
 
 /// Waits until the requests that got one of `answers` hold exactly the samples of each of `intervals`.
@@ -122,7 +90,7 @@ fn pushes_get_past_errors_and_are_read_by_other_code() -> Result<()> {
     command.args("--push-timeout 2s --tenant shop --pyroscope-user me --pyroscope-token-file".split(' '));
     let agent = Agent::start(command.arg(&token_file).env("STACKSLICE_OTLP_TOKEN", "s3cret-b"))?;
     for outlet in OUTLETS {
-        ["429", "500", "401", "timeout"].iter().try_for_each(|result| agent.wait_for_attempt(outlet, result))?;
+        ["429", "500", "401", "timeout"].iter().try_for_each(|result| wait_for_attempt(&agent, outlet, result))?;
     }
     let intervals = scene.intervals()?;
     wait_for_all(&server, "pyroscope", &["200"], &intervals)?;
@@ -179,14 +147,14 @@ fn a_full_disk_is_counted_and_stops_no_push() -> Result<()> {
     let fill = "mount -t tmpfs -o size=256k tmpfs $0 && { cat /dev/zero >$0/filler; exec \"$@\"; }";
     profiler::append_command(command.args(["-m", "sh", "-c", fill]).arg(scene.dir.path()), &scene.command(&server));
     let agent = Agent::start(&mut command)?;
-    agent.wait_for_attempt("directory", "disk-error")?;
+    wait_for_attempt(&agent, "directory", "disk-error")?;
     for outlet in OUTLETS {
-        agent.wait_for_attempt(outlet, "disk-error")?;
-        agent.wait_for_attempt(outlet, "ok")?;
+        wait_for_attempt(&agent, outlet, "disk-error")?;
+        wait_for_attempt(&agent, outlet, "ok")?;
     }
     let disk = format!("/proc/{}/root{}", agent.process.pid(), scene.dir.path().display());
     fs::remove_file(Path::new(&disk).join("filler"))?;
-    agent.wait_for_attempt("directory", "ok")
+    wait_for_attempt(&agent, "directory", "ok")
 }
 
 fn an_outage_and_a_kill_lose_no_finished_interval() -> Result<()> {
@@ -196,7 +164,7 @@ fn an_outage_and_a_kill_lose_no_finished_interval() -> Result<()> {
     first.process.signal(libc::SIGKILL)?;
     first.process.finish()?;
     let second = Agent::start(&mut scene.command(&server))?;
-    OUTLETS.iter().try_for_each(|outlet| second.wait_for_attempt(outlet, "unreachable"))?;
+    OUTLETS.iter().try_for_each(|outlet| wait_for_attempt(&second, outlet, "unreachable"))?;
     let intervals = scene.intervals()?;
     ensure!(intervals.len() >= 30, "sampling did not go on through the outage: {intervals:?}");
 

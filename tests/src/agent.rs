@@ -1,12 +1,16 @@
 //! Runs the agent, speaks HTTP to it, and reads the profiles that it writes.
 
+mod held;
+
 use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+pub use held::Held;
 use tempfile::TempDir;
 
 use crate::cgroup::Cgroup;
@@ -67,6 +71,12 @@ impl Agent {
             .with_context(|| self.process.stderr().unwrap_or_default())
     }
 
+    /// Ends it with SIGTERM, and returns its log.
+    pub fn stop(mut self) -> Result<String> {
+        self.process.signal(libc::SIGTERM)?;
+        Ok(self.process.finish()?.success()?.stderr)
+    }
+
     /// Ends it with SIGTERM, and returns its intervals in order.
     pub fn terminate(mut self) -> Result<Vec<Profile>> {
         self.process.signal(libc::SIGTERM)?;
@@ -92,6 +102,26 @@ impl Agent {
         });
         joined.context("no profile")
     }
+}
+
+/// Kills an agent that has finished an interval, and has another start and stop in its place. Returns what the first
+/// held in the kernel, and the files other than profiles that are left in `dir`, where both had to put all of theirs.
+pub fn kill_and_restart(command: impl Fn() -> Command, dir: &Path) -> Result<(Held, Vec<String>)> {
+    fs::create_dir_all(dir)?;
+    let start = || Agent::start(command().env("TMPDIR", dir).env("HOME", dir).arg("--output-dir").arg(dir));
+    let mut first = start()?;
+    first.wait_for_metric("stackslice_export_delivered_bytes_total", |bytes| bytes > 0.0)?;
+    let held = Held::by(first.process.pid())?;
+    let alive = held.remaining()?;
+    let has = |kind| alive.iter().any(|object| object.starts_with(kind));
+    ensure!(has("prog_id") && has("map_id"), "the agent seems to hold only {alive:?}");
+    first.process.signal(libc::SIGKILL)?;
+    first.process.finish()?;
+    // As if the blow had fallen in the middle of a write.
+    fs::write(dir.join(".stackslice-draft"), "half")?;
+    start()?.stop()?;
+    let names = fs::read_dir(dir)?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
+    Ok((held, names.filter(|name| !name.ends_with(".pb.gz")).collect()))
 }
 
 /// The status and the body.

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -23,6 +24,12 @@ impl Cgroup {
         let path = parent.join(format!("stackslice-{}-{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed)));
         fs::create_dir(&path).with_context(|| format!("cannot create {}", path.display()))?;
         Ok(Self(path))
+    }
+
+    /// Of all that has run in it.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let usage = fs::read_to_string(self.0.join("cpu.stat"))?;
+        Ok(Duration::from_micros(usage.split_whitespace().nth(1).context("no usage_usec")?.parse()?))
     }
 
     /// Makes `path` below this cgroup, and a command that runs `program` in it.

@@ -13,6 +13,7 @@ pub mod process;
 pub mod profile;
 pub mod profiler;
 pub mod programs;
+pub mod push_server;
 pub mod report;
 pub mod stats;
 pub mod target;

@@ -63,9 +63,7 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> Result<()> {
             resident = resident.max(field(&fs::read_to_string(&status)?, "VmRSS").context("no VmRSS")? << 10);
             sleep(CHURN - Duration::from_millis((start.elapsed().as_millis() % CHURN.as_millis()) as u64));
         }
-        let usage = fs::read_to_string(cgroup.0.join("cpu.stat"))?;
-        let micros: f64 = usage.split_whitespace().nth(1).context("no usage_usec")?.parse()?;
-        Ok((agent.process.cpu_time()?.as_secs_f64(), micros / 1e6, resident))
+        Ok((agent.process.cpu_time()?.as_secs_f64(), cgroup.cpu_time()?.as_secs_f64(), resident))
     };
     let (before, after) = (churn_until(1)?, churn_until(1 + measured)?);
     let (own, profiled, resident) = (after.0 - before.0, after.1 - before.1, after.2 as f64 / MIB);

@@ -5,9 +5,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use stackslice_tests::harness::Need;
-use stackslice_tests::process::{Process, run};
 use tempfile::TempDir;
+
+use crate::harness::Need;
+use crate::process::{Process, run};
 
 /// A Python that has `opentelemetry-proto`. `cargo xtask test` sets it.
 const PYTHON: &str = "STACKSLICE_OTLP_PYTHON";
@@ -22,7 +23,11 @@ pub struct PushServer {
 impl PushServer {
     /// It refuses connections until [`Self::listen`]. Each route gives `answers` first, and then 200.
     pub fn new(answers: &[&str]) -> Result<Self> {
-        Self::spawn(TempDir::new()?, "http", answers)
+        Self::run_by(std::env::var(PYTHON)?.as_ref(), answers)
+    }
+
+    pub fn run_by(python: &Path, answers: &[&str]) -> Result<Self> {
+        Self::spawn(python, TempDir::new()?, "http", answers)
     }
 
     /// Its certificate comes from an authority of its own, which is in [`Self::ca_file`].
@@ -35,12 +40,12 @@ impl PushServer {
         for which in [authority, server] {
             run(Command::new("openssl").args(format!("{new} {which}").split(' ')).current_dir(&dir))?.success()?;
         }
-        Self::spawn(dir, "https", &["--tls", "server.pem", "server.key"])
+        Self::spawn(std::env::var(PYTHON)?.as_ref(), dir, "https", &["--tls", "server.pem", "server.key"])
     }
 
-    fn spawn(dir: TempDir, scheme: &str, arguments: &[&str]) -> Result<Self> {
+    fn spawn(python: &Path, dir: TempDir, scheme: &str, arguments: &[&str]) -> Result<Self> {
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("servers/profile_server.py");
-        let mut python = Command::new(std::env::var(PYTHON)?);
+        let mut python = Command::new(python);
         let mut process =
             Process::spawn(python.arg(script).arg("--keep").arg(dir.path()).args(arguments).current_dir(&dir))?;
         process.wait_for(" bound\n")?;
@@ -50,6 +55,11 @@ impl PushServer {
 
     pub fn listen(&mut self) -> Result<()> {
         self.process.send("\n")
+    }
+
+    /// While it is frozen, it takes connections and answers none.
+    pub fn freeze(&mut self, is_frozen: bool) -> Result<()> {
+        self.process.signal(if is_frozen { libc::SIGSTOP } else { libc::SIGCONT })
     }
 
     pub fn ca_file(&self) -> PathBuf {
