@@ -12,8 +12,8 @@ use super::signals::Signals;
 use crate::agent::labels::{OF_HOST, OF_POD, OF_PROCESS, Rule, Rules};
 use crate::agent::{Agent, Settings, kubernetes, outlet, server};
 use crate::binary::{DebugSearch, Files};
-use crate::quantity;
 use crate::source::live::Target;
+use crate::{privileges, quantity};
 
 /// Pyroscope refuses a profile that began over an hour ago.
 const INTERVALS: std::ops::RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(3600);
@@ -139,6 +139,7 @@ pub fn run(args: Args) -> Result<u8> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut signals = Signals::new()?;
         let agent = Agent::start(settings)?;
+        privileges::give_up(privileges::Role::Agent);
         say!("stackslice: sampling started; listening on http://{}", agent.address()?);
         agent.run(async { _ = signals.next().await }).await?;
         Ok(0)
