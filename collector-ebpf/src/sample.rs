@@ -95,7 +95,7 @@ pub fn copy_before_parting() -> Option<()> {
     if exiting && kernel::<u32>(signal, config!(offsets.signal_flags)) & SIGNAL_GROUP_EXIT == 0 {
         return None;
     }
-    if Cgroup::of(task).excludes(task) {
+    if !target::is_in_cgroup() || Cgroup::of(task).excludes(task) {
         return None;
     }
     let scratch = Scratch::claim(false)?;

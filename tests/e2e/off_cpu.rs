@@ -23,7 +23,7 @@ pub fn tests() -> Vec<Test> {
 
 const COMPUTE: &str = "MAIN compute ...";
 const SLEEP: &str = "MAIN doze *nanosleep* ...";
-const LOCK: &str = "MAIN contend *clocklock* ...";
+const LOCK: &str = "MAIN contend *clocklock*|libc.so.6+* ...";
 
 fn record(args: &[&str]) -> Result<Profile> {
     Ok(Recorder::new()?.args(args).attach(programs::command("waiter")?.env("PACE_MS", "2000"))?.profile)

@@ -54,16 +54,17 @@ impl Probes {
     }
 }
 
-/// The id by which the programs of probes know the target cgroup, or zero if they need none.
+/// The id by which programs that perf does not filter know the target cgroup. Zero if there is none of version 2.
 pub fn cgroup_id(options: &Options, cgroup: Option<&Cgroup>) -> Result<u64, LiveError> {
-    let probe =
-        options.events.iter().find(|event| matches!(event, Trigger::Uprobe { .. } | Trigger::Tracepoint { .. }));
-    let Some((probe, cgroup)) = probe.zip(cgroup) else { return Ok(0) };
-    if !cgroup.path.join("cgroup.controllers").exists() {
-        let reason = "it cannot be kept to a cgroup of version 1".into();
-        return Err(LiveError::Event { name: probe.name(), reason, cure: "pass a cgroup of version 2, or --pid" });
+    let Some(cgroup) = cgroup else { return Ok(0) };
+    if cgroup.path.join("cgroup.controllers").exists() {
+        return Ok(rustix::fs::fstat(&cgroup.directory).map_err(failed("fstat of the cgroup"))?.st_ino);
     }
-    Ok(rustix::fs::fstat(&cgroup.directory).map_err(failed("fstat of the cgroup"))?.st_ino)
+    let is_probe = |event: &&Trigger| matches!(event, Trigger::Uprobe { .. } | Trigger::Tracepoint { .. });
+    options.events.iter().find(is_probe).map_or(Ok(0), |probe| {
+        let reason = "it cannot be kept to a cgroup of version 1".into();
+        Err(LiveError::Event { name: probe.name(), reason, cure: "pass a cgroup of version 2, or --pid" })
+    })
 }
 
 /// The cause, and the cure.
