@@ -2,13 +2,12 @@
 //! not `SIGBUS`.
 
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Unusable;
-use super::watchdog::blocking;
+use super::watchdog::{Place, blocking_at};
+use super::{Unusable, open};
 use crate::event::{FileStamp, OpenFile};
 
 /// The most that one section may take in memory.
@@ -63,7 +62,7 @@ impl Contents {
     pub fn read_into(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Unusable> {
         let start = self.locate(offset, buffer.len() as u64)?;
         match &self.backing {
-            Backing::File(open) => blocking(|| open.file.read_exact_at(buffer, start))?,
+            Backing::File(file) => on_device(file, || open::read_exact_at(file, buffer, start))?,
             Backing::Memory(bytes) => buffer.copy_from_slice(&bytes[start as usize..][..buffer.len()]),
         }
         Ok(())
@@ -109,7 +108,9 @@ impl Contents {
     /// Fails if the file has been written to since it was opened. Ask after reading, before using what was read.
     pub fn check_unchanged(&self) -> Result<(), Unusable> {
         match self.file() {
-            Some(open) if FileStamp::from(&blocking(|| open.file.metadata())?) != open.stamp => Err(Unusable::Changed),
+            Some(open) if FileStamp::from(&on_device(open, || open.file.metadata())?) != open.stamp => {
+                Err(Unusable::Changed)
+            }
             _ => Ok(()),
         }
     }
@@ -118,6 +119,10 @@ impl Contents {
         let fits = offset.checked_add(size).is_some_and(|end| end <= self.size);
         if fits { Ok(self.start + offset) } else { Err(Unusable::Truncated) }
     }
+}
+
+fn on_device<T>(file: &OpenFile, call: impl FnOnce() -> io::Result<T>) -> Result<T, Unusable> {
+    blocking_at(Place::Device(file.stamp.device), || Ok(call()?))
 }
 
 /// What is left to read.

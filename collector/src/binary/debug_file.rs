@@ -5,7 +5,7 @@
 
 use std::ffi::OsStr;
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -36,8 +36,15 @@ impl Located {
         self.elf.contents.file()?.root.as_ref()
     }
 
+    /// `/proc` tells the paths of a process in a `chroot` as we see them, not as it does.
+    fn path_in_root(&self) -> PathBuf {
+        let root = self.root().and_then(|root| std::fs::read_link(format!("/proc/self/fd/{}", root.as_raw_fd())).ok());
+        let inside = root.and_then(|root| self.path.strip_prefix(root).ok());
+        inside.map_or_else(|| self.path.clone(), |inside| Path::new("/").join(inside))
+    }
+
     fn beside(&self, path: impl AsRef<Path>) -> Place {
-        Place { root: self.root().cloned(), path: self.path.parent().unwrap_or(Path::new("/")).join(path) }
+        Place { root: self.root().cloned(), path: self.path_in_root().parent().unwrap_or(Path::new("/")).join(path) }
     }
 
     /// A section that holds a path, a zero byte, and something to check the file at that path against.
@@ -147,7 +154,8 @@ impl<'a> DebugFinder<'a> {
         places.extend(mirrored.strip_prefix("/usr").into_iter().flat_map(|short| self.in_directories(short)));
         places.extend(self.in_directories(name));
         // The link often has the binary's own name.
-        places.retain(|place| place.path != binary.path);
+        let own = binary.path_in_root();
+        places.retain(|place| place.path != own);
         self.first(places, |elf| match (&elf.build_id, &binary.elf.build_id) {
             (Some(found), Some(wanted)) => found == wanted,
             _ => crc32(&elf.contents) == Some(checksum),

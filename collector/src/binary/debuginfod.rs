@@ -17,7 +17,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A server may have to unpack a package before it answers.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
-/// How long a missing file, or a server that failed, is not asked for again.
+/// How long a server that failed is not asked again, and by default a missing file too.
 const RETRY_AFTER: Duration = Duration::from_secs(600);
 const DEFAULT_MAX_UNUSED: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -29,6 +29,8 @@ pub enum FetchFailure {
     Server(String),
     #[error("a debuginfod server sent a file that is not its debug file")]
     WrongFile,
+    #[error("its signature cannot be checked, as ima:enforcing asks: fetch it with `debuginfod-find debuginfo`")]
+    Unverifiable,
     #[error("debuginfod's cache cannot be written ({0}): set DEBUGINFOD_CACHE_PATH")]
     Cache(io::ErrorKind),
 }
@@ -46,15 +48,27 @@ pub struct Debuginfod {
 
 struct Server {
     url: String,
+    /// Only signed files may be taken from it. Other clients would trust whatever we put in the cache.
+    needs_signatures: bool,
     /// Spares every further file the same timeout.
     failed: Mutex<Option<(Instant, FetchFailure)>>,
 }
 
 impl Debuginfod {
     pub fn new(urls: &[String], cache: Option<PathBuf>) -> Self {
-        let server = |url: &String| Server { url: url.trim_end_matches('/').to_owned(), failed: Mutex::default() };
-        // The list may also hold directives such as `ima:enforcing`.
-        Self { servers: urls.iter().filter(|url| url.contains("://")).map(server).collect(), cache }
+        let (mut servers, mut needs_signatures) = (Vec::new(), false);
+        for word in urls {
+            // A policy holds for the servers that follow it.
+            match word.strip_prefix("ima:") {
+                Some(policy) => needs_signatures = policy == "enforcing",
+                None => servers.push(Server {
+                    url: word.trim_end_matches('/').into(),
+                    needs_signatures,
+                    failed: Mutex::default(),
+                }),
+            }
+        }
+        Self { servers, cache }
     }
 
     /// The folder that debuginfod-find(1) describes.
@@ -85,7 +99,11 @@ impl Debuginfod {
         // Clients note a miss with an empty file.
         match fs::metadata(&path) {
             Ok(cached) if cached.len() > 0 && DebugFinder::has_build_id(&path, id) => return Ok(path),
-            Ok(miss) if miss.len() == 0 && age(miss.modified()) < RETRY_AFTER => return Err(FetchFailure::Missing),
+            Ok(miss)
+                if miss.len() == 0 && age(miss.modified()) < setting(cache, "cache_miss_s").unwrap_or(RETRY_AFTER) =>
+            {
+                return Err(FetchFailure::Missing);
+            }
             _ => {}
         }
         remove_unused(cache);
@@ -113,6 +131,9 @@ impl Debuginfod {
 impl Server {
     /// False if the server does not have the file.
     fn download(&self, id: &BuildId, kind: &str, into: &mut fs::File) -> Result<bool, FetchFailure> {
+        if self.needs_signatures {
+            return Err(FetchFailure::Unverifiable);
+        }
         let failed = || self.failed.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, failure)) = failed().as_ref().filter(|(when, _)| when.elapsed() < RETRY_AFTER) {
             return Err(failure.clone());
@@ -122,15 +143,23 @@ impl Server {
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_recv_response(Some(ANSWER_TIMEOUT))
-            .timeout_global(Some(DOWNLOAD_TIMEOUT))
+            .timeout_global(Some(
+                users_limit("DEBUGINFOD_MAXTIME").map_or(DOWNLOAD_TIMEOUT, Duration::from_secs).min(DOWNLOAD_TIMEOUT),
+            ))
             .build();
         let request = config.new_agent().get(format!("{}/buildid/{id}/{kind}", self.url));
+        let limit = users_limit("DEBUGINFOD_MAXSIZE").unwrap_or(MAX_DOWNLOAD).min(MAX_DOWNLOAD);
         let outcome = request.call().and_then(|response| {
-            Ok(io::copy(&mut response.into_body().into_with_config().limit(MAX_DOWNLOAD).reader(), into)?)
+            Ok(io::copy(&mut response.into_body().into_with_config().limit(limit).reader(), into)?)
         });
         match outcome {
             Ok(_) => Ok(true),
             Err(ureq::Error::StatusCode(404)) => Ok(false),
+            Err(ureq::Error::Io(error)) if error.kind() == io::ErrorKind::StorageFull => Err(error.into()),
+            // These tell of one file. A plain file server may answer 403 for one that it lacks.
+            Err(error @ (ureq::Error::StatusCode(400..429) | ureq::Error::BodyExceedsLimit(_))) => {
+                Err(FetchFailure::Server(error.to_string()))
+            }
             Err(error) => {
                 let failure = FetchFailure::Server(error.to_string());
                 *failed() = Some((Instant::now(), failure.clone()));
@@ -140,10 +169,19 @@ impl Server {
     }
 }
 
+/// Zero stands for none.
+fn users_limit(variable: &str) -> Option<u64> {
+    env::var(variable).ok()?.parse().ok().filter(|&limit| limit > 0)
+}
+
+/// From one of the cache's control files.
+fn setting(cache: &Path, name: &str) -> Option<Duration> {
+    fs::read_to_string(cache.join(name)).ok()?.trim().parse().ok().map(Duration::from_secs)
+}
+
 /// Keeps the cache to the age that its own setting gives, as every client does.
 fn remove_unused(cache: &Path) {
-    let setting = fs::read_to_string(cache.join("max_unused_age_s")).ok().and_then(|text| text.trim().parse().ok());
-    let max_unused = setting.map_or(DEFAULT_MAX_UNUSED, Duration::from_secs);
+    let max_unused = setting(cache, "max_unused_age_s").unwrap_or(DEFAULT_MAX_UNUSED);
     let folders: Vec<_> = fs::read_dir(cache).into_iter().flatten().flatten().collect();
     for (folder, kind) in folders.iter().flat_map(|folder| [(folder, DEBUG_FILE), (folder, EXECUTABLE)]) {
         let path = folder.path().join(kind);
@@ -158,4 +196,56 @@ fn remove_unused(cache: &Path) {
 
 fn age(time: io::Result<SystemTime>) -> Duration {
     time.ok().and_then(|time| time.elapsed().ok()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::net::TcpListener;
+
+    use super::*;
+
+    /// The URL of a server that gives these statuses in turn, and then goes away.
+    fn serve(statuses: &'static [u16]) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        std::thread::spawn(move || {
+            for (status, stream) in statuses.iter().zip(listener.incoming().flatten()) {
+                BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+                write!(&stream, "HTTP/1.1 {status} -\r\nContent-Length: 0\r\n\r\n").unwrap();
+            }
+        });
+        url
+    }
+
+    fn failure(client: &Debuginfod, id: u8) -> String {
+        client.fetch_from_any(&BuildId([id; 20].into()), DEBUG_FILE).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_refusal_of_one_file_does_not_rule_the_server_out_but_a_fault_does() {
+        let cache = tempfile::tempdir().unwrap();
+        let client = Debuginfod::new(&[serve(&[403, 404, 503, 404])], Some(cache.path().into()));
+        for (id, expected) in [(1, "403"), (2, "no debuginfod server has"), (3, "503"), (4, "503")] {
+            assert!(failure(&client, id).contains(expected), "{id}");
+        }
+    }
+
+    #[test]
+    fn a_miss_is_remembered_for_as_long_as_the_cache_says() {
+        let cache = tempfile::tempdir().unwrap();
+        let client = Debuginfod::new(&[serve(&[404, 403])], Some(cache.path().into()));
+        assert_eq!(failure(&client, 1), failure(&client, 1));
+        fs::write(cache.path().join("cache_miss_s"), "0\n").unwrap();
+        assert!(failure(&client, 1).contains("403"));
+    }
+
+    #[test]
+    fn a_server_whose_files_must_be_signed_is_not_asked() {
+        let cache = tempfile::tempdir().unwrap();
+        let with = |words: &[String]| failure(&Debuginfod::new(words, Some(cache.path().into())), 1);
+        let [enforcing, ignore] = ["ima:enforcing", "ima:ignore"].map(String::from);
+        assert!(with(&[enforcing.clone(), serve(&[200])]).contains("signature"));
+        assert!(with(&[enforcing, ignore, serve(&[403])]).contains("403"));
+    }
 }

@@ -223,8 +223,12 @@ impl Files {
             slot.clone()
         };
         let outcome = slot.outcome.get_or_init(|| {
-            let (path, search) = (file.path.clone(), self.search.clone());
-            let outcome = self.read(file, move |contents| Binary::load(path, contents, &search).map(Arc::new));
+            let attempt = || {
+                let (path, search) = (file.path.clone(), self.search.clone());
+                self.read(file, move |contents| Binary::load(path, contents, &search).map(Arc::new))
+            };
+            // What stalled may be only its debug file, which is now passed over.
+            let outcome = attempt().or_else(|reason| if reason == Unusable::Stalled { attempt() } else { Err(reason) });
             slot.used.store(self.now(), Ordering::Relaxed);
             outcome
         });

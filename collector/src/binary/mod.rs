@@ -1,5 +1,6 @@
 //! Opens and caches files by identity: ELF segments, unwind tables and debug files.
 
+mod allowance;
 mod archive;
 pub mod cfi;
 mod contents;
@@ -10,7 +11,7 @@ mod files;
 mod find;
 pub mod go;
 mod identity;
-mod open;
+pub mod open;
 mod read_only;
 mod section;
 mod symbol_table;
@@ -22,6 +23,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use allowance::Allowance;
 use bytes::Bytes;
 
 pub use contents::Contents;
@@ -68,6 +70,8 @@ pub enum Unusable {
     Malformed(&'static str),
     #[error("one of its sections is too large")]
     TooLarge,
+    #[error("the tables of other files have used up the memory for them")]
+    NoRoom,
     #[error("it was rewritten while in use")]
     Changed,
     #[error("it is from another build")]
@@ -94,7 +98,7 @@ pub struct Binary {
     pub file: Located,
     pub cfi: cfi::Cfi,
     pub go: Option<go::GoTable>,
-    table_bytes: usize,
+    tables: Allowance,
     pages: read_only::Pages,
 }
 
@@ -108,7 +112,7 @@ impl Binary {
             (object::elf::EM_AARCH64, true) => Arch::Aarch64,
             _ => Arch::Other,
         };
-        let tables = unwind_sections::read(&file, search);
+        let tables = unwind_sections::read(&file, search)?;
         let loaded = [&tables.eh_frame, &tables.eh_frame_hdr].into_iter().flatten().map(|table| &table.bytes);
         let go = go::GoTable::load(elf);
         let go_bytes = go.iter().map(go::GoTable::bytes_in_memory);
@@ -121,7 +125,7 @@ impl Binary {
             build_id: elf.build_id.clone(),
             cfi: cfi::Cfi::new(tables),
             go,
-            table_bytes,
+            tables: Allowance::take(table_bytes)?,
             pages: read_only::Pages::default(),
             file,
         })
@@ -160,6 +164,6 @@ impl Binary {
     }
 
     fn bytes_in_memory(&self) -> usize {
-        self.table_bytes + self.file.elf.bytes_in_memory() + self.pages.bytes_in_memory()
+        self.tables.bytes + self.file.elf.bytes_in_memory() + self.pages.bytes_in_memory()
     }
 }

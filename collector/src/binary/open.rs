@@ -1,19 +1,31 @@
-//! Opens paths that a profiled process may have chosen.
+//! Opens and reads files that a profiled process may have chosen.
 
-use std::fs::File;
+use std::cell::RefCell;
+use std::fs::{File, Metadata};
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use super::Unusable;
-use super::watchdog::blocking;
+use super::watchdog::{Place, blocking, blocking_at};
 use crate::event::{FileStamp, OpenFailure, OpenFile};
+
+/// Their files look regular, but opening or reading one can act on the kernel or on a device.
+const KERNEL_INTERFACES: [u32; 4] =
+    [libc::PROC_SUPER_MAGIC as _, libc::SYSFS_MAGIC as _, libc::DEBUGFS_MAGIC as _, libc::TRACEFS_MAGIC as _];
+
+thread_local! {
+    /// The file on FUSE that this thread read last.
+    static REOPENED: RefCell<Option<(FileStamp, File)>> = const { RefCell::new(None) };
+}
 
 /// Opens a regular file. Under a `root`, neither `..` nor a symbolic link leads out of it.
 pub fn regular_file(root: Option<&Arc<OwnedFd>>, path: &Path) -> Result<Arc<OpenFile>, Unusable> {
-    blocking(|| {
+    blocking_at(Place::around(root, path), || {
         // Opening a device or a FIFO for reading can block or have effects, so first look without opening.
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
@@ -21,12 +33,60 @@ pub fn regular_file(root: Option<&Arc<OwnedFd>>, path: &Path) -> Result<Arc<Open
             Some(root) => rustix::fs::openat2(root, path, flags, Mode::empty(), confined),
             None => rustix::fs::open(path, flags, Mode::empty()),
         };
-        let handle = File::from(handle.map_err(std::io::Error::from)?);
+        let handle = File::from(handle.map_err(io::Error::from)?);
         let metadata = handle.metadata()?;
-        if !metadata.is_file() {
-            return Err(OpenFailure::NotRegular.into());
-        }
-        let file = File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;
+        let file = hold(&handle, &metadata).map_err(|failure| match failure {
+            OpenFailure::Io(kind) => Unusable::Io(kind),
+            other => other.into(),
+        })?;
         Ok(Arc::new(OpenFile { file, stamp: FileStamp::from(&metadata), root: root.cloned() }))
     })
+}
+
+/// Turns an `O_PATH` handle into a descriptor that [`read_exact_at`] can read, and that any thread may close.
+pub fn hold(handle: &File, metadata: &Metadata) -> Result<File, OpenFailure> {
+    if !metadata.is_file() {
+        return Err(OpenFailure::NotRegular);
+    }
+    let held = match rustix::fs::fstatfs(handle).map(|system| system.f_type as u32) {
+        Ok(kind) if KERNEL_INTERFACES.contains(&kind) => return Err(OpenFailure::NotRegular),
+        Ok(kind) if kind != libc::FUSE_SUPER_MAGIC as u32 => reopen(handle),
+        // Closing an open file on FUSE waits for its server, and not even SIGKILL ends the wait.
+        _ => handle.try_clone(),
+    };
+    held.map_err(|error| OpenFailure::Io(error.kind()))
+}
+
+/// Without blocking, or the holder of a lease on the file could keep us waiting.
+fn reopen(handle: &File) -> io::Result<File> {
+    let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
+    Ok(rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?.into())
+}
+
+pub fn read_exact_at(open: &OpenFile, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    match open.file.read_exact_at(buffer, offset) {
+        Err(error) if error.raw_os_error() == Some(libc::EBADF) => REOPENED.with_borrow_mut(|last| {
+            let file = last.take().filter(|(stamp, _)| *stamp == open.stamp).map(|(_, file)| file);
+            let file = file.map_or_else(|| reopen(&open.file), Ok)?;
+            last.insert((open.stamp, file)).1.read_exact_at(buffer, offset)
+        }),
+        outcome => outcome,
+    }
+}
+
+/// For the end of a thread's work, while its watchdog is still there.
+pub fn close_reopened() {
+    blocking(|| drop(REOPENED.take()));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn devices_and_the_kernels_own_files_are_not_opened() {
+        for path in ["/dev/null", "/proc/self/status", "/"] {
+            assert_eq!(regular_file(None, path.as_ref()).err(), Some(OpenFailure::NotRegular.into()), "{path}");
+        }
+    }
 }

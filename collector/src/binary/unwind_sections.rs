@@ -3,26 +3,29 @@
 use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
 
 use super::cfi::{CfiSection, CfiSections};
-use super::{DebugFinder, DebugSearch, Elf, Located};
+use super::{DebugFinder, DebugSearch, Elf, Located, Unusable};
 use crate::address::LinkAddress;
 
 /// Over ten times that of the largest browsers and compilers.
 const MAX_TABLE: u64 = 256 << 20;
 
 /// A table that cannot be read is left out, as the others and the symbols may still serve.
-pub fn read(file: &Located, search: &DebugSearch) -> CfiSections {
+pub fn read(file: &Located, search: &DebugSearch) -> Result<CfiSections, Unusable> {
     let elf = &*file.elf;
     let header = elf.segment(object::elf::PT_GNU_EH_FRAME);
+    if header.map(|header| header.size).max(elf.section(".eh_frame").map(|section| section.size)) > Some(MAX_TABLE) {
+        return Err(Unusable::TooLarge);
+    }
     let eh_frame_hdr = header.and_then(|header| table(elf, header.address, header.offset, header.size));
     let eh_frame = match elf.section(".eh_frame") {
         Some(section) => table(elf, section.address, section.offset, section.size),
         None => eh_frame_hdr.as_ref().and_then(|header| through_header(elf, header)),
     };
-    CfiSections { eh_frame, eh_frame_hdr, debug_frame: debug_frame(file, search) }
+    Ok(CfiSections { eh_frame, eh_frame_hdr, debug_frame: debug_frame(file, search) })
 }
 
 fn table(elf: &Elf, address: u64, offset: u64, size: u64) -> Option<CfiSection> {
-    let bytes = elf.contents.read(offset, size.min(MAX_TABLE)).ok()?;
+    let bytes = elf.contents.read(offset, size).ok()?;
     Some(CfiSection { address: LinkAddress(address), bytes })
 }
 

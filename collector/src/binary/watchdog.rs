@@ -2,34 +2,75 @@
 //! and not the caller. Only time spent inside one call to the file system counts, so long work is never cut short.
 
 use std::cell::OnceCell;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::Unusable;
+use super::{Unusable, open};
 
 /// A call is given up on after one to two of these.
 const PATIENCE: Duration = Duration::from_secs(3);
 const MAX_STUCK_THREADS: usize = 128;
 
-/// The threads given up on, with the device of the file that each was working for.
-type Stuck = Vec<(Option<u64>, JoinHandle<()>)>;
+/// What is left alone while a thread is stuck there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Device(u64),
+    /// A hash of a tree of folders.
+    Tree(u64),
+}
+
+impl Place {
+    /// A path's device is not known until it has been followed, so its first folders stand in for it.
+    pub fn around(root: Option<&Arc<OwnedFd>>, path: &Path) -> Self {
+        let mut hasher = DefaultHasher::new();
+        root.map(|root| root.as_raw_fd()).hash(&mut hasher);
+        // As far as `/usr/lib/debug`.
+        path.parent().unwrap_or(path).components().take(4).for_each(|part| part.hash(&mut hasher));
+        Self::Tree(hasher.finish())
+    }
+}
+
+#[derive(Default)]
+struct Progress {
+    /// Counts entries to and exits from the file system, so it is odd during a call.
+    calls: AtomicU64,
+    /// Of the latest call. Work for one file reads others too, and must not get its own device blamed for theirs.
+    place: Mutex<Option<Place>>,
+}
+
+/// The threads given up on.
+type Stuck = Vec<(Option<Place>, JoinHandle<()>)>;
 static STUCK: Mutex<Stuck> = Mutex::new(Vec::new());
 
 thread_local! {
-    /// Counts entries to and exits from the file system, so it is odd during a call.
-    static CALLS: OnceCell<Arc<AtomicU64>> = const { OnceCell::new() };
+    static PROGRESS: OnceCell<Arc<Progress>> = const { OnceCell::new() };
 }
 
 /// Marks one call that a file system might never answer. These do not nest.
 pub fn blocking<T>(call: impl FnOnce() -> T) -> T {
-    let count = || CALLS.with(|calls| calls.get().map(|calls| calls.fetch_add(1, Ordering::Relaxed)));
-    count();
-    let result = call();
-    count();
-    result
+    marked(None, call)
+}
+
+/// The same for a call to a known place, which is not made while an earlier one is stuck there.
+pub fn blocking_at<T>(place: Place, call: impl FnOnce() -> Result<T, Unusable>) -> Result<T, Unusable> {
+    if is_stuck(place) { Err(Unusable::Stalled) } else { marked(Some(place), call) }
+}
+
+fn marked<T>(place: Option<Place>, call: impl FnOnce() -> T) -> T {
+    PROGRESS.with(|progress| {
+        let Some(progress) = progress.get() else { return call() };
+        *progress.place.lock().unwrap_or_else(PoisonError::into_inner) = place;
+        progress.calls.fetch_add(1, Ordering::Relaxed);
+        let result = call();
+        progress.calls.fetch_add(1, Ordering::Relaxed);
+        result
+    })
 }
 
 /// Runs `work`, unless earlier work for the same device is still stuck.
@@ -42,19 +83,22 @@ fn watch_with<T: Send + 'static>(
     device: Option<u64>,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Unusable> {
-    {
-        let stuck = still_stuck();
-        if stuck.len() >= MAX_STUCK_THREADS || stuck.iter().any(|(other, _)| device.is_some() && *other == device) {
-            return Err(Unusable::Stalled);
-        }
+    let device = device.map(Place::Device);
+    if still_stuck().len() >= MAX_STUCK_THREADS {
+        return Err(Unusable::Stalled);
     }
-    let calls = Arc::new(AtomicU64::new(0));
+    if device.is_some_and(is_stuck) {
+        return Err(Unusable::Stalled);
+    }
+    let progress = Arc::<Progress>::default();
     let (sender, receiver) = mpsc::sync_channel(1);
-    let their_calls = calls.clone();
+    let theirs = progress.clone();
     let thread = thread::Builder::new().name("read-file".into()).stack_size(16 << 20).spawn(move || {
-        CALLS.with(|calls| drop(calls.set(their_calls)));
+        PROGRESS.with(|progress| drop(progress.set(theirs)));
+        let result = work();
+        open::close_reopened();
         // Nobody listens once the work has been given up on.
-        let _ = sender.send(work());
+        let _ = sender.send(result);
     })?;
     let mut seen = 0;
     loop {
@@ -66,15 +110,20 @@ fn watch_with<T: Send + 'static>(
             }
             Err(RecvTimeoutError::Disconnected) => return Err(Unusable::Malformed("its reader failed")),
             Err(RecvTimeoutError::Timeout) => {
-                let now = calls.load(Ordering::Relaxed);
+                let now = progress.calls.load(Ordering::Relaxed);
                 if now == seen && now % 2 == 1 {
-                    still_stuck().push((device, thread));
+                    let place = *progress.place.lock().unwrap_or_else(PoisonError::into_inner);
+                    still_stuck().push((place.or(device), thread));
                     return Err(Unusable::Stalled);
                 }
                 seen = now;
             }
         }
     }
+}
+
+fn is_stuck(place: Place) -> bool {
+    still_stuck().iter().any(|(stuck, _)| *stuck == Some(place))
 }
 
 fn still_stuck() -> MutexGuard<'static, Stuck> {
@@ -100,6 +149,17 @@ mod tests {
         while watch(stalled, || 1) != Ok(1) {
             thread::sleep(SHORT);
         }
+    }
+
+    #[test]
+    fn a_stall_in_another_file_is_not_held_against_the_one_that_named_it() {
+        let (healthy, (_answer, waiting)) = (Some(u64::MAX - 2), mpsc::channel::<()>());
+        let place = |path: &str| Place::around(None, path.as_ref());
+        let look_up = move || blocking_at(place("/mnt/stalled/debug/ab/cd"), || Ok(waiting.recv()));
+        assert_eq!(watch_with(SHORT, healthy, look_up), Err(Unusable::Stalled));
+        assert_eq!(watch(healthy, || 1), Ok(1));
+        assert_eq!(blocking_at(place("/mnt/stalled/debug/ef/01"), || Ok(1)), Err(Unusable::Stalled));
+        assert_eq!(blocking_at(place("/mnt/other/debug/ab/cd"), || Ok(1)), Ok(1));
     }
 
     #[test]

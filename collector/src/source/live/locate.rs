@@ -11,15 +11,19 @@ use std::time::{Duration, Instant, SystemTime};
 
 use foldhash::HashMap;
 use rustix::fs::{AtFlags, MemfdFlags, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::process::Resource;
 
 use super::{lock, now, procfs};
 use crate::address::RunAddress;
+use crate::binary::open::hold;
 use crate::event::{FileStamp, Inode, MappedFile, OpenFailure, OpenFile, Pid};
 
 /// How long a file that nobody maps stays open, for the next short process that runs it.
 const LINGER: Duration = Duration::from_secs(30);
 /// How many files linger at most.
 const MAX_RECENT: usize = 2048;
+/// Descriptors that mapped files leave free, for results, sockets and debug files.
+const SPARE_DESCRIPTORS: u64 = 256;
 const MAX_VDSO: u64 = 1 << 20;
 
 /// Where and when a file was seen mapped.
@@ -101,6 +105,8 @@ impl Locator {
     }
 
     fn through_mapping(&self, path: &Path, inode: Inode, tid: Pid, (start, end): (RunAddress, RunAddress)) -> Outcome {
+        // First, or a process that ended in between would have the paths in its file followed in our root.
+        let root = handle(&format!("/proc/{tid}/root"))?;
         let link = format!("/proc/{tid}/map_files/{:x}-{:x}", start.0, end.0);
         let found = handle(&link)?;
         let metadata = found.metadata().map_err(failure)?;
@@ -110,7 +116,7 @@ impl Locator {
         if metadata.ino() != inode.number && (same_device(&metadata, inode) || !same_path()) {
             return Err(OpenFailure::Gone);
         }
-        self.keep(&found, &metadata, inode, tid)
+        self.keep(&found, &metadata, inode, root)
     }
 
     fn through_root(&self, path: &Path, inode: Inode, viewer: Pid, mapped_at: u64) -> Outcome {
@@ -129,24 +135,18 @@ impl Locator {
         if metadata.ino() != inode.number || rewritten || !(same_device(&metadata, inode) || has_devices_of_its_own()) {
             return Err(OpenFailure::Gone);
         }
-        self.keep(&found, &metadata, inode, viewer)
+        self.keep(&found, &metadata, inode, root)
     }
 
     /// Opens for reading what `handle` refers to, unless it is open already.
-    fn keep(&self, handle: &File, metadata: &Metadata, inode: Inode, viewer: Pid) -> Outcome {
-        if !metadata.is_file() {
-            return Err(OpenFailure::NotRegular);
-        }
+    fn keep(&self, handle: &File, metadata: &Metadata, inode: Inode, root: File) -> Outcome {
         let stamp = FileStamp::from(metadata);
         let shared = lock(&self.known).open.get(&stamp).and_then(Weak::upgrade);
         let file = match shared {
             Some(file) => file,
             None => {
-                // Without blocking, or the holder of a lease on the file could keep us waiting.
-                let (path, flags) =
-                    (format!("/proc/self/fd/{}", handle.as_raw_fd()), OFlags::NONBLOCK | OFlags::CLOEXEC);
-                let file = rustix::fs::open(path, flags, Mode::empty()).map_err(failure)?.into();
-                let file = Arc::new(OpenFile { file, stamp, root: self.foreign_root(viewer) });
+                let file = self.hold_within_limit(handle, metadata)?;
+                let file = Arc::new(OpenFile { file, stamp, root: self.foreign_root(root) });
                 lock(&self.known).open.insert(stamp, Arc::downgrade(&file));
                 file
             }
@@ -157,13 +157,26 @@ impl Locator {
         if reused { Err(OpenFailure::Gone) } else { Ok(file) }
     }
 
-    fn foreign_root(&self, viewer: Pid) -> Option<Arc<OwnedFd>> {
+    fn hold_within_limit(&self, handle: &File, metadata: &Metadata) -> Result<File, OpenFailure> {
+        let attempt = || hold(handle, metadata).map(|file| Some(file).filter(|file| !leaves_too_few(file)));
+        if let Some(file) = attempt()? {
+            return Ok(file);
+        }
+        let lingering = std::mem::take(&mut lock(&self.known).recent);
+        drop(lingering);
+        attempt()?.ok_or(OpenFailure::Io(io::ErrorKind::QuotaExceeded))
+    }
+
+    fn foreign_root(&self, root: File) -> Option<Arc<OwnedFd>> {
         let identity = |root: &File| {
-            let status = rustix::fs::statx(root, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::INO).ok()?;
+            let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+            let status = rustix::fs::statx(root, "", flags, StatxFlags::MNT_ID | StatxFlags::INO).ok()?;
             Some((status.stx_mnt_id, status.stx_ino))
         };
-        let root = handle(&format!("/proc/{viewer}/root")).ok()?;
-        let key = identity(&root).filter(|&theirs| Some(theirs) != handle("/").ok().as_ref().and_then(identity))?;
+        let Some(key) = identity(&root) else { return Some(Arc::new(root.into())) };
+        if Some(key) == handle("/").ok().as_ref().and_then(identity) {
+            return None;
+        }
         let mut known = lock(&self.known);
         let root = known.roots.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(root.into()));
         known.roots.insert(key, Arc::downgrade(&root));
@@ -203,6 +216,12 @@ impl Locator {
         drop(known);
         drop(released);
     }
+}
+
+/// The kernel gives out the lowest free descriptor, so a new one tells how many are in use.
+fn leaves_too_few(new: &File) -> bool {
+    let limit = rustix::process::getrlimit(Resource::Nofile).current;
+    limit.is_some_and(|limit| new.as_raw_fd() as u64 >= limit - SPARE_DESCRIPTORS.min(limit / 4))
 }
 
 /// The number that tells apart files that had one inode number in turn, where the file system keeps it.
