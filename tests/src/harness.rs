@@ -34,6 +34,8 @@ pub enum Need {
     OncePerArch,
     /// No other test may run meanwhile.
     Alone,
+    /// It leaves its guest unfit for other tests, so it runs after them all.
+    Last,
 }
 
 enum Unmet {
@@ -68,6 +70,7 @@ impl Need {
                 elsewhere(!machine::in_guest() || machine::is_foreign(), "one kernel per architecture")
             }
             Self::Alone => None,
+            Self::Last => Self::Guest.unmet(),
         }
     }
 }
@@ -115,5 +118,7 @@ impl Test {
 
 /// Runs the tests that the command line selects.
 pub fn run(tests: impl IntoIterator<Item = Test>) -> ExitCode {
+    let mut tests = Vec::from_iter(tests);
+    tests.sort_by_key(|test| test.needs.contains(&Need::Last));
     libtest_mimic::run(&Arguments::from_args(), tests.into_iter().map(Test::into_trial).collect()).exit_code()
 }

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
+use anyhow::{Context, Result, ensure};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Arch {
     X86_64,
@@ -75,6 +77,27 @@ pub fn cgroup_root() -> Option<PathBuf> {
         let fields: Vec<_> = line.split(' ').collect();
         (fields.get(2) == Some(&"cgroup2")).then(|| fields[1].into())
     })
+}
+
+/// A setting of a guest's kernel, under `/proc/sys` or `/sys`, that is put back when this is dropped.
+pub struct Setting {
+    path: PathBuf,
+    before: Vec<u8>,
+}
+
+impl Setting {
+    pub fn change(path: &str, value: &str) -> Result<Self> {
+        ensure!(in_guest(), "only a guest's {path} may be changed");
+        let before = fs::read(path).with_context(|| format!("cannot read {path}"))?;
+        fs::write(path, value).with_context(|| format!("cannot set {path} to {value}"))?;
+        Ok(Self { path: path.into(), before })
+    }
+}
+
+impl Drop for Setting {
+    fn drop(&mut self) {
+        let _ = fs::write(&self.path, &self.before);
+    }
 }
 
 /// A tool that `cargo xtask test` has unpacked, by its path below their folder.

@@ -78,6 +78,8 @@ fn other_processes() -> Finding {
     let held = host::capabilities();
     if !held.contains(CapabilitySet::SYS_PTRACE) {
         Limited("other users' maps cannot be read; run as root, or grant CAP_SYS_PTRACE".into())
+    } else if !held.intersects(CapabilitySet::DAC_READ_SEARCH | CapabilitySet::DAC_OVERRIDE) {
+        Limited("other users' binaries cannot be opened; grant CAP_DAC_READ_SEARCH".into())
     } else if !held.intersects(CapabilitySet::SYS_ADMIN | CapabilitySet::CHECKPOINT_RESTORE) {
         Limited("deleted binaries cannot be opened; grant CAP_CHECKPOINT_RESTORE".into())
     } else {

@@ -25,6 +25,7 @@ use crate::aggregate::{Collector, Tally};
 use crate::binary::Files;
 use crate::event::Pid;
 use crate::export::Format;
+use crate::privileges::{self, Role};
 use crate::source::Facts;
 use crate::source::capture::Writer;
 use crate::source::live::{self, Options, Sampler, Session, Target};
@@ -112,6 +113,8 @@ async fn record(args: Args) -> Result<u8> {
     if let Some((unpublished, to)) = unpublished.zip(capture_to.as_ref()) {
         unpublished.publish().with_context(|| to.cannot_write())?;
     }
+
+    privileges::give_up(Role::Command);
 
     let progress = Progress::new();
     let signal = tokio::select! {

@@ -110,7 +110,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
 fn boot(guest: &Guest, kernel: &Path, initramfs: &Path, timeout: u32) -> Result<()> {
     let (machine, console): (&[&str], _) = match guest.arch {
         // With fast string instructions on offer, the kernel copies a byte at a time, which is emulated as just that.
-        Arch::X86_64 => (&["-cpu", "max,erms=off,la57=off"], "ttyS0"),
+        Arch::X86_64 => (&["-cpu", "max,erms=off,la57=off", "-smp", "2"], "ttyS0"),
         // Scalable vectors, and the architected algorithm for signing pointers, are very slow to emulate.
         Arch::Aarch64 => (&["-M", "virt", "-cpu", "max,pauth-impdef=on,sve=off"], "ttyAMA0"),
     };
@@ -119,12 +119,12 @@ fn boot(guest: &Guest, kernel: &Path, initramfs: &Path, timeout: u32) -> Result<
         .args(machine)
         .args("-accel tcg -m 1024 -nic none -no-reboot -display none -monitor none -serial stdio".split(' '))
         // The guest's clock counts instructions, 4 ns each, and skips idle time. So a busy host costs it no samples,
-        // and an interrupt can strike any instruction rather than only the target of a jump. There is one CPU,
-        // since in this mode QEMU 7 lets a busy one starve the others.
+        // and an interrupt can strike any instruction rather than only the target of a jump. One CPU is
+        // online, since in this mode QEMU 7 lets a busy one starve the others. On x86_64 a test can bring up a second.
         .args(["-icount", "shift=2,sleep=off"])
         .args(["-kernel".as_ref(), kernel, "-initrd".as_ref(), initramfs])
         // A kernel fault ends the guest at once, without a result.
-        .args(["-append", &format!("console={console} quiet oops=panic panic=-1 mitigations=off")])
+        .args(["-append", &format!("console={console} quiet maxcpus=1 oops=panic panic=-1 mitigations=off")])
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .spawn()?;

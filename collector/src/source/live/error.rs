@@ -3,6 +3,9 @@
 use std::io;
 use std::path::PathBuf;
 
+use rustix::thread::CapabilitySet;
+
+use super::host;
 use crate::event::Pid;
 
 #[derive(Debug, thiserror::Error)]
@@ -43,10 +46,32 @@ pub enum LiveError {
     System { call: &'static str, error: io::Error },
 }
 
+impl LiveError {
+    /// For a BPF program or map that the kernel would not have. `summary` is the end of `log`.
+    pub(super) fn of_loading(code: Option<i32>, log: &str, summary: String) -> Self {
+        // Lockdown makes this helper seem not to exist. Linux 6.9 changed the words.
+        let lacks_helper = |words| log.contains(&format!("{words} bpf_probe_read_kernel#"));
+        match code {
+            Some(libc::EPERM) => Self::Privileges(summary),
+            Some(libc::ENOMEM) => Self::NoMemory { locked: false },
+            _ if lacks_helper("unknown func") || lacks_helper("cannot use helper") => Self::LockedDown,
+            _ => Self::Load(summary),
+        }
+    }
+}
+
 /// Names the system call that an error came from.
 pub(super) fn failed<E: Into<io::Error>>(call: &'static str) -> impl FnOnce(E) -> LiveError {
-    move |error| match error.into() {
-        error if error.kind() == io::ErrorKind::PermissionDenied => LiveError::Privileges(format!("{call}: {error}")),
-        error => LiveError::System { call, error },
+    move |error| {
+        let error = error.into();
+        let is_too_paranoid = || host::perf_needs_admin() && !host::capabilities().contains(CapabilitySet::SYS_ADMIN);
+        match (call, error.kind()) {
+            ("perf_event_open", io::ErrorKind::PermissionDenied) if is_too_paranoid() => {
+                LiveError::Paranoid(host::sysctl("perf_event_paranoid").unwrap_or_default())
+            }
+            ("mmap of a perf ring", io::ErrorKind::PermissionDenied) => LiveError::NoMemory { locked: true },
+            (_, io::ErrorKind::PermissionDenied) => LiveError::Privileges(format!("{call}: {error}")),
+            _ => LiveError::System { call, error },
+        }
     }
 }

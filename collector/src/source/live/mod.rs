@@ -45,6 +45,7 @@ use cpus::Cpus;
 use drain::{Drain, Wakeups};
 pub use error::LiveError;
 use error::failed;
+pub use host::now;
 pub use kernel_names::kernel_names;
 use opener::Opener;
 pub use options::Options;
@@ -61,12 +62,6 @@ use waits::{Scheduler, Waits};
 pub use wire::Work;
 
 use crate::event::{Pid, Sink};
-
-/// The clock of all live events.
-pub fn now() -> u64 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
 
 /// A panic on one thread is reported when it is joined, and need not spread to the others.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

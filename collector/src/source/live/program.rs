@@ -44,10 +44,8 @@ fn refused(error: impl std::error::Error + Send + Sync + 'static) -> LiveError {
     log::debug!("{text}");
     let lines: Vec<_> = text.lines().collect();
     let summary = lines[lines.len().saturating_sub(6)..].join("; ");
-    match error.root_cause().downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error) {
-        Some(libc::EPERM) => LiveError::Privileges(summary),
-        _ => LiveError::Load(summary),
-    }
+    let code = error.root_cause().downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error);
+    LiveError::of_loading(code, &text, summary)
 }
 
 fn missing(name: &str) -> LiveError {

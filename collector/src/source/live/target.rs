@@ -112,9 +112,8 @@ pub(super) struct Cgroup {
 impl Cgroup {
     /// Takes a folder of the cgroup file system, or a path as `/proc/PID/cgroup` shows it.
     pub fn open(asked: &Path) -> Result<Self, LiveError> {
-        let below_mount = procfs::cgroup2_mount().map(|mount| mount.join(asked.strip_prefix("/").unwrap_or(asked)));
-        let path =
-            [Some(asked.to_owned()), below_mount].into_iter().flatten().find(|path| path.join("cgroup.procs").exists());
+        let mut folders = std::iter::once(asked.to_owned()).chain(procfs::cgroup_folders(asked));
+        let path = folders.find(|path| path.join("cgroup.procs").exists());
         let refuse = |reason: String| LiveError::Cgroup { path: asked.to_owned(), reason };
         let path = path.ok_or_else(|| refuse("there is no such cgroup".into()))?;
         Ok(Self { directory: File::open(&path).map_err(|error| refuse(error.to_string()))?, path })

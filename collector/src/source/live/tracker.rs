@@ -150,7 +150,8 @@ impl Tracker {
     fn digest(&mut self, Report { time, pid, tid, news, .. }: Report) -> Option<EventKind<'static>> {
         match news {
             News::Plain(kind @ (EventKind::MapsLost | EventKind::Lost { .. } | EventKind::Throttle { .. })) => {
-                self.stale |= matches!(kind, EventKind::MapsLost);
+                // A ring can also overflow while it is being read, and then only the kernel's own count tells.
+                self.stale |= matches!(kind, EventKind::MapsLost | EventKind::Lost { .. });
                 return Some(kind);
             }
             // Outside our pid namespace, or already reaped.
