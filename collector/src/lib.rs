@@ -1,4 +1,13 @@
 //! A sampling profiler for Linux that gets whole stacks from unmodified binaries.
+//!
+//! A [`Recording`] is a capture or a perf.data file, and a [`Recorder`] begins a live [`Session`]. Both give
+//! [`Events`], whose samples have unwound and named [`Stack`]s, and a [`Profile`] that adds the samples up.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/hottest.rs")]
+//! ```
+
+#![deny(missing_docs)]
 
 mod address;
 mod agent;
@@ -29,3 +38,9 @@ mod view;
 
 #[doc(hidden)]
 pub use cli::run as run_command_line;
+#[doc(hidden)]
+pub use library::Worker;
+pub use library::{
+    Column, Error, Event, EventKind, Events, Frame, FrameKind, FunctionTotal, Process, Profile, Recorder, Recording,
+    Row, Session, Stack, SymbolLevel, Symbols, Target,
+};

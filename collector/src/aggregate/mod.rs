@@ -4,6 +4,7 @@ mod finish;
 mod join;
 mod outline;
 mod recent;
+mod singly;
 mod sites;
 mod stacks;
 mod tally;

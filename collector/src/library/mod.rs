@@ -1,1 +1,29 @@
-//! The public API.
+//! The public API. Its types are its own, so that the rest of the crate can change without breaking callers.
+
+mod batch;
+mod error;
+mod event;
+mod naming;
+mod profile;
+mod recorder;
+mod recording;
+mod session;
+mod shard;
+mod stack;
+mod symbols;
+mod worker;
+
+pub use error::Error;
+pub use event::{Event, EventKind, Events};
+pub use profile::{Column, FunctionTotal, Profile, Row};
+pub use recorder::{Recorder, Target};
+pub use recording::{Process, Recording};
+pub use session::Session;
+pub use stack::{Frame, FrameKind, Stack};
+pub use symbols::{SymbolLevel, Symbols};
+pub use worker::Worker;
+
+/// What these locks guard stays usable after a panic elsewhere.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -17,6 +17,10 @@ pub enum Opened {
     Other(Input),
 }
 
+pub fn is_recording(head: &[u8]) -> bool {
+    capture::is_capture(head) || perf_data::recognise(head).is_some()
+}
+
 /// Knows each kind of recording by its first bytes.
 pub fn open(input: Input) -> Result<Opened, ReadError> {
     Ok(match input.head() {

@@ -7,6 +7,7 @@ mod block;
 mod bundle;
 mod catalog;
 mod history;
+mod kernel_names;
 mod messages;
 mod order;
 mod queue;
@@ -20,6 +21,7 @@ mod words;
 mod writer;
 
 pub use block::is_capture;
+pub use kernel_names::kernel_names;
 pub use reader::Reader;
 pub use sink::CaptureSink;
 pub use writer::{Options, Writer};

@@ -1,21 +1,19 @@
 //! A capture as a [`Recording`].
 
 use std::io::BufRead;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::block::Scanner;
 use super::messages::{self, Kind, Record};
 use super::order::{Merge, Next};
 use super::sample::Decoded;
-use super::{Invalid, history};
+use super::{Invalid, history, kernel_names};
 use crate::event::{Event, EventKind};
-use crate::source::{Facts, KernelNames, ReadError, Recording, SampledEvent};
+use crate::source::{Facts, ReadError, Recording, SampledEvent};
 
 const MAX_EVENTS: usize = 255;
 /// In nanoseconds.
 const MAX_LATENESS: u64 = 1_000_000_000;
-const MAX_KERNEL_ADDRESSES: usize = 1 << 24;
 /// Those of a later version count as `other`.
 const CAUSES_OF_LOSS: [&str; 3] = ["ring-full", "reentered", "backlog-full"];
 
@@ -111,17 +109,7 @@ impl<R: BufRead> Reader<R> {
             }
             Kind::Totals(totals) => self.totals = totals,
             Kind::File(file) => self.merge.bundle.define(file)?,
-            Kind::KernelFunction(function) => {
-                let mut names = if let KernelNames::Listed(names) = std::mem::take(&mut facts.kernel) {
-                    names
-                } else {
-                    Default::default()
-                };
-                let name: Arc<str> = function.name.chars().take(512).collect::<String>().into();
-                let addresses = function.addresses.into_iter().take(MAX_KERNEL_ADDRESSES - names.len());
-                names.extend(addresses.map(|address| (address, (address.saturating_add(1), name.clone()))));
-                facts.kernel = KernelNames::Listed(names);
-            }
+            Kind::KernelFunction(function) => kernel_names::add(&mut facts.kernel, function),
             other => return Ok(history::event(other, |id| self.merge.bundle.file(id))),
         }
         Ok(None)

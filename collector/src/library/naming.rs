@@ -1,0 +1,37 @@
+//! Gives a batch's samples their named stacks.
+
+use std::sync::Arc;
+
+use super::batch::{Batch, Unnamed};
+use super::stack::Named;
+use super::{Event, EventKind};
+use crate::aggregate::outline;
+use crate::source::Facts;
+use crate::symbol::Symbolizer;
+
+impl Batch {
+    pub fn name(self, symbolizer: &mut Symbolizer, facts: &Facts) -> Vec<Event> {
+        let Self { events, aggregate } = self;
+        if events.iter().all(|(_, unnamed)| unnamed.is_none()) {
+            return events.into_iter().map(|(event, _)| event).collect();
+        }
+        let origins: Vec<_> = aggregate.origins.iter().map(|(origin, _)| (origin.thread.clone(), origin.end)).collect();
+        aggregate.look_up_by_file(symbolizer);
+        let mut profile = aggregate.finish(symbolizer, outline(facts)).profile;
+        // A caller that keeps a stack keeps the rest of the profile too.
+        let (samples, timeline) = (std::mem::take(&mut profile.samples), std::mem::take(&mut profile.timeline));
+        profile.label_sets = Vec::new();
+        let named = Named::new(profile);
+        let sampled: Vec<Arc<str>> = facts.events.iter().map(|event| event.name.as_str().into()).collect();
+        let complete = |(event, unnamed): (Event, Option<Unnamed>)| {
+            let Some(Unnamed { moment, ip, address }) = unnamed else { return event };
+            let moment = timeline[moment];
+            let sample = &samples[moment.sample as usize];
+            let (thread, end) = origins[sample.labels as usize].clone();
+            let (name, period) = (sampled.get(moment.column as usize - 1).cloned().unwrap_or_default(), moment.value);
+            let stack = named.stack(sample.stack, end);
+            Event { kind: EventKind::Sample { event: name, period, ip, address, thread, stack }, ..event }
+        };
+        events.into_iter().map(complete).collect()
+    }
+}

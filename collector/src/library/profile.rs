@@ -1,0 +1,167 @@
+//! A finished profile as callers see it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use clap::ValueEnum;
+
+use super::error::{Error, Result};
+use super::stack::{Named, Stack};
+use crate::aggregate::{Aggregate, Origin, outline};
+use crate::destination::Destination;
+use crate::export::{Format, flame};
+use crate::profile::Sample;
+use crate::source::Facts;
+use crate::symbol::Symbolizer;
+use crate::view::CallGraph;
+
+/// Samples added up by stack and thread. It is cheap to clone.
+#[derive(Clone)]
+pub struct Profile {
+    named: Arc<Named>,
+    /// By label set.
+    origins: Arc<[Origin]>,
+    samples: u64,
+    lost: BTreeMap<&'static str, u64>,
+}
+
+/// A quantity that a [`Profile`] has for each stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Column<'a> {
+    /// `samples`, or that of an event, such as `cpu`.
+    pub name: &'a str,
+    /// `count` or `nanoseconds`.
+    pub unit: &'a str,
+}
+
+/// The samples of one thread that had the same stack.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Row<'a> {
+    /// The process, if the source tells.
+    pub pid: Option<u32>,
+    /// The thread, likewise.
+    pub tid: Option<u32>,
+    /// The process's name.
+    pub process: &'a str,
+    /// The thread's name.
+    pub thread: &'a str,
+    /// Its frames have the addresses at which their file was first seen, in whichever process.
+    pub stack: Stack,
+    /// One for each of [`Profile::columns`].
+    pub values: &'a [u64],
+}
+
+/// What one function accounts for, in the unit of [`Profile::column`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FunctionTotal {
+    /// As in the command's table, where a kernel function's ends in ` [kernel]`.
+    pub name: Arc<str>,
+    /// Of the samples in which it is innermost.
+    pub own: u64,
+    /// Of the samples in which it appears at all.
+    pub total: u64,
+}
+
+impl Profile {
+    pub(super) fn new(aggregate: Aggregate, symbolizer: &mut Symbolizer, facts: &Facts) -> Self {
+        let origins = aggregate.origins.iter().map(|(origin, _)| origin.clone()).collect();
+        let mut finished = aggregate.finish(symbolizer, outline(facts));
+        let (samples, mut lost) = (finished.tally.samples(), facts.counts.lost.clone());
+        lost.extend(Some(("profile-full", finished.tally.no_room)).filter(|&(_, count)| count > 0));
+        if finished.profile.timeline.len() as u64 != samples {
+            finished.profile.timeline = Vec::new();
+        }
+        Self { named: Named::new(finished.profile), origins, samples, lost }
+    }
+
+    /// How many samples it holds.
+    pub fn samples(&self) -> u64 {
+        self.samples
+    }
+
+    /// How many more were taken, by why they are not here.
+    pub fn lost(&self) -> &BTreeMap<&'static str, u64> {
+        &self.lost
+    }
+
+    /// How long the recording lasted.
+    pub fn duration(&self) -> Duration {
+        self.named.profile.duration
+    }
+
+    /// `samples`, then one for each event.
+    pub fn columns(&self) -> impl Iterator<Item = Column<'_>> {
+        self.named.profile.sample_types.iter().map(|column| Column { name: &column.name, unit: &column.unit })
+    }
+
+    /// The one that [`top`](Self::top) and the formats show. At first it is that of the first event that has samples.
+    pub fn column(&self) -> Column<'_> {
+        let column = &self.named.profile.sample_types[self.named.profile.default_sample_type];
+        Column { name: &column.name, unit: &column.unit }
+    }
+
+    /// The same profile, showing another of its columns.
+    pub fn with_column(&self, name: &str) -> Result<Self> {
+        let mut profile = self.named.profile.clone();
+        profile.show_column(name).map_err(Error::invalid)?;
+        Ok(Self { named: Named::new(profile), ..self.clone() })
+    }
+
+    /// All that it holds, in no particular order.
+    pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
+        self.named.profile.samples.iter().map(|Sample { stack, labels, values }| {
+            let Origin { pid, tid, process, thread, end, .. } = &self.origins[*labels as usize];
+            let [pid, tid] = [*pid, *tid].map(|id| (id != u32::MAX).then_some(id));
+            Row { pid, tid, process, thread, stack: self.named.stack(*stack, *end), values }
+        })
+    }
+
+    /// Every function, those with the largest share of their own first.
+    pub fn top(&self) -> Vec<FunctionTotal> {
+        let graph = CallGraph::new(&self.named.profile, self.named.profile.default_sample_type);
+        let narrow = |value: u128| value.try_into().unwrap_or(u64::MAX);
+        let functions = graph.functions.iter();
+        functions
+            .map(|it| FunctionTotal { name: it.name.clone(), own: narrow(it.own), total: narrow(it.total) })
+            .collect()
+    }
+
+    /// A flame graph as an SVG element without scripts, to show within a page.
+    pub fn flame_graph(&self) -> Result<String> {
+        let mut svg = Vec::new();
+        flame::write_still(&self.named.profile, &mut svg).map_err(Error::system("draw the flame graph"))?;
+        Ok(String::from_utf8_lossy(&svg).into_owned())
+    }
+
+    /// Writes a file, as the command's `--output` and `--format` do. Without a format, the file's name decides, and
+    /// failing that it is `pprof`. An existing file is replaced only by a complete new one.
+    pub fn save(&self, path: impl AsRef<Path>, format: Option<&str>) -> Result<()> {
+        let path = path.as_ref();
+        let format = match format {
+            Some(name) => Format::from_str(name, true).map_err(|_| unknown_format(name))?,
+            None if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("slices")) => {
+                return Err(Error::invalid("only `stackslice record` writes captures; choose another format"));
+            }
+            None => Format::of_path(path).unwrap_or(Format::Pprof),
+        };
+        let write = |out: &mut dyn io::Write| format.write(&self.named.profile, out);
+        Destination::check(path).and_then(|destination| destination.write(write)).map_err(Error::explained)
+    }
+}
+
+fn unknown_format(name: &str) -> Error {
+    let known = Format::value_variants().iter().filter_map(|it| Some(it.to_possible_value()?.get_name().to_owned()));
+    Error::invalid(format_args!("there is no format {name}; choose from {}", known.collect::<Vec<_>>().join(", ")))
+}
+
+impl fmt::Debug for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Profile").field("samples", &self.samples).field("lost", &self.lost).finish_non_exhaustive()
+    }
+}

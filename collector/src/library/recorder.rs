@@ -1,0 +1,245 @@
+//! Starts sampling for a caller, and ends it when its time is up or its target gone.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant, SystemTime};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::process::PidfdFlags;
+
+use super::batch::Batcher;
+use super::error::{Error, Result};
+use super::session::{Session, Shared};
+use super::shard::Shard;
+use super::{Symbols, worker};
+use crate::aggregate::Collector;
+use crate::cure::NotLaunched;
+use crate::event::Pid;
+use crate::source::Facts;
+use crate::source::live::options::MAX_STACK_RANGE;
+use crate::source::live::{self, Options, Sampler, TargetSet};
+
+/// Only recent kernels give a descriptor to wait on for a thread, so threads are looked for this often.
+const THREAD_CHECK: Duration = Duration::from_millis(200);
+
+/// What to sample.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Target {
+    /// Running processes, until all have ended. The caller's own may be among them.
+    Processes(Vec<u32>),
+    /// These threads alone, until all have ended.
+    Threads(Vec<u32>),
+    /// A cgroup and those below it.
+    Cgroup(PathBuf),
+    /// The whole host.
+    All,
+    /// A command to launch, from its first instruction to its end.
+    Command(Box<Command>),
+}
+
+/// How to sample a [`Target`]. That needs root, or `CAP_BPF` and `CAP_PERFMON`.
+///
+/// It leaves the caller's privileges, signal handlers and limits as they are. Each file that the target maps is held
+/// open, so for a whole host the caller should raise its limit on open files.
+#[derive(Debug)]
+#[must_use]
+pub struct Recorder {
+    target: Target,
+    events: Vec<String>,
+    frequency: u64,
+    duration: Option<Duration>,
+    children: bool,
+    max_stack: Option<u32>,
+    allow_unsafe_kernel: bool,
+    symbols: Symbols,
+}
+
+impl Recorder {
+    /// With the command's defaults.
+    pub fn new(target: Target) -> Self {
+        Self {
+            target,
+            events: Vec::new(),
+            frequency: 99,
+            duration: None,
+            children: true,
+            max_stack: None,
+            allow_unsafe_kernel: false,
+            symbols: Symbols::default(),
+        }
+    }
+
+    /// Adds an event, named as for the command's `--event`: `off-cpu` or `page-faults@100`, say. With none, it is
+    /// `cpu-clock`.
+    pub fn event(mut self, name: &str) -> Self {
+        self.events.push(name.into());
+        self
+    }
+
+    /// Samples a second on each busy CPU; 99 by default.
+    pub fn frequency(self, frequency: u64) -> Self {
+        Self { frequency, ..self }
+    }
+
+    /// Stops sampling after this long, if the target has not ended by then.
+    pub fn duration(self, duration: Duration) -> Self {
+        Self { duration: Some(duration), ..self }
+    }
+
+    /// Whether the descendants of processes or of a command are sampled too, as they are by default.
+    pub fn children(self, children: bool) -> Self {
+        Self { children, ..self }
+    }
+
+    /// The most bytes that are copied of one stack: from 1 KiB to 64 MiB, and 2 MiB by default.
+    pub fn max_stack(self, bytes: u32) -> Self {
+        Self { max_stack: Some(bytes), ..self }
+    }
+
+    /// Samples even on a kernel whose version can lock up, because this one is known to have the fix.
+    pub fn allow_unsafe_kernel(self, allow_unsafe_kernel: bool) -> Self {
+        Self { allow_unsafe_kernel, ..self }
+    }
+
+    /// How frames are named.
+    pub fn symbols(self, symbols: Symbols) -> Self {
+        Self { symbols, ..self }
+    }
+
+    /// Returns once sampling has begun. It goes on in threads of its own.
+    pub fn start(self) -> Result<Session> {
+        let (sender, started) = mpsc::sync_channel(1);
+        let supervise = move || match self.begin() {
+            Ok((shared, ending)) => {
+                let _ = sender.send(Ok(shared.clone()));
+                ending.wait(&shared.alarm);
+                shared.finish();
+            }
+            Err(error) => drop(sender.send(Err(error))),
+        };
+        let thread = std::thread::Builder::new().name(worker::THREAD_NAME.into());
+        let thread = thread.spawn(supervise).map_err(Error::system("start a thread"))?;
+        match started.recv() {
+            Ok(started) => started.map(Session::new),
+            Err(_) => std::panic::resume_unwind(thread.join().expect_err("it answers unless it panics")),
+        }
+    }
+
+    fn options(&self) -> Result<Options> {
+        let children = self.children;
+        let target = match &self.target {
+            Target::Processes(ids) | Target::Threads(ids) if ids.is_empty() => {
+                return Err(Error::invalid("nothing to profile: the list of ids is empty"));
+            }
+            Target::Processes(pids) => live::Target::Processes { pids: pids.clone(), children },
+            Target::Threads(tids) => live::Target::Threads { tids: tids.clone(), of: Vec::new() },
+            Target::Cgroup(path) => live::Target::Cgroup(path.clone()),
+            Target::All => live::Target::All,
+            Target::Command(_) => live::Target::Processes { pids: Vec::new(), children },
+        };
+        if self.duration.is_some_and(|duration| duration.is_zero()) {
+            return Err(Error::invalid("the duration must be above zero"));
+        }
+        let usual = Options::new(target, self.frequency);
+        let max_stack = self.max_stack.unwrap_or(usual.max_stack);
+        if !MAX_STACK_RANGE.contains(&max_stack) {
+            return Err(Error::invalid("the most that is copied of a stack must be from 1 KiB to 64 MiB"));
+        }
+        let parse =
+            |name: &String| name.parse().map_err(|why| Error::invalid(format_args!("cannot sample {name}: {why}")));
+        let events =
+            if self.events.is_empty() { usual.events } else { self.events.iter().map(parse).collect::<Result<_>>()? };
+        Ok(Options { events, max_stack, allow_unsafe_kernel: self.allow_unsafe_kernel, ..usual })
+    }
+
+    fn begin(self) -> Result<(Arc<Shared>, Ending)> {
+        let (options, files) = (self.options()?, self.symbols.files()?);
+        let mut watched = match &options.target {
+            live::Target::Processes { .. } => Some(options.target.named_processes().map_err(Error::explained)?),
+            _ => None,
+        };
+        let alarm = rustix::event::eventfd(0, EventfdFlags::CLOEXEC);
+        let alarm = alarm.map_err(|error| Error::system("make an eventfd")(error.into()))?;
+        let sampler = Sampler::attach(&options).map_err(Error::explained)?;
+        let began = Instant::now();
+        let facts = Facts {
+            events: options.sampled_events(),
+            origin: live::now(),
+            start: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+            ..Facts::default()
+        };
+        let (mut shards, mut child) = (0, None);
+        let shard = |resync: live::Resync| {
+            shards += 1;
+            let collector = Collector::new(files.clone(), move |pid| resync.process(pid));
+            Shard::new(Batcher::new(collector, shards > 1), facts.origin)
+        };
+        let launch = |targets| {
+            let Target::Command(command) = self.target else { return Ok(None) };
+            anyhow::Ok(Some(child.insert(launch(*command, targets)?).id()))
+        };
+        let sampling = sampler.start(shard, launch).map_err(Error::explained)?;
+        watched.iter_mut().for_each(|pids| pids.extend(child.as_ref().map(Child::id)));
+        let ending = Ending {
+            deadline: self.duration.and_then(|duration| began.checked_add(duration)),
+            processes: watched.and_then(|pids| watch(&pids)),
+            threads: if let live::Target::Threads { tids, .. } = options.target { Some(tids) } else { None },
+        };
+        let symbolizer = self.symbols.level.symbolizer(&files);
+        Ok((Arc::new(Shared::new(sampling, facts, symbolizer, child, alarm)), ending))
+    }
+}
+
+fn launch(mut command: Command, targets: Arc<TargetSet>) -> std::result::Result<Child, NotLaunched> {
+    let admit = move || {
+        targets.admit_launched();
+        Ok(())
+    };
+    // SAFETY: `admit` makes only a system call and atomic stores, which are safe after `fork`.
+    unsafe { command.pre_exec(admit) };
+    command.spawn().map_err(|error| NotLaunched { program: command.get_program().into(), error })
+}
+
+/// A descriptor for each that has not yet ended. `None` if one cannot be watched.
+fn watch(pids: &[Pid]) -> Option<Vec<OwnedFd>> {
+    let pids = pids.iter().filter_map(|&pid| rustix::process::Pid::from_raw(pid as i32));
+    let opened = pids.map(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()));
+    opened.filter(|opened| !matches!(opened, Err(Errno::SRCH))).map(|opened| opened.ok()).collect()
+}
+
+/// What ends sampling, besides the caller.
+struct Ending {
+    deadline: Option<Instant>,
+    processes: Option<Vec<OwnedFd>>,
+    threads: Option<Vec<Pid>>,
+}
+
+impl Ending {
+    fn wait(mut self, alarm: &OwnedFd) {
+        let is_there = |tid: &Pid| std::fs::exists(format!("/proc/{tid}")).unwrap_or(true);
+        loop {
+            let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if left.is_some_and(|left| left.is_zero())
+                || self.processes.as_ref().is_some_and(Vec::is_empty)
+                || self.threads.as_ref().is_some_and(|tids| !tids.iter().any(is_there))
+            {
+                return;
+            }
+            let timeout = left.into_iter().chain(self.threads.as_ref().map(|_| THREAD_CHECK)).min();
+            let watched = [alarm].into_iter().chain(self.processes.iter().flat_map(|all| all.last()));
+            let mut watched: Vec<_> = watched.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+            // A signal meant for the caller may interrupt it.
+            let _ = rustix::event::poll(&mut watched, timeout.and_then(|it| it.try_into().ok()).as_ref());
+            match watched.iter().position(|fd| !fd.revents().is_empty()) {
+                Some(0) => return,
+                Some(_) => drop(self.processes.as_mut().and_then(Vec::pop)),
+                None => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! Reads a capture's names of kernel functions, which come up to a minute after the first samples that need them.
+
+use std::io::BufRead;
+use std::sync::Arc;
+
+use super::block::{HISTORY, Scanner};
+use super::messages::{KernelFunction, Kind, Records};
+use crate::source::{KernelNames, ReadError};
+
+const MAX_ADDRESSES: usize = 1 << 24;
+
+/// All of them, without unpacking any sample. What is damaged is passed over.
+pub fn kernel_names(input: impl BufRead) -> Result<KernelNames, ReadError> {
+    let (mut scanner, mut names) = (Scanner::new(input)?, KernelNames::Unknown);
+    while let Some(block) = scanner.next()? {
+        let Some(Ok(plain)) = (block.place.stream == HISTORY).then(|| block.unpack()) else { continue };
+        let mut records = Records::new(plain);
+        while let Ok(Some((_, record))) = records.next() {
+            if let Some(Kind::KernelFunction(function)) = record.kind {
+                add(&mut names, function);
+            }
+        }
+    }
+    Ok(names)
+}
+
+pub(super) fn add(names: &mut KernelNames, function: KernelFunction) {
+    let mut listed = if let KernelNames::Listed(listed) = std::mem::take(names) { listed } else { Default::default() };
+    let name: Arc<str> = function.name.chars().take(512).collect::<String>().into();
+    let addresses = function.addresses.into_iter().take(MAX_ADDRESSES - listed.len());
+    listed.extend(addresses.map(|address| (address, (address.saturating_add(1), name.clone()))));
+    *names = KernelNames::Listed(listed);
+}
