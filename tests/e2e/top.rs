@@ -1,5 +1,228 @@
+//! `stackslice top`, started from a shell in tmux and driven by its keys.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
+use stackslice_tests::process::{Process, run, wait_until};
+use stackslice_tests::{profiler, programs, test};
+use tempfile::TempDir;
+
+use crate::views::{HOSTILE, SPELLED_OUT, build_hostile};
 
 pub fn tests() -> Vec<Test> {
-    Vec::new()
+    vec![
+        test!(keys_sort_filter_pause_and_open_callers, Privileges, Tool("tmux"), Program("split")),
+        test!(the_terminal_is_given_back_however_it_ends, Privileges, Tool("tmux")),
+        test!(it_ends_with_its_terminal_even_under_nohup, Privileges, Tool("tmux")),
+        test!(hostile_names_stay_text_on_a_screen_of_any_size, Privileges, Tool("tmux"), Tool("gcc"), Tool("objcopy")),
+        test!(without_a_terminal_it_points_to_record, Host),
+    ]
+}
+
+/// A shell on a tmux server of its own.
+struct Terminal(TempDir);
+
+impl Terminal {
+    fn open() -> Result<Self> {
+        let terminal = Self(TempDir::new()?);
+        let folder = terminal.0.path().to_string_lossy();
+        terminal.tmux(&[
+            "new-session",
+            "-d",
+            "-x",
+            "130",
+            "-y",
+            "40",
+            "-c",
+            &folder,
+            "env",
+            "PS1=prompt:",
+            "sh",
+            "-i",
+        ])?;
+        terminal.until("the prompt", |screen| screen.contains("prompt:"))?;
+        Ok(terminal)
+    }
+
+    fn tmux(&self, arguments: &[&str]) -> Result<String> {
+        let mut tmux = Command::new("tmux");
+        tmux.args(["-u", "-f", "/dev/null", "-S"]).arg(self.0.path().join("socket")).args(arguments);
+        let tmux = tmux.env("LC_ALL", "C.UTF-8").env("TOP", profiler::path()).env_remove("DEBUGINFOD_URLS");
+        Ok(run(tmux)?.success()?.stdout_text())
+    }
+
+    fn keys(&self, keys: &[&str]) -> Result<()> {
+        self.tmux(&[&["send-keys"], keys].concat()).map(drop)
+    }
+
+    /// Returns top's own pid, once it has drawn.
+    fn start_top(&self, target: &Process, options: &str) -> Result<i32> {
+        let top = format!("\"$TOP\" top --pid {} -F 999 --interval 100ms {options}", target.pid());
+        self.keys(&[&format!("clear; sh -c 'echo $$ > pid; exec {top}'"), "Enter"])?;
+        self.until("top", |screen| screen.contains("q quit"))?;
+        Ok(fs::read_to_string(self.0.path().join("pid"))?.trim().parse()?)
+    }
+
+    fn until(&self, what: &str, is_shown: impl Fn(&str) -> bool) -> Result<String> {
+        let mut screen = String::new();
+        let seen = wait_until(what, || {
+            screen = self.tmux(&["capture-pane", "-p"])?;
+            Ok(is_shown(&screen).then_some(()))
+        });
+        seen.with_context(|| screen.clone())?;
+        Ok(screen)
+    }
+
+    /// The shell has its screen, its cursor and its settings back. Returns the last command's status.
+    fn check_restored(&self) -> Result<String> {
+        self.until("the shell", |screen| screen.contains("prompt:"))?;
+        self.keys(&["echo status=$?; stty -g | cmp - settings && echo same=yes; echo end=$((1+1))", "Enter"])?;
+        let screen = self.until("the answer", |screen| screen.contains("end=2"))?;
+        let modes = self.tmux(&["display-message", "-p", "#{alternate_on} #{cursor_flag}"])?;
+        ensure!(screen.contains("\nsame=yes") && modes == "0 1\n", "{modes}{screen}");
+        let status = screen.lines().find_map(|line| line.strip_prefix("status=")).map(String::from);
+        self.keys(&["clear", "Enter"])?;
+        self.until("a clear screen", |screen| !screen.contains("end=2"))?;
+        status.context(screen)
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        let _ = self.tmux(&["kill-server"]);
+    }
+}
+
+/// The first share and the name of each row.
+fn rows(screen: &str) -> Vec<(f64, &str)> {
+    let rows =
+        screen.lines().map(|line| Some((line.split_once('%')?.0.trim().parse().ok()?, line.rsplit("  ").next()?)));
+    rows.flatten().collect()
+}
+
+fn names(screen: &str) -> Vec<&str> {
+    rows(screen).into_iter().map(|(_, name)| name).collect()
+}
+
+fn samples(screen: &str) -> u64 {
+    screen.split_once(" samples,").and_then(|(before, _)| before.rsplit(' ').next()?.parse().ok()).unwrap_or(0)
+}
+
+fn keys_sort_filter_pause_and_open_callers() -> Result<()> {
+    let target = Process::spawn(programs::command("split")?.env("PACE_MS", "120000"))?;
+    let terminal = Terminal::open()?;
+    terminal.start_top(&target, "--window 1m")?;
+    let screen = terminal.until("samples", |screen| samples(screen) > 700)?;
+    ensure!(screen.contains(&format!("pid {} split", target.pid())) && screen.contains("▾self%"), "{screen}");
+    ensure!(matches!(rows(&screen)[0], (50.0.., "leaf")), "{screen}");
+
+    terminal.keys(&["p"])?;
+    let paused =
+        samples(&terminal.until("the pause", |screen| screen.contains("PAUSED") && screen.contains("resume"))?);
+    let spent = target.cpu_time()?;
+    terminal.keys(&["s"])?;
+    terminal.until("the order by total", |screen| {
+        let place = |name| names(screen).iter().position(|other| *other == name);
+        screen.contains("▾total%")
+            && place("main").is_some()
+            && place("main") < place("heavy")
+            && place("heavy") < place("light")
+    })?;
+    terminal.keys(&["s"])?;
+    terminal.until("the order by name", |screen| screen.contains("▾function") && names(screen).is_sorted())?;
+    terminal.keys(&["/", "^(heavy|leaf)$", "Enter"])?;
+    terminal.until("the filter", |screen| names(screen) == ["heavy", "leaf"] && screen.contains("Enter callers"))?;
+
+    terminal.keys(&["Down", "Enter"])?;
+    terminal.until("the callers of leaf, three to one", |screen| {
+        screen.contains("called by") && matches!(rows(screen)[..], [(67.0..83.0, "heavy"), (17.0..33.0, "light"), ..])
+    })?;
+    terminal.keys(&["Enter"])?;
+    terminal.until("those of heavy", |screen| matches!(rows(screen)[..], [(100.0, "main"), (95.0.., "leaf"), ..]))?;
+    terminal.keys(&["Left", "Left", "Escape"])?;
+    terminal.until("the whole list", |screen| screen.contains("▾function") && names(screen).len() > 4)?;
+
+    wait_until("more work", || Ok(((target.cpu_time()? - spent).as_millis() > 500).then_some(())))?;
+    terminal.keys(&["?"])?;
+    let help = terminal.until("the help", |screen| screen.contains("Pause the view"))?;
+    ensure!(samples(&help) == paused, "it went on from {paused}:\n{help}");
+    terminal.keys(&["x", "p"])?;
+    terminal.until("it to go on", |screen| !screen.contains("PAUSED") && samples(screen) > paused + 300)?;
+
+    drop(target);
+    terminal.until("the last view", |screen| screen.contains("have ended") && names(screen).contains(&"leaf"))?;
+    Ok(())
+}
+
+fn idle() -> Result<Process> {
+    Process::spawn(Command::new("sleep").arg("600"))
+}
+
+fn the_terminal_is_given_back_however_it_ends() -> Result<()> {
+    let (target, terminal) = (idle()?, Terminal::open()?);
+    terminal.keys(&["stty -g > settings", "Enter"])?;
+    for key in ["q", "C-c"] {
+        terminal.start_top(&target, "")?;
+        terminal.until("word of the idle target", |screen| screen.contains("No samples"))?;
+        terminal.keys(&[key])?;
+        ensure!(terminal.check_restored()? == "0", "after {key}");
+    }
+    for signal in [libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT] {
+        let top = terminal.start_top(&target, "")?;
+        // SAFETY: kill takes no pointers, and top has just been seen to run.
+        ensure!(unsafe { libc::kill(top, signal) } == 0);
+        ensure!(terminal.check_restored()? == (128 + signal).to_string(), "after signal {signal}");
+    }
+    terminal.start_top(&target, "")?;
+    terminal.keys(&["C-z"])?;
+    terminal.check_restored()?;
+    terminal.keys(&["fg", "Enter"])?;
+    terminal.until("top again", |screen| screen.contains("▾self%") && screen.contains("q quit"))?;
+    terminal.keys(&["q"])?;
+    ensure!(terminal.check_restored()? == "0");
+    Ok(())
+}
+
+fn it_ends_with_its_terminal_even_under_nohup() -> Result<()> {
+    let (target, terminal) = (idle()?, Terminal::open()?);
+    terminal.keys(&["trap '' HUP", "Enter"])?;
+    let status = format!("/proc/{}/status", terminal.start_top(&target, "")?);
+    drop(terminal);
+    wait_until("top to end", || {
+        Ok(fs::read_to_string(&status).map_or(true, |it| it.contains("State:\tZ")).then_some(()))
+    })
+}
+
+fn hostile_names_stay_text_on_a_screen_of_any_size() -> Result<()> {
+    let dir = TempDir::new()?;
+    build_hostile(dir.path())?;
+    let program = dir.path().join(&HOSTILE[..14]);
+    fs::rename(dir.path().join("names"), &program)?;
+    let target = Process::spawn(programs::command_at(&program).env("PACE_MS", "120000"))?;
+    let terminal = Terminal::open()?;
+    terminal.start_top(&target, "")?;
+    let is_listed = |screen: &str| names(screen).first() == Some(&SPELLED_OUT) && screen.contains("q quit");
+    let screen = terminal.until("the name", is_listed)?;
+    ensure!(screen.lines().next().is_some_and(|title| title.ends_with(r"evil\u{1b}]0;owned\u{7}")), "{screen}");
+    terminal.keys(&["Enter"])?;
+    terminal.until("its callers", |screen| screen.contains(SPELLED_OUT) && names(screen).first() == Some(&"direct"))?;
+    for (width, height, seen) in [("3", "2", " st"), ("30", "6", " evil"), ("130", "40", "direct")] {
+        terminal.tmux(&["resize-window", "-x", width, "-y", height])?;
+        terminal.until("the new size", |screen| screen.contains(seen))?;
+    }
+    terminal.keys(&["Left"])?;
+    terminal.until("the list again", is_listed)?;
+    ensure!(!terminal.tmux(&["display-message", "-p", "#{pane_title}"])?.contains("owned"));
+    Ok(())
+}
+
+fn without_a_terminal_it_points_to_record() -> Result<()> {
+    let target = idle()?;
+    let finished = run(profiler::command().args(["top", "--pid", &target.pid().to_string()]))?;
+    ensure!(finished.status.code() == Some(1) && finished.stdout.is_empty(), "{finished:?}");
+    ensure!(finished.stderr.contains("stackslice record"), "{}", finished.stderr);
+    Ok(())
 }

@@ -1,5 +1,179 @@
+//! What `stackslice report` shows in the terminal, and the help that leads there.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
+use stackslice_tests::process::{Finished, run, shell};
+use stackslice_tests::profiler::{self, Recorder};
+use stackslice_tests::{programs, test};
+use tempfile::TempDir;
 
 pub fn tests() -> Vec<Test> {
-    Vec::new()
+    vec![
+        test!(the_tree_and_the_callers_show_a_known_split, Privileges, Program("split"), Host),
+        test!(the_hot_line_is_shown_with_its_text, Privileges, Program("inlined"), Host),
+        test!(focus_and_ignore_apply_to_every_view_and_format, Host),
+        test!(what_a_view_cannot_show_is_explained, Host),
+        test!(hostile_names_and_source_stay_text_in_every_view, Privileges, Tool("gcc"), Tool("objcopy")),
+        test!(bash_completes_subcommands_and_their_flags, Tool("bash")),
+        test!(man_shows_every_subcommand_without_a_warning, Tool("man")),
+    ]
+}
+
+fn report(input: &Path, options: &[&str]) -> Result<Finished> {
+    run(profiler::command().arg("report").arg(input).args(options))
+}
+
+fn shown(input: &Path, options: &[&str]) -> Result<String> {
+    Ok(report(input, options)?.success()?.stdout_text())
+}
+
+/// The share at the start of the row that ends in `name`.
+fn share(view: &str, name: &str) -> Result<f64> {
+    let row = view.lines().find(|line| line.ends_with(name)).with_context(|| format!("no {name} in:\n{view}"))?;
+    Ok(row.split('%').next().unwrap_or_default().trim().parse()?)
+}
+
+fn the_tree_and_the_callers_show_a_known_split() -> Result<()> {
+    let recording = Recorder::new()?.attach(&mut programs::command("split")?)?;
+    let (tree, callers) = (shown(&recording.path(), &["--tree"])?, shown(&recording.path(), &["--callers", "leaf"])?);
+    for (view, heavy, light) in [(&tree, "├─ heavy", "─ light"), (&callers, "  heavy", "  light")] {
+        ensure!((share(view, heavy)? - 75.0).abs() < 8.0 && (share(view, light)? - 25.0).abs() < 8.0, "{view}");
+    }
+    ensure!(share(&tree, "│  leaf")? > 65.0, "{tree}");
+    let callees = shown(&recording.path(), &["--callers", "eav"])?;
+    let (above, below) = callees.split_once("  calls\n").context("no callees")?;
+    ensure!(share(above, "  main")? == 100.0 && share(below, "  leaf")? > 95.0, "{callees}");
+    Ok(())
+}
+
+fn the_hot_line_is_shown_with_its_text() -> Result<()> {
+    let recording = Recorder::new()?.attach(&mut programs::command("inlined")?)?;
+    let lines = shown(&recording.path(), &["--lines", "-n", "1"])?;
+    let source = include_str!("../programs/inlined.c").lines().position(|line| line.ends_with("// in innermost"));
+    let place = format!("programs/inlined.c:{}  innermost", source.context("no such line")? + 1);
+    ensure!(share(&lines, &format!("{place}  BURN();  // in innermost"))? > 90.0, "{lines}");
+    Ok(())
+}
+
+const FOLDED: &str = "main;parse;alloc 10\nmain;parse;lex 20\nmain;print;alloc 30\nmain;print;write_[k] 40\n";
+
+fn focus_and_ignore_apply_to_every_view_and_format() -> Result<()> {
+    let dir = TempDir::new()?;
+    let input = dir.path().join("input");
+    fs::write(&input, FOLDED)?;
+    for (options, expected) in [
+        (&["--focus", "parse", "--ignore", "alloc"][..], "main;parse;lex 20\n"),
+        (&["--focus", "^l", "--focus", "[kernel]"], "main;parse;lex 20\nmain;print;write_[k] 40\n"),
+        (&["--ignore", "lex|print"], "main;parse;alloc 10\n"),
+    ] {
+        let folded = shown(&input, &[options, &["--format", "folded"]].concat())?;
+        ensure!(folded == expected, "{options:?}:\n{folded}");
+    }
+    let tree = report(&input, &["--tree", "--focus", "alloc"])?.success()?;
+    ensure!(share(&tree.stdout_text(), "├─ print")? == 75.0 && tree.stderr.contains("40.0% of all"), "{tree:?}");
+    let table = shown(&input, &["--ignore", "write", "-n", "1"])?;
+    ensure!(table == "samples: 60\n\n self%   self  total%  total  function\n 66.7%     40   66.7%     40  alloc\n");
+    Ok(())
+}
+
+fn what_a_view_cannot_show_is_explained() -> Result<()> {
+    let dir = TempDir::new()?;
+    let input = dir.path().join("input");
+    fs::write(&input, FOLDED)?;
+    for (options, status, message) in [
+        (&["--lines"][..], 1, "no source lines"),
+        (&["--callers", "absent"], 1, "no sampled function matches `absent`"),
+        (&["--callers", "^p"], 0, "2 functions match"),
+        (&["--tree", "--format", "folded"], 1, "--tree applies only to a table"),
+        (&["--tree", "--focus", "absent"], 0, "no function matches `absent`"),
+        (&["--ignore", "main"], 0, "No sample passed"),
+    ] {
+        let finished = report(&input, options)?;
+        ensure!(finished.status.code() == Some(status) && finished.stderr.contains(message), "{finished:?}");
+    }
+    Ok(())
+}
+
+/// Would set the title, clear the screen, start a row and turn the text around.
+pub const HOSTILE: &str = "evil\x1b]0;owned\x07\x1b[2J\r\n\u{9b}1m\u{202e}\";</script>";
+pub const SPELLED_OUT: &str = r#"evil\u{1b}]0;owned\u{7}\u{1b}[2J\r\n\u{9b}1m\u{202e}";</script>"#;
+
+/// Builds a program that spins in a function named [`HOSTILE`]. Its source has escapes in its name and in the hot line,
+/// and its callers claim to be in a secret file and in a link to that.
+pub fn build_hostile(dir: &Path) -> Result<()> {
+    let source = "#include \"pace.h\"\n\
+                  FRAME void spin(void) { BURN(); } // \x1b[2J\n\
+                  #line 1 \"secret\"\nFRAME void direct(void) { spin(); }\n\
+                  #line 1 \"link.c\"\nint main(void) { while (running()) direct(); }\n";
+    fs::write(dir.join("a\x1b[2J.c"), source)?;
+    fs::write(dir.join("secret"), "hunter2\n")?;
+    let script = r#"ln -s secret link.c
+        gcc -O1 -g -I "$1" a*.c -o lines
+        objcopy --strip-debug --redefine-sym "spin=$2" lines names"#;
+    let headers = Path::new(env!("CARGO_MANIFEST_DIR")).join("programs");
+    run(shell(script, &[&headers, HOSTILE.as_ref()]).current_dir(dir))?.success().map(drop)
+}
+
+fn hostile_names_and_source_stay_text_in_every_view() -> Result<()> {
+    let dir = TempDir::new()?;
+    build_hostile(dir.path())?;
+    let record = |name| Recorder::new()?.attach(&mut programs::command_at(&dir.path().join(name)));
+    let recordings = (record("names")?, record("lines")?);
+    let (names, lines) = (recordings.0.path(), recordings.1.path());
+    let changed = run(profiler::command().args(["diff", "--fail-above", "5"]).args([&lines, &names]))?;
+    ensure!(changed.stdout_text().contains(SPELLED_OUT), "{changed:?}");
+    let views = [
+        (report(&names, &[])?, SPELLED_OUT),
+        (report(&names, &["--tree"])?, SPELLED_OUT),
+        (report(&names, &["--callers", "evil"])?, SPELLED_OUT),
+        (report(&names, &["--callers", SPELLED_OUT])?, SPELLED_OUT),
+        (report(&names, &["--callers", "direct"])?, SPELLED_OUT),
+        (report(&names, &["--callers", "evil|direct"])?, SPELLED_OUT),
+        (report(&lines, &["--lines"])?, r"a\u{1b}[2J.c:2"),
+        (report(&lines, &["--lines"])?, r"BURN(); } // \u{1b}[2J"),
+        (report(&lines, &["--lines"])?, "link.c:1"),
+        (changed, SPELLED_OUT),
+    ];
+    for (finished, expected) in views {
+        let text = finished.stdout_text() + finished.stderr.as_str();
+        ensure!(text.contains(expected) && !text.contains("hunter2"), "{expected}: {text:?}");
+        ensure!(!text.contains(|c: char| c.is_control() && c != '\n' || c == '\u{202e}'), "{text:?}");
+    }
+    Ok(())
+}
+
+fn bash_completes_subcommands_and_their_flags() -> Result<()> {
+    let script = r#"source <("$0" completions bash)
+        COMP_WORDS=(stackslice "$@") COMP_CWORD=$#
+        completer=$(complete -p stackslice | sed 's/.*-F \([^ ]*\).*/\1/')
+        "$completer" stackslice "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"
+        echo "${COMPREPLY[*]}""#;
+    for (typed, expected) in [
+        (&["di"][..], "diff"),
+        (&["diff", "--fail"], "--fail-above"),
+        (&["report", "--format", "fol"], "folded"),
+        (&["inspect", "maps", "--js"], "--json"),
+    ] {
+        let mut bash = std::process::Command::new("bash");
+        let finished = run(bash.args(["--norc", "-c", script]).arg(profiler::path()).args(typed))?.success()?;
+        ensure!(finished.stdout_text().trim() == expected && finished.stderr.is_empty(), "{typed:?}: {finished:?}");
+    }
+    Ok(())
+}
+
+fn man_shows_every_subcommand_without_a_warning() -> Result<()> {
+    let mut command = shell(r#""$1" manual | man --warnings -l -"#, &[&profiler::path()]);
+    let finished = run(command.envs([("MANWIDTH", "120"), ("LC_ALL", "C.UTF-8")]))?.success()?;
+    let page = finished.stdout_text();
+    ensure!(finished.stderr.is_empty(), "{}", finished.stderr);
+    for subcommand in ["RECORD", "REPORT", "TOP", "DIFF", "AGENT", "INSPECT MAPS", "DOCTOR"] {
+        ensure!(page.contains(&format!("\nSTACKSLICE {subcommand}\n")), "no {subcommand} in:\n{page}");
+    }
+    let example = "stackslice diff main.pb.gz branch.pb.gz --fail-above 10";
+    ensure!(page.lines().any(|line| line.trim() == example), "{page}");
+    Ok(())
 }

@@ -53,7 +53,7 @@ pub const FOR_TESTS: &[Tool] = &[
     ETCD,
     Unpacked("prometheus"),
     Debian("openssl chromium chromium-driver groff-base"),
-    Debian("bindfs busybox-static git sudo tmux xz-utils"),
+    Debian("bindfs busybox-static git man-db sudo tmux xz-utils"),
 ];
 pub const FOR_BENCHMARKS: &[Tool] = &[COMPILERS, REAL_PROGRAMS, NEWER_GO, Debian("libc6-dbg linux-perf")];
 pub const FOR_GUESTS: &[Tool] = &[

@@ -20,7 +20,10 @@ pub fn page(command: Command) -> Result<u8> {
     let mut command = command.disable_help_subcommand(true);
     command.build();
     let mut page = Vec::new();
-    Man::new(command.clone()).render(&mut page)?;
+    let man = Man::new(command.clone());
+    man.render_title(&mut page)?;
+    man.render_name_section(&mut page)?;
+    page.extend(sections(&command)?.bytes());
     add_subcommands(&command, "STACKSLICE", &mut page)?;
     std::io::stdout().write_all(&page)?;
     Ok(0)
@@ -29,13 +32,19 @@ pub fn page(command: Command) -> Result<u8> {
 fn add_subcommands(parent: &Command, title: &str, page: &mut Vec<u8>) -> Result<()> {
     for command in parent.get_subcommands() {
         let title = format!("{title} {}", command.get_name().to_uppercase());
-        let (man, mut text) = (Man::new(command.clone()), Vec::new());
-        man.render_synopsis_section(&mut text)?;
-        man.render_description_section(&mut text)?;
-        man.render_options_section(&mut text)?;
-        let text = String::from_utf8(text)?.replace("\n.SH ", "\n.SS ");
+        let text = sections(command)?.replace("\n.SH ", "\n.SS ");
         write!(page, ".SH \"{title}\"\n{text}")?;
         add_subcommands(command, &title, page)?;
     }
     Ok(())
+}
+
+fn sections(command: &Command) -> Result<String> {
+    let (man, mut text) = (Man::new(command.clone()), Vec::new());
+    man.render_synopsis_section(&mut text)?;
+    man.render_description_section(&mut text)?;
+    man.render_options_section(&mut text)?;
+    man.render_extra_section(&mut text)?;
+    // Unfilled, so that each example keeps its line.
+    Ok(String::from_utf8(text)?.replace(".SH EXTRA\n", ".SH NOTES\n.nf\n") + ".fi\n")
 }

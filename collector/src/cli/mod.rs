@@ -11,8 +11,10 @@ macro_rules! say {
 mod agent;
 mod agent_settings;
 mod capture;
+mod diff;
 mod doctor;
 mod events;
+mod examples;
 mod inspect;
 mod launch;
 mod manual;
@@ -23,27 +25,20 @@ mod report;
 mod sampling;
 mod signals;
 mod summary;
+mod top;
 
 use std::ffi::OsString;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::quantity;
 use crate::text::printable;
 use crate::{cure, destination, invoker};
 
-const EXAMPLES: &str = "\
-Examples:
-  stackslice --pid 1234 -d 10s                 Profile a running process
-  stackslice -F 999 -o top.txt -- ./app args   Launch a command, and write a table
-  stackslice --all -d 1m -o host.slices        Capture now, to unwind elsewhere
-  stackslice report host.slices                Show a capture, perf.data or a profile
-  stackslice doctor                            See what this host allows";
-
 /// A sampling profiler for Linux that gets whole stacks from unmodified binaries.
 #[derive(Parser)]
 #[command(name = "stackslice", version, args_conflicts_with_subcommands = true, arg_required_else_help = true)]
-#[command(subcommand_negates_reqs = true, after_help = EXAMPLES)]
+#[command(subcommand_negates_reqs = true)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -58,8 +53,15 @@ struct Cli {
 enum Command {
     /// Sample a target and write its profile (the default)
     Record(Box<record::Args>),
-    /// Turn captures, perf.data, pprof or folded stacks into a table or any other format
+    /// Show the top functions, call tree or hot lines of a recording or profile, or convert it
     Report(Box<report::Args>),
+    /// Watch the hottest functions live; of the whole host, unless a target is given
+    Top(Box<top::Args>),
+    /// Compare two profiles, and tell real changes from sampling noise
+    #[command(
+        after_help = "The exit status is 1 if a function grew by more than --fail-above, 2 after an error, and else 0."
+    )]
+    Diff(Box<diff::Args>),
     /// Profile without end: a file or a push for each interval, and profiles over HTTP
     Agent(Box<agent::Args>),
     /// List the processes, maps or events of a capture or perf.data, or look up an address
@@ -73,6 +75,10 @@ enum Command {
     Manual,
 }
 
+fn command() -> clap::Command {
+    examples::add(Cli::command(), "")
+}
+
 /// Runs the `stackslice` command, and returns its exit status.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let arguments = match agent_settings::complete(Cli::command, arguments.into_iter().collect()) {
@@ -82,26 +88,29 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             return 2;
         }
     };
-    let cli = match Cli::try_parse_from(arguments) {
+    let cli = match command().try_get_matches_from(arguments).and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(error) => return usage(&error),
     };
     let level = if cli.verbose { log::LevelFilter::Debug } else { log::LevelFilter::Warn };
     let mut logger = env_logger::Builder::new();
     let _ = logger.filter_module("stackslice", level).filter_module("sampler", level).try_init();
+    let failure = if matches!(cli.command, Some(Command::Diff(_))) { diff::TROUBLE } else { 1 };
     let outcome = match cli.command {
         None => record::run(cli.record),
         Some(Command::Record(args)) => record::run(*args),
         Some(Command::Report(args)) => report::run(*args),
+        Some(Command::Top(args)) => top::run(*args),
+        Some(Command::Diff(args)) => diff::run(*args),
         Some(Command::Agent(args)) => agent::run(*args),
         Some(Command::Inspect(subject)) => inspect::run(&subject),
         Some(Command::Doctor) => doctor::run(),
-        Some(Command::Completions { shell }) => manual::completions(Cli::command(), shell),
-        Some(Command::Manual) => manual::page(Cli::command()),
+        Some(Command::Completions { shell }) => manual::completions(command(), shell),
+        Some(Command::Manual) => manual::page(command()),
     };
     outcome.unwrap_or_else(|error| {
         say!("stackslice: {}", printable(&cure::explain(&error)));
-        error.downcast_ref::<launch::NotLaunched>().map_or(1, launch::NotLaunched::status)
+        error.downcast_ref::<launch::NotLaunched>().map_or(failure, launch::NotLaunched::status)
     })
 }
 

@@ -103,7 +103,7 @@ pub struct Output {
     pub destination: Destination,
     pub kind: Kind,
     pub stats: Option<Destination>,
-    anonymize: bool,
+    pub anonymize: bool,
     column: Option<String>,
 }
 

@@ -9,8 +9,8 @@ use crate::text::{amount, printable};
 
 /// A tree is indented no further, so that its text grows only with its rows.
 const MAX_INDENT: usize = 32;
-/// Longer places and lines of source do not widen their columns.
-const MAX_COLUMN: usize = 40;
+/// Longer places and names do not widen their columns.
+const MAX_COLUMN: usize = 36;
 
 /// How much of a view is shown.
 #[derive(Clone, Copy)]
@@ -154,14 +154,21 @@ pub fn lines(
     extent.apply(&mut rows, |row| percent(row.total, whole));
     let cells = Cells::new(profile, whole, rows.iter().map(|row| row.own));
     let place = |row: &lines::LineCost| format!("{}:{}", printable(short_path(row.file)), row.line);
-    let width = rows.iter().map(|row| place(row).chars().count()).fold("line".len(), usize::max).min(MAX_COLUMN);
-    writeln!(out, "{}\n\n{}total%  {:width$}  function", heading(profile), cells.title("self"), "line")?;
+    let widest =
+        |lengths: &mut dyn Iterator<Item = usize>, title: &str| lengths.fold(title.len(), usize::max).min(MAX_COLUMN);
+    let place_width = widest(&mut rows.iter().map(|row| place(row).chars().count()), "line");
+    let name_width = widest(&mut rows.iter().map(|row| printable(row.function).chars().count()), "function");
+    writeln!(out, "{}\n\n{}total%  {:place_width$}  function", heading(profile), cells.title("self"), "line")?;
     for row in &rows {
-        let shares = format!("{}{:5.1}%  ", cells.of(row.own), percent(row.total, whole));
-        writeln!(out, "{shares}{:width$}  {}", place(row), printable(row.function))?;
-        if let Some(text) = source(row.file, row.line) {
-            writeln!(out, "{:1$}  │ {2}", "", shares.chars().count(), printable(&text))?;
-        }
+        write!(out, "{}{:5.1}%  {:place_width$}  ", cells.of(row.own), percent(row.total, whole), place(row))?;
+        let name = printable(row.function);
+        match source(row.file, row.line) {
+            None => writeln!(out, "{name}"),
+            Some(text) if name.chars().count() <= name_width => {
+                writeln!(out, "{name:name_width$}  {}", printable(&text))
+            }
+            Some(text) => writeln!(out, "{name:.cut$}…  {}", printable(&text), cut = name_width - 1),
+        }?;
     }
     Ok(())
 }

@@ -68,6 +68,7 @@ pub const ALL: &[Program] = &[
     Program::new("split", "$CC split.c -o $OUT"),
     Program::new("waiter", "$CC waiter.c -o $OUT"),
     Program::new("counted", "$CC counted.c -o $OUT"),
+    Program::new("regress", "$CC regress.c -o $OUT").host_only(),
     Program::new("threads", "$CC threads.c -o $OUT"),
     Program::new("first.so", "$CC -shared -fPIC -fno-toplevel-reorder plugin.c -o $OUT \
         -DLOW=first_low -DMIDDLE=first_middle -DHIGH=first_high"),

@@ -4,15 +4,24 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
+use super::views::pattern;
 use crate::cli::quantity;
 use crate::event::{Event, EventKind, Pid};
 use crate::process::ProcessTable;
 use crate::profile::{Label, LabelValue, Profile};
 use crate::source::Facts;
+use crate::text::printable;
+use crate::view::{Focus, Pattern};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
 pub struct FilterArgs {
+    /// Stacks that hold such a function: part of its name, or a regular expression; may repeat
+    #[arg(long, value_name = "FUNCTION", value_parser = pattern)]
+    focus: Vec<Pattern>,
+    /// Leave out the stacks that hold such a function; may repeat
+    #[arg(long, value_name = "FUNCTION", value_parser = pattern)]
+    ignore: Vec<Pattern>,
     /// These processes alone
     #[arg(short, long, value_name = "N[,N]", value_delimiter = ',')]
     pid: Vec<Pid>,
@@ -49,6 +58,21 @@ impl FilterArgs {
     pub fn check(&self) -> Result<()> {
         ensure!(self.from.zip(self.to).is_none_or(|(from, to)| from < to), "--from must be earlier than --to");
         Ok(())
+    }
+
+    /// Chooses samples by their functions, and warns of a pattern that matches in none of the profiles.
+    pub fn focus(&self, profiles: &mut [&mut Profile]) {
+        if self.focus.is_empty() && self.ignore.is_empty() {
+            return;
+        }
+        let focus = Focus { wanted: &self.focus, unwanted: &self.ignore };
+        let idle = profiles.iter_mut().map(|profile| focus.apply(profile)).reduce(|mut idle, others| {
+            idle.retain(|pattern| others.iter().any(|other| other.text == pattern.text));
+            idle
+        });
+        for pattern in idle.unwrap_or_default() {
+            say!("stackslice: warning: no function matches `{}`", printable(&pattern.text));
+        }
     }
 
     /// Whether an event is to be passed on. `names` is kept up to date if it is needed.
@@ -154,10 +178,12 @@ fn keep_columns(profile: &mut Profile, kept: &[bool]) {
     if !kept.contains(&false) {
         return;
     }
-    let before_default = kept[..profile.default_sample_type].iter().filter(|&&kept| kept).count();
+    let place = |column: usize| kept[..column].iter().filter(|&&kept| kept).count();
+    profile.timeline.retain(|moment| kept[moment.column as usize]);
+    profile.timeline.iter_mut().for_each(|moment| moment.column = place(moment.column as usize) as u32);
     let mut flags = kept.iter();
     profile.sample_types.retain(|_| flags.next() == Some(&true));
-    profile.default_sample_type = before_default.min(profile.sample_types.len() - 1);
+    profile.default_sample_type = place(profile.default_sample_type).min(profile.sample_types.len() - 1);
     for sample in &mut profile.samples {
         let mut flags = kept.iter();
         sample.values.retain(|_| flags.next() == Some(&true));

@@ -1,0 +1,140 @@
+//! `stackslice diff`: what changed between two profiles, and whether that should fail a CI job.
+
+mod table;
+
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::destination::Destination;
+use super::report::{ReadArgs, Reader, percentage};
+use crate::export::{Format, flame};
+use crate::profile::Profile;
+use crate::text::printable;
+use crate::view::comparison::{self, Change, Comparison};
+use crate::view::text;
+
+/// As with diff(1).
+const REGRESSION: u8 = 1;
+pub const TROUBLE: u8 = 2;
+/// More samples than days of a busy host give. Folded stacks that count this high hold weights.
+const IMPLAUSIBLE_SAMPLES: u128 = 100_000_000;
+const NAMED_REGRESSIONS: usize = 10;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// A capture, perf.data, pprof or folded stacks; - for standard input
+    before: PathBuf,
+    /// The same, after the change
+    after: PathBuf,
+    /// Exit with 1 if a function grew by more than this part of its own cost, and by more than noise
+    #[arg(long, value_name = "PERCENT", value_parser = percentage)]
+    fail_above: Option<f64>,
+    /// Leave functions with less of a share in both profiles out of the table and of --fail-above
+    #[arg(long, value_name = "PERCENT", default_value_t = 1.0, value_parser = percentage)]
+    min_percent: f64,
+    /// Show this many rows at most
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 30)]
+    limit: usize,
+    /// Compare this column, such as off-cpu [default: the one that both profiles show]
+    #[arg(long, value_name = "NAME")]
+    column: Option<String>,
+    /// Write a differential flame graph (.svg) as well, or the table here (.txt)
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    read: ReadArgs,
+}
+
+pub fn run(args: Args) -> Result<u8> {
+    let inputs = [args.before.clone(), args.after.clone()];
+    args.read.check(&inputs)?;
+    let (table_to, graph_to) = destinations(args.output.as_deref(), &inputs)?;
+    let read = |inputs| anyhow::Ok(Reader::new(&args.read, Format::Table)?.read_all(inputs)?.0);
+    let (mut before, mut after) = (read(&inputs[..1])?, read(&inputs[1..])?);
+    before.validate()?;
+    after.validate()?;
+    choose_column(args.column.as_deref(), &mut before, &mut after)?;
+    args.read.filter.focus(&mut [&mut before, &mut after]);
+    for (profile, path) in [&before, &after].into_iter().zip(&inputs) {
+        let (column, path) = (profile.default_sample_type, path.to_string_lossy());
+        let (whole, name) = (text::sum(profile, column), &profile.sample_types[column].name);
+        ensure!(whole > 0, "{path} has no {name} to compare; record for longer, or pass fewer filters");
+        if name == "samples" && whole > IMPLAUSIBLE_SAMPLES {
+            let advice = "its counts look like weights, so noise will pass for change; compare pprof files";
+            say!("stackslice: warning: {}: {advice}", printable(&path));
+        }
+    }
+    comparison::name_alike([&mut before, &mut after]);
+
+    let mut comparison = comparison::compare(&before, &after);
+    comparison.functions.retain(|function| function.total.shares.iter().any(|share| 100.0 * share >= args.min_percent));
+    if let Some(destination) = graph_to {
+        destination.write(|out| flame::write_diff(&before, &after, out))?;
+    }
+    table_to.write(|out| {
+        let mut out = BufWriter::new(out);
+        table::write([&before, &after], &comparison, args.limit, &mut out)?;
+        out.flush()
+    })?;
+    Ok(args.fail_above.map_or(0, |allowed| judge(&comparison, allowed, args.min_percent)))
+}
+
+/// Where the table and the flame graph go.
+fn destinations(output: Option<&Path>, inputs: &[PathBuf]) -> Result<(Destination, Option<Destination>)> {
+    let Some(path) = output.filter(|path| *path != Path::new("-")) else { return Ok((Destination::Stdout, None)) };
+    let real = path.canonicalize().ok();
+    let is_input = real.is_some() && inputs.iter().any(|input| input.canonicalize().ok() == real);
+    ensure!(!is_input, "{} is both an input and an output; choose another path", path.display());
+    match Format::of_path(path) {
+        Some(Format::Svg) => Ok((Destination::Stdout, Some(Destination::check(path)?))),
+        Some(Format::Table) => Ok((Destination::check(path)?, None)),
+        _ => bail!("cannot tell what to write to {}; name it .svg for a flame graph, or .txt", path.display()),
+    }
+}
+
+/// Has both profiles show the same thing.
+fn choose_column(name: Option<&str>, before: &mut Profile, after: &mut Profile) -> Result<()> {
+    if let Some(name) = name {
+        before.show_column(name).context("in BEFORE")?;
+        after.show_column(name).context("in AFTER")?;
+    }
+    let [old, new] = [&*before, &*after].map(|profile| &profile.sample_types[profile.default_sample_type]);
+    let places = |kind| {
+        let place = |profile: &Profile| profile.sample_types.iter().position(|other| other == kind);
+        place(before).zip(place(after))
+    };
+    let Some(columns) = places(old).or_else(|| places(new)) else {
+        bail!("BEFORE measures {} and AFTER measures {}; record both with the same -e", old.name, new.name)
+    };
+    (before.default_sample_type, after.default_sample_type) = columns;
+    Ok(())
+}
+
+/// Gives the verdict, and returns the exit status.
+fn judge(comparison: &Comparison, allowed: f64, min_percent: f64) -> u8 {
+    let fails =
+        |change: &Change| change.is_real && 100.0 * change.growth > allowed && 100.0 * change.shares[1] >= min_percent;
+    let regressions = comparison.functions.iter().filter_map(|function| {
+        let mut measures = [("self", function.own), ("total", function.total)].into_iter();
+        measures.find(|(_, change)| fails(change)).map(|(measure, change)| (&function.name, measure, change))
+    });
+    let regressions: Vec<_> = regressions.collect();
+    if regressions.is_empty() {
+        say!("Passed: no function grew by more than {allowed}%, beyond noise.");
+        if allowed > 0.0 && 100.0 * comparison.resolution > allowed {
+            let least = 100.0 * comparison.resolution;
+            say!(
+                "stackslice: warning: with so few samples, growth below {least:.0}% goes unseen; raise -F or run longer"
+            );
+        }
+        return 0;
+    }
+    say!("Failed: {} grew by more than {allowed}%.", table::functions(regressions.len()));
+    for (name, measure, change) in regressions.iter().take(NAMED_REGRESSIONS) {
+        say!("  {} {measure}: {}", table::growth(change), printable(name));
+    }
+    REGRESSION
+}

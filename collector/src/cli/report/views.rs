@@ -1,0 +1,110 @@
+//! The options that choose what the terminal shows of a profile.
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::{Result, bail, ensure};
+
+use super::source_text::SourceText;
+use crate::cli::destination::Destination;
+use crate::profile::Profile;
+use crate::view::text::{self, Extent};
+use crate::view::{CallGraph, FunctionCost, Pattern};
+
+/// What is left out of a tree or of the lines, unless the user says otherwise.
+const MIN_PERCENT: f64 = 0.5;
+/// How many of the functions that a vague name matches are listed.
+const CANDIDATES: usize = 5;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Views")]
+pub struct ViewArgs {
+    /// Show the call tree, in place of the top functions
+    #[arg(long, conflicts_with_all = ["callers", "lines"])]
+    tree: bool,
+    /// Show the callers and callees of this function
+    #[arg(long, value_name = "FUNCTION", visible_alias = "callees", value_parser = pattern, conflicts_with = "lines")]
+    callers: Option<Pattern>,
+    /// Show the hot lines of source
+    #[arg(long)]
+    lines: bool,
+    /// Show this many rows at most
+    #[arg(short = 'n', long, value_name = "N")]
+    limit: Option<usize>,
+    /// Leave out rows whose total share is less [default: 0.5 for --tree and --lines, else 0]
+    #[arg(long, value_name = "PERCENT", value_parser = percentage)]
+    min_percent: Option<f64>,
+}
+
+pub fn pattern(text: &str) -> Result<Pattern, &'static str> {
+    if text.is_empty() { Err("expected part of a function's name") } else { Ok(Pattern::new(text)) }
+}
+
+pub fn percentage(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim().trim_end_matches('%').trim_end().parse().ok();
+    number.filter(|number: &f64| number.is_finite() && *number >= 0.0).ok_or("expected a percentage, such as 5 or 0.5%")
+}
+
+impl ViewArgs {
+    /// One of the flags that were given.
+    pub fn flag(&self) -> Option<&'static str> {
+        let flags = [
+            (self.tree, "--tree"),
+            (self.callers.is_some(), "--callers"),
+            (self.lines, "--lines"),
+            (self.limit.is_some(), "--limit"),
+            (self.min_percent.is_some(), "--min-percent"),
+        ];
+        flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag))
+    }
+
+    pub fn write(&self, profile: &Profile, destination: &Destination) -> Result<()> {
+        profile.validate()?;
+        let usual = if self.tree || self.lines { MIN_PERCENT } else { 0.0 };
+        let extent = Extent { rows: self.limit.unwrap_or(usize::MAX), min_percent: self.min_percent.unwrap_or(usual) };
+        let write = |view: &dyn Fn(&mut dyn Write) -> io::Result<()>| {
+            destination.write(|out| {
+                let mut out = BufWriter::new(out);
+                view(&mut out)?;
+                out.flush()
+            })
+        };
+        if let Some(pattern) = &self.callers {
+            let graph = CallGraph::with_calls(profile, profile.default_sample_type);
+            let function = find(&graph, pattern)?;
+            write(&|out| text::neighbours(profile, &graph, function, extent, out))
+        } else if self.lines {
+            ensure!(
+                profile.samples.is_empty() || text::has_lines(profile),
+                "the profile has no source lines; build with -g, and record with --symbols lines to pprof or a capture"
+            );
+            write(&|out| {
+                let mut source = SourceText::default();
+                text::lines(profile, extent, |file, line| source.line(file, line), out)
+            })
+        } else if self.tree {
+            write(&|out| text::tree(profile, extent, out))
+        } else {
+            write(&|out| text::functions(profile, extent, out))
+        }
+    }
+}
+
+/// The function of just that name, or else the heaviest that matches.
+fn find<'a>(graph: &'a CallGraph, pattern: &Pattern) -> Result<&'a FunctionCost> {
+    let is_named = |function: &&FunctionCost| {
+        *function.name == pattern.text || crate::text::printable(&function.name) == pattern.text
+    };
+    if let Some(function) = graph.functions.iter().find(is_named) {
+        return Ok(function);
+    }
+    let mut matches: Vec<_> = graph.functions.iter().filter(|function| pattern.matches(&function.name)).collect();
+    matches.sort_by_key(|function| std::cmp::Reverse(function.total));
+    let Some((heaviest, others)) = matches.split_first() else {
+        bail!("no sampled function matches `{}`; without --callers, they are all listed", pattern.text)
+    };
+    if !others.is_empty() {
+        say!("{} functions match, and the heaviest is shown. The next are:", matches.len());
+        others.iter().take(CANDIDATES).for_each(|other| say!("  {}", crate::text::printable(&other.name)));
+    }
+    Ok(heaviest)
+}

@@ -1,0 +1,195 @@
+//! Lays out the screen. It uses the terminal's own few colours, which suit dark and light backgrounds alike.
+
+use ratatui::Frame;
+use ratatui::layout::Rect;
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Span};
+
+use super::browser::{Browser, Order, Role, Row};
+use crate::cli::summary::share;
+use crate::text::{amount, printable};
+use crate::view::percent;
+
+const BAR_WIDTH: usize = 10;
+/// A narrower screen has no room for bars.
+const WIDE: usize = 80;
+/// An open function's name may fill this many lines.
+const NAME_LINES: usize = 4;
+
+const HELP: &[(&str, &str)] = &[
+    ("↑ ↓  j k", "Choose a function; also PgUp, PgDn, Home and End"),
+    ("Enter  →", "Open its callers and callees"),
+    ("Esc  ←", "Go back; in the list, Esc clears the filter"),
+    ("s", "Sort by self, total or name"),
+    ("/", "Filter by part of a name, or by a regular expression"),
+    ("p  Space", "Pause the view; sampling goes on"),
+    ("e  Tab", "Show the next event, if -e named several"),
+    ("q  Ctrl-C", "Quit"),
+    ("", ""),
+    ("self", "Spent in the function itself"),
+    ("total", "Spent in it and in all that it calls"),
+    ("whole", "Stacks that were followed to their root"),
+];
+
+pub fn draw(frame: &mut Frame, browser: &mut Browser) {
+    let area = frame.area();
+    let (width, height) = (usize::from(area.width), usize::from(area.height));
+    let mut lines = vec![title(browser), totals(browser), Line::default()];
+    if browser.shows_help {
+        lines.extend(HELP.iter().map(|&(keys, text)| Line::from(vec![format!(" {keys:12}").bold(), text.into()])));
+    } else {
+        lines.extend(page_heading(browser, width));
+        browser.height = height.saturating_sub(lines.len() + 1);
+        lines.extend(body(browser, width));
+    }
+    lines.resize(height.saturating_sub(1), Line::default());
+    lines.push(footer(browser));
+    for (y, line) in (area.y..area.bottom()).zip(lines) {
+        frame.render_widget(line, Rect { y, height: 1, ..area });
+    }
+}
+
+fn title(browser: &Browser) -> Line<'static> {
+    let mut spans = vec![" stackslice top  ".bold()];
+    if browser.is_paused {
+        spans.extend([" PAUSED ".yellow().reversed().bold(), "  ".into()]);
+    }
+    if let Some(end) = &browser.shown.end {
+        spans.extend([format!(" {} ", printable(end)).red().reversed().bold(), "  ".into()]);
+    }
+    spans.push(browser.title.clone().into());
+    spans.into()
+}
+
+fn totals(browser: &Browser) -> Line<'static> {
+    let (shown, (kind, graph)) = (&browser.shown, browser.graph());
+    let (samples, seconds) = (shown.tally.samples(), shown.length.as_secs_f64());
+    let mut spans = vec![format!(" {}", printable(&kind.name)).cyan().bold()];
+    if shown.columns.len() > 1 {
+        spans.push(format!(" ({}/{})", browser.column + 1, shown.columns.len()).dim());
+    }
+    spans.push(format!(": {} in the last {seconds:.1} s", amount(graph.whole, &kind.unit)).into());
+    if samples > 0 {
+        let cut: u64 = shown.tally.incomplete().map(|(_, count)| count).sum();
+        spans.push(format!("   {samples} samples, {} whole, ", share(samples - cut, samples)).dim());
+        let lost = format!("{} lost", shown.lost);
+        spans.push(if shown.lost > 0 { lost.red().bold() } else { lost.dim() });
+    }
+    spans.into()
+}
+
+/// What stays in place above the rows.
+fn page_heading(browser: &Browser, width: usize) -> Vec<Line<'static>> {
+    let (kind, graph) = browser.graph();
+    let Some(name) = &browser.page.function else {
+        let [own, total, name] = [(Order::Own, "self%"), (Order::Total, "total%"), (Order::Name, "function")]
+            .map(|(order, title)| if order == browser.order { format!("▾{title}") } else { title.into() });
+        let bar = if width >= WIDE { BAR_WIDTH + 2 } else { 0 };
+        let titles = format!("{own:>7} {:>9} {total:>7} {:>9} {:bar$}{name:>9}", "self", "total", "");
+        return vec![Line::from(titles).bold().underlined()];
+    };
+    let characters: Vec<_> = printable(name).chars().take(NAME_LINES * width).collect();
+    let pieces = characters.chunks(width.saturating_sub(2).max(1)).take(NAME_LINES);
+    let mut lines: Vec<_> = pieces.map(|piece| Line::from(format!(" {}", String::from_iter(piece))).bold()).collect();
+    let cost = |weight| format!("{:.1}% ({})", percent(weight, graph.whole), amount(weight, &kind.unit));
+    lines.push(match graph.functions.iter().find(|function| function.name == *name) {
+        Some(function) => format!(" self: {}, total: {}", cost(function.own), cost(function.total)).into(),
+        None => Line::from(" No samples in this window.").dim(),
+    });
+    lines
+}
+
+/// A line of the part that scrolls.
+enum Entry {
+    Row(usize),
+    Heading(&'static str),
+    Note(&'static str),
+}
+
+fn entries(browser: &Browser) -> Vec<Entry> {
+    let rows = |role| (0..browser.rows.len()).filter(move |&index| browser.rows[index].role == role).map(Entry::Row);
+    if browser.page.function.is_some() {
+        let side = |role, heading| {
+            let none = rows(role).next().is_none().then_some(Entry::Note("none"));
+            [Entry::Note(""), Entry::Heading(heading)].into_iter().chain(rows(role)).chain(none)
+        };
+        return side(Role::Caller, "called by").chain(side(Role::Callee, "calls")).collect();
+    }
+    let note = match (browser.rows.is_empty(), browser.graph().1.whole) {
+        (false, _) => return rows(Role::Function).collect(),
+        _ if browser.shown.length.is_zero() => "Sampling…",
+        (_, 0) => "No samples: the target has been idle, as far as this event goes.",
+        _ => "No function matches the filter.",
+    };
+    vec![Entry::Note(""), Entry::Note(note)]
+}
+
+fn body(browser: &mut Browser, width: usize) -> Vec<Line<'static>> {
+    let (entries, cursor, height) = (entries(browser), browser.cursor(), browser.height);
+    let place = entries.iter().position(|entry| matches!(entry, Entry::Row(index) if *index == cursor)).unwrap_or(0);
+    // Two lines above the cursor stay in view, which brings a heading back.
+    let scroll = browser.page.scroll.min(place.saturating_sub(2)).min(entries.len().saturating_sub(height));
+    browser.page.scroll = scroll.max((place + 1).saturating_sub(height));
+
+    let (_, graph) = browser.graph();
+    let open = graph.functions.iter().find(|function| Some(&function.name) == browser.page.function.as_ref());
+    let whole = open.map_or(graph.whole, |function| function.total);
+    let bar = if width >= WIDE { BAR_WIDTH + 2 } else { 0 };
+    let line = |entry: &Entry| match *entry {
+        Entry::Row(index) if index == cursor => {
+            // Colours would turn into patches of background.
+            Line::from(row(browser, &browser.rows[index], whole, width).to_string()).reversed()
+        }
+        Entry::Row(index) => row(browser, &browser.rows[index], whole, width),
+        Entry::Heading(text) => Line::from(format!("  share     total  {:bar$}{text}", "")).bold().underlined(),
+        Entry::Note(text) => Line::from(format!("  {text}")).dim(),
+    };
+    entries.iter().skip(browser.page.scroll).take(height).map(line).collect()
+}
+
+fn row(browser: &Browser, Row { role, cost }: &Row, whole: u128, width: usize) -> Line<'static> {
+    let cell = |weight: u128| {
+        let text = format!("{:6.1}% {:>9} ", percent(weight, whole), amount(weight, &browser.graph().0.unit));
+        if weight == 0 { text.dim() } else { text.into() }
+    };
+    let is_listed = *role == Role::Function;
+    let mut spans: Vec<Span> =
+        is_listed.then(|| cell(cost.own)).into_iter().chain([cell(cost.total), " ".into()]).collect();
+    if width >= WIDE {
+        let weight = if is_listed && browser.order != Order::Total { cost.own } else { cost.total };
+        spans.push(format!("{:BAR_WIDTH$}  ", bar(percent(weight, whole))).cyan());
+    }
+    let name: String = printable(&cost.name).chars().take(width).collect();
+    spans.push(if cost.name.ends_with(" [kernel]") { name.yellow() } else { name.into() });
+    if Some(&cost.name) == browser.page.function.as_ref() {
+        spans.push(" (recursive)".dim());
+    }
+    spans.into()
+}
+
+fn bar(percent: f64) -> String {
+    let halves = (percent / 100.0 * (2 * BAR_WIDTH) as f64).round() as usize;
+    "━".repeat(halves / 2) + &"╸".repeat(halves % 2)
+}
+
+fn footer(browser: &Browser) -> Line<'static> {
+    let (filter, is_list) = (printable(&browser.filter), browser.page.function.is_none());
+    let (mut spans, mut keys) = (Vec::new(), Vec::new());
+    if browser.shows_help {
+        keys.push(("Any key", "back"));
+    } else if browser.is_typing {
+        spans.extend([format!(" /{filter}").bold(), " ".reversed(), "  ".into()]);
+        keys.extend([("Enter", "keep"), ("Esc", "clear")]);
+    } else {
+        if is_list && !filter.is_empty() {
+            spans.push(format!(" /{filter} ").cyan().bold());
+            keys.push(("Esc", "clear"));
+        }
+        keys.extend(if is_list { [("Enter", "callers"), ("s", "sort")] } else { [("Enter", "open"), ("Esc", "back")] });
+        keys.extend([("/", "filter"), ("p", if browser.is_paused { "resume" } else { "pause" })]);
+        keys.extend((browser.shown.columns.len() > 1).then_some(("e", "event")));
+        keys.extend([("?", "help"), ("q", "quit")]);
+    }
+    spans.extend(keys.into_iter().flat_map(|(key, text)| [format!(" {key}").bold(), format!(" {text} ").dim()]));
+    spans.into()
+}

@@ -1,0 +1,121 @@
+//! `stackslice top`: the hottest functions of the last few seconds, live in the terminal.
+
+mod browser;
+mod draw;
+mod feed;
+mod screen;
+
+use std::io::IsTerminal;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use ratatui::crossterm::event::Event;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::browser::{Browser, Request};
+use self::feed::Pace;
+use self::screen::Screen;
+use super::output::SymbolArgs;
+use super::quantity;
+use super::sampling::{LimitArgs, TargetArgs};
+use super::signals::Signals;
+use crate::binary::Files;
+use crate::source::live::Target;
+use crate::text::printable;
+
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+/// Each refresh adds up the window's intervals anew.
+const MAX_INTERVALS: u32 = 600;
+/// Drawing at least this often notices a terminal that has gone without a signal.
+const HEARTBEAT: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(mut_arg("symbols", |symbols| symbols.default_value("names")))]
+#[command(mut_arg("no_children", |flag| flag.help("Leave out the descendants of --pid")))]
+pub struct Args {
+    /// Samples a second, on each busy CPU
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 99, allow_negative_numbers = true)]
+    frequency: u64,
+    /// How often the view is brought up to date
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = quantity::duration)]
+    interval: Duration,
+    /// How far back it looks
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = quantity::duration)]
+    window: Duration,
+    #[command(flatten)]
+    target: TargetArgs,
+    #[command(flatten)]
+    symbols: SymbolArgs,
+    #[command(flatten)]
+    limits: LimitArgs,
+}
+
+pub fn run(args: Args) -> Result<u8> {
+    ensure!(args.interval >= SHORTEST_INTERVAL, "--interval must be at least {SHORTEST_INTERVAL:?}");
+    ensure!(
+        args.window <= args.interval * MAX_INTERVALS,
+        "--window may span {MAX_INTERVALS} intervals at most; shorten it, or lengthen --interval"
+    );
+    ensure!(
+        std::io::stdin().is_terminal() && std::io::stdout().is_terminal(),
+        "top needs a terminal; for a table in a pipe or a file, use `stackslice record -d 10s --format table`"
+    );
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(show(args))
+}
+
+async fn show(args: Args) -> Result<u8> {
+    let options = args.limits.options(args.target.target().unwrap_or(Target::All), args.frequency);
+    let files = Arc::new(Files::new(args.symbols.search()?));
+    super::record::raise_open_file_limit();
+    let mut browser = Browser::new(title(&options.target));
+    let pace = Pace { interval: args.interval, window: args.window };
+    let mut snapshots = feed::start(options, files, args.symbols.symbols, pace)?;
+    browser.update(snapshots.borrow().clone());
+
+    // From here on, no signal that can be caught may leave the terminal as we set it.
+    let mut signals = Signals::new()?;
+    let (mut quit, mut stop) = (signal(SignalKind::quit())?, signal(SignalKind::from_raw(libc::SIGTSTP))?);
+    let mut screen = Screen::enter().context("cannot set up the terminal")?;
+    let mut events = screen::events()?;
+    loop {
+        screen.draw(|frame| draw::draw(frame, &mut browser)).context("cannot draw on the terminal")?;
+        let request = tokio::select! {
+            signal = signals.next() => return Ok(128 + signal.as_raw() as u8),
+            _ = quit.recv() => return Ok(128 + libc::SIGQUIT as u8),
+            _ = stop.recv() => Some(Request::Suspend),
+            event = events.recv() => match event.context("cannot read from the terminal")? {
+                Event::Key(key) => browser.press(key),
+                _ => None,
+            },
+            changed = snapshots.changed(), if !browser.has_ended() => {
+                changed.context("the thread that collects samples has failed")?;
+                browser.update(snapshots.borrow_and_update().clone());
+                None
+            }
+            () = tokio::time::sleep(HEARTBEAT) => None,
+        };
+        match request {
+            Some(Request::Quit) => return Ok(0),
+            Some(Request::Suspend) => screen.suspend()?,
+            Some(Request::Repaint) => screen.clear()?,
+            None => {}
+        }
+    }
+}
+
+fn title(target: &Target) -> String {
+    let named = |kind: &str, ids: &[u32]| {
+        let name = |id| std::fs::read(format!("/proc/{id}/comm")).unwrap_or_default();
+        let each = ids.iter().map(|id| format!("{id} {}", String::from_utf8_lossy(name(id).trim_ascii_end())));
+        format!("{kind} {}", each.collect::<Vec<_>>().join(", "))
+    };
+    let title = match target {
+        Target::Processes { pids, .. } => named("pid", pids),
+        Target::Threads { tids, .. } => named("thread", tids),
+        Target::Cgroup(path) => format!("cgroup {}", path.display()),
+        Target::All => "the whole host".into(),
+    };
+    printable(&title).into_owned()
+}
