@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(repeated_runs_pass_and_a_function_a_fifth_slower_fails, Privileges, Program("regress"), Host),
         test!(the_gate_heeds_its_limit_the_noise_and_the_least_share, Host),
+        test!(folders_of_runs_allow_for_a_function_that_varies, Host),
         test!(a_capture_is_no_different_from_its_own_profile_in_any_format, Host),
         test!(a_flame_graph_is_written_beside_the_table_even_when_the_gate_fails, Host),
         test!(errors_have_a_status_of_their_own, Host),
@@ -97,6 +98,23 @@ fn the_gate_heeds_its_limit_the_noise_and_the_least_share() -> Result<()> {
 
     let few = diff_folded("a 40\nb 30\nc 30\n", "a 48\nb 30\nc 30\n", &["--fail-above", "10"])?;
     ensure!(few.status == 0 && few.stderr.contains("goes unseen"), "{few:?}");
+    Ok(())
+}
+
+fn folders_of_runs_allow_for_a_function_that_varies() -> Result<()> {
+    let (before, after) = (TempDir::new()?, TempDir::new()?);
+    let empty = diff(before.path(), after.path(), &[])?;
+    ensure!(empty.status == 2 && empty.stderr.contains("one for each run"), "{empty:?}");
+    fs::write(before.path().join(".hidden"), "no profile")?;
+    for (folder, counts) in [(&before, [300, 900, 400]), (&after, [1100, 400, 900])] {
+        for (run, count) in counts.iter().enumerate() {
+            fs::write(folder.path().join(run.to_string()), format!("fickle {count}\ng 4000\nh 4000\n"))?;
+        }
+    }
+    let single = diff(&before.path().join("0"), &after.path().join("0"), &["--fail-above", "10"])?;
+    ensure!(single.status == 1 && single.stderr.contains("several runs"), "{single:?}");
+    let several = diff(before.path(), after.path(), &["--fail-above", "10"])?;
+    ensure!(several.status == 0 && several.table.contains("samples: 25600, in 3 runs"), "{several:?}");
     Ok(())
 }
 

@@ -15,6 +15,7 @@ use crate::views::{HOSTILE, SPELLED_OUT, build_hostile};
 pub fn tests() -> Vec<Test> {
     vec![
         test!(keys_sort_filter_pause_and_open_callers, Privileges, Tool("tmux"), Program("split")),
+        test!(each_event_has_a_view_of_its_own, Privileges, Tool("tmux"), Tool("bash")),
         test!(the_terminal_is_given_back_however_it_ends, Privileges, Tool("tmux")),
         test!(it_ends_with_its_terminal_even_under_nohup, Privileges, Tool("tmux")),
         test!(hostile_names_stay_text_on_a_screen_of_any_size, Privileges, Tool("tmux"), Tool("gcc"), Tool("objcopy")),
@@ -155,6 +156,17 @@ fn keys_sort_filter_pause_and_open_callers() -> Result<()> {
     drop(target);
     terminal.until("the last view", |screen| screen.contains("have ended") && names(screen).contains(&"leaf"))?;
     Ok(())
+}
+
+fn each_event_has_a_view_of_its_own() -> Result<()> {
+    let script = "while :; do read -t 0.01; for ((turn = 0; turn < 2000; turn++)); do :; done; done";
+    let target = Process::spawn(Command::new("bash").args(["-c", script]))?;
+    let terminal = Terminal::open()?;
+    terminal.start_top(&target, "-e cpu-clock -e off-cpu")?;
+    let waits = |screen: &str| matches!(rows(screen).first(), Some((90.0.., name)) if name.ends_with("[kernel]"));
+    terminal.until("CPU time", |screen| screen.contains("cpu (1/2)") && rows(screen).len() > 10 && !waits(screen))?;
+    terminal.keys(&["e"])?;
+    terminal.until("the waits", |screen| screen.contains("off-cpu (2/2)") && waits(screen)).map(drop)
 }
 
 fn idle() -> Result<Process> {

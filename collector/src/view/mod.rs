@@ -5,7 +5,6 @@ mod call_tree;
 pub mod comparison;
 mod focus;
 mod lines;
-mod significance;
 mod stacks;
 #[cfg(test)]
 mod tests;

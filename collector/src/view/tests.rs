@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use smallvec::smallvec;
 
-use super::comparison::{Comparison, compare, name_alike};
+use super::comparison::{Comparison, compare, mark_run, name_alike};
 use super::text::{self, Extent};
 use super::*;
 use crate::profile::{FrameKind, Function, Line, Location, Moment, Profile, Sample, StackId, ValueType};
@@ -188,6 +188,25 @@ fn runs_of_one_program_seldom_differ_though_hundreds_of_functions_are_compared()
         let alarms = (0..100).filter(|_| differs()).count();
         assert!(alarms <= 3, "{alarms} of 100, with {sizes:?} and waits {are_waits}");
     }
+}
+
+#[test]
+fn a_function_that_differs_between_runs_of_one_side_has_to_change_by_more() {
+    let runs = |counts: &[[u64; 4]]| {
+        let mut merger = crate::import::Merger::default();
+        for (run, counts) in counts.iter().enumerate() {
+            let mut profile = profile(["fickle", "steady", "g", "h"].into_iter().zip(*counts));
+            mark_run(&mut profile, run);
+            merger.add(profile).unwrap();
+        }
+        merger.finish()
+    };
+    let before = runs(&[[300, 3000, 4000, 4000], [900, 3000, 4000, 4000], [400, 3000, 4000, 4000]]);
+    let after = runs(&[[1100, 3600, 4000, 4000], [400, 3600, 4000, 4000], [900, 3600, 4000, 4000]]);
+    let comparison = compare(&before, &after);
+    assert_eq!((changed(&comparison), comparison.runs), (vec![("steady", 16.0)], [3, 3]));
+    let sums = [[1600, 9000, 12_000, 12_000], [2400, 10_800, 12_000, 12_000]].map(|sum| runs(&[sum]));
+    assert_eq!(changed(&compare(&sums[0], &sums[1])), [("steady", 20.0), ("fickle", 50.0)]);
 }
 
 #[test]

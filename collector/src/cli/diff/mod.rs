@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::destination::Destination;
 use super::report::{ReadArgs, Reader, percentage};
 use crate::export::{Format, flame};
+use crate::import::Merger;
 use crate::profile::Profile;
 use crate::text::printable;
 use crate::view::comparison::{self, Change, Comparison};
@@ -20,12 +21,14 @@ const REGRESSION: u8 = 1;
 pub const TROUBLE: u8 = 2;
 /// More samples than days of a busy host give. Folded stacks that count this high hold weights.
 const IMPLAUSIBLE_SAMPLES: u128 = 100_000_000;
+/// Each is weighed in a pass of its own over the stacks of all.
+const MAX_RUNS: usize = 100;
 const NAMED_REGRESSIONS: usize = 10;
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// A capture, perf.data, pprof or folded stacks; - for standard input
+    /// A capture, perf.data, pprof or folded stacks; a folder of several runs; or - for standard input
     before: PathBuf,
     /// The same, after the change
     after: PathBuf,
@@ -52,10 +55,7 @@ pub fn run(args: Args) -> Result<u8> {
     let inputs = [args.before.clone(), args.after.clone()];
     args.read.check(&inputs)?;
     let (table_to, graph_to) = destinations(args.output.as_deref(), &inputs)?;
-    let read = |inputs| anyhow::Ok(Reader::new(&args.read, Format::Table)?.read_all(inputs)?.0);
-    let (mut before, mut after) = (read(&inputs[..1])?, read(&inputs[1..])?);
-    before.validate()?;
-    after.validate()?;
+    let (mut before, mut after) = (read(&args.before, &args.read)?, read(&args.after, &args.read)?);
     choose_column(args.column.as_deref(), &mut before, &mut after)?;
     args.read.filter.focus(&mut [&mut before, &mut after]);
     for (profile, path) in [&before, &after].into_iter().zip(&inputs) {
@@ -80,6 +80,33 @@ pub fn run(args: Args) -> Result<u8> {
         out.flush()
     })?;
     Ok(args.fail_above.map_or(0, |allowed| judge(&comparison, allowed, args.min_percent)))
+}
+
+/// A file, or the runs in a folder added together.
+fn read(path: &Path, args: &ReadArgs) -> Result<Profile> {
+    let mut runs = vec![path.to_owned()];
+    if path != Path::new("-") && path.is_dir() {
+        let entries = std::fs::read_dir(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let is_visible = |run: &PathBuf| !run.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b".");
+        let paths = entries.filter_map(|entry| Some(entry.ok()?.path()));
+        runs = paths.filter(|run| is_visible(run) && run.is_file()).take(MAX_RUNS + 1).collect();
+        let most = format!("from 1 to {MAX_RUNS} profiles");
+        ensure!(
+            (1..=MAX_RUNS).contains(&runs.len()),
+            "the folder {} must hold {most}, one for each run",
+            path.display()
+        );
+        runs.sort();
+    }
+    let mut merger = Merger::default();
+    for (index, run) in runs.chunks(1).enumerate() {
+        let (mut profile, _) = Reader::new(args, Format::Table)?.read_all(run)?;
+        comparison::mark_run(&mut profile, index);
+        merger.add(profile).with_context(|| format!("cannot add {}", run[0].display()))?;
+    }
+    let profile = merger.finish();
+    profile.validate()?;
+    Ok(profile)
 }
 
 /// Where the table and the flame graph go.
@@ -135,6 +162,9 @@ fn judge(comparison: &Comparison, allowed: f64, min_percent: f64) -> u8 {
     say!("Failed: {} grew by more than {allowed}%.", table::functions(regressions.len()));
     for (name, measure, change) in regressions.iter().take(NAMED_REGRESSIONS) {
         say!("  {} {measure}: {}", table::growth(change), printable(name));
+    }
+    if comparison.runs == [1, 1] {
+        say!("Runs can also differ for the machine's reasons. To allow for that, pass two folders of several runs.");
     }
     REGRESSION
 }

@@ -10,8 +10,11 @@ use crate::view::text::heading;
 const TITLES: &str = "before   after  change  noise";
 
 pub fn write(profiles: [&Profile; 2], comparison: &Comparison, limit: usize, out: &mut dyn Write) -> io::Result<()> {
-    writeln!(out, "before  {}\nafter   {}\n", heading(profiles[0]), heading(profiles[1]))?;
-    writeln!(out, "{:─^29}   {:─^29}\n{TITLES}   {TITLES}  function", " self ", " total ")?;
+    for ((side, profile), runs) in ["before", "after"].into_iter().zip(profiles).zip(comparison.runs) {
+        let runs = if runs > 1 { format!(", in {runs} runs") } else { String::new() };
+        writeln!(out, "{side:8}{}{runs}", heading(profile))?;
+    }
+    writeln!(out, "\n{:─^29}   {:─^29}\n{TITLES}   {TITLES}  function", " self ", " total ")?;
     for function in comparison.functions.iter().take(limit) {
         writeln!(out, "{}   {}  {}", cells(&function.own), cells(&function.total), printable(&function.name))?;
     }
@@ -19,10 +22,10 @@ pub fn write(profiles: [&Profile; 2], comparison: &Comparison, limit: usize, out
         writeln!(out, "… and {more} more, which --limit shows")?;
     }
     match comparison.functions.iter().filter(|function| function.is_real()).count() {
-        0 => writeln!(out, "\nNo function changed by more than sampling noise."),
+        0 => writeln!(out, "\nNo function changed by more than noise."),
         count => writeln!(
             out,
-            "\n{} changed by more than sampling noise; ~ is within it.\n\
+            "\n{} changed by more than noise; ~ is within it.\n\
              A change is in the function's own cost, measured against what stayed the same.",
             functions(count)
         ),

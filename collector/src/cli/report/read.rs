@@ -7,9 +7,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::filter::FilterArgs;
-use crate::aggregate::{Blame, Collector, Finished, Tally};
+use crate::aggregate::{Blame, Collector, Finished, Tally, outline};
 use crate::binary::Files;
-use crate::cli::output::{SymbolArgs, outline};
+use crate::cli::output::SymbolArgs;
 use crate::cli::progress::Progress;
 use crate::event::{Sink, Waiting};
 use crate::export::Format;

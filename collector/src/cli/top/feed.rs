@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokio::sync::watch;
 
-use crate::aggregate::{Collector, Tally};
+use crate::aggregate::{Collector, Tally, outline};
 use crate::binary::Files;
-use crate::cli::output::outline;
 use crate::profile::{Profile, ValueType};
+use crate::source::Facts;
 use crate::source::live::{Options, Presence, Resync, Sampler, Session};
-use crate::source::{Facts, SampledEvent};
 use crate::symbol::{SymbolLevel, Symbolizer};
 use crate::view::CallGraph;
 
@@ -67,7 +66,7 @@ pub fn start(
         session,
         symbolizer: Symbolizer::new(files.clone(), symbols),
         files,
-        outline: outline(&Facts { events: vec![SampledEvent::cpu_clock(options.period())], ..Facts::default() }),
+        outline: outline(&Facts { events: options.sampled_events(), ..Facts::default() }),
         intervals: VecDeque::new(),
         since: Instant::now(),
         lost: 0,

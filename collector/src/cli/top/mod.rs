@@ -16,11 +16,13 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::browser::{Browser, Request};
 use self::feed::Pace;
 use self::screen::Screen;
+use super::events::EventArgs;
 use super::output::SymbolArgs;
 use super::quantity;
 use super::sampling::{LimitArgs, TargetArgs};
 use super::signals::Signals;
 use crate::binary::Files;
+use crate::privileges::{self, Role};
 use crate::source::live::Target;
 use crate::text::printable;
 
@@ -38,6 +40,8 @@ pub struct Args {
     /// Samples a second, on each busy CPU
     #[arg(short = 'F', long, value_name = "HZ", default_value_t = 99, allow_negative_numbers = true)]
     frequency: u64,
+    #[command(flatten)]
+    events: EventArgs,
     /// How often the view is brought up to date
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = quantity::duration)]
     interval: Duration,
@@ -66,12 +70,13 @@ pub fn run(args: Args) -> Result<u8> {
 }
 
 async fn show(args: Args) -> Result<u8> {
-    let options = args.limits.options(args.target.target().unwrap_or(Target::All), args.frequency);
+    let options = args.events.apply(args.limits.options(args.target.target().unwrap_or(Target::All), args.frequency));
     let files = Arc::new(Files::new(args.symbols.search()?));
     super::record::raise_open_file_limit();
     let mut browser = Browser::new(title(&options.target));
     let pace = Pace { interval: args.interval, window: args.window };
     let mut snapshots = feed::start(options, files, args.symbols.symbols, pace)?;
+    privileges::give_up(Role::Command);
     browser.update(snapshots.borrow().clone());
 
     // From here on, no signal that can be caught may leave the terminal as we set it.

@@ -4,14 +4,20 @@
 //! with the clearest change are set aside, again and again, until the rest agree. That rest is the baseline against
 //! which all functions are measured.
 
+mod side;
+mod significance;
+mod unnamed;
+
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
-use smallvec::smallvec;
+use foldhash::HashMap;
 
-use super::significance::{Counts, threshold};
-use super::stacks::{Costs, Stacks, holding};
-use crate::profile::{FrameKind, Function, Line, NameId, Profile, Sample};
+use self::side::Side;
+pub use self::side::mark_run;
+use self::significance::{Counts, threshold};
+pub use self::unnamed::name_alike;
+use super::stacks::Costs;
+use crate::profile::{NameId, Profile};
 
 /// Each round reads both trees of stacks. Changes beyond these are small, and stay in the baseline.
 const MAX_SET_ASIDE: usize = 16;
@@ -27,6 +33,8 @@ pub struct Comparison {
     pub functions: Vec<FunctionChange>,
     /// About the least growth that would stand out, in a function that holds half of the profile.
     pub resolution: f64,
+    /// How many runs each profile holds.
+    pub runs: [usize; 2],
 }
 
 pub struct FunctionChange {
@@ -42,7 +50,7 @@ pub struct Change {
     pub shares: [f64; 2],
     /// Against the baseline: 0.2 is a fifth more. Infinite for a new function.
     pub growth: f64,
-    /// The growth that sampling alone could give. Infinite when there are too few samples to say.
+    /// The growth that chance could give. Infinite when there are too few samples to say.
     pub noise: f64,
     pub is_real: bool,
 }
@@ -75,82 +83,6 @@ impl Subject {
     }
 }
 
-/// One of the two profiles.
-struct Side<'a> {
-    stacks: Stacks<'a>,
-    weights: Costs<f64>,
-    /// Of each sample's weight. Divided by the weights, they give the weight of a typical sample.
-    squares: Costs<f64>,
-    /// By stack.
-    is_set_aside: Vec<bool>,
-}
-
-fn weight(profile: &Profile, sample: &Sample) -> f64 {
-    sample.values[profile.default_sample_type] as f64
-}
-
-/// How many samples of the shown column were added up to make this one.
-fn count(profile: &Profile, sample: &Sample) -> f64 {
-    let (types, column) = (&profile.sample_types, profile.default_sample_type);
-    let periods = |column: usize| (sample.values[column] as f64 / profile.period as f64).ceil();
-    let count = if types[0].name == "samples" && column != 0 {
-        // That column counts the samples of all events together. A clock's can be told by their weight.
-        let is_clock = |&other: &usize| types[other].name == "cpu" && types[other] == profile.period_type;
-        let (all, clock) = (sample.values[0] as f64, (1..types.len()).find(is_clock).filter(|_| profile.period > 0));
-        let others = (1..types.len()).filter(|&other| Some(other) != clock && sample.values[other] > 0).count();
-        match clock {
-            Some(clock) if clock == column && others > 0 => periods(clock).min(all),
-            Some(clock) if clock == column => all,
-            _ => (all - clock.map_or(0.0, periods)) / others.max(1) as f64,
-        }
-    } else if types[column].unit == profile.period_type.unit && profile.period > 1 && types[column].name != "samples" {
-        periods(column)
-    } else if types[column].unit == "count" {
-        f64::INFINITY
-    } else {
-        types.iter().position(|kind| kind.unit == "count").map_or(1.0, |counted| sample.values[counted] as f64)
-    };
-    count.min(weight(profile, sample)).max(1.0)
-}
-
-impl<'a> Side<'a> {
-    fn new(profile: &'a Profile) -> Self {
-        let mean = |sample: &Sample| weight(profile, sample) / count(profile, sample);
-        let means = || profile.samples.iter().map(mean).filter(|&mean| mean > 0.0);
-        // Samples of one stack are known only by their sum. Where weights differ, as those of waits do, take them to be
-        // spread exponentially about their mean, which doubles their squares.
-        let is_even = means().fold(0.0, f64::max) <= 2.0 * means().fold(f64::INFINITY, f64::min);
-        let spread = if is_even { 1.0 } else { 2.0 };
-        let stacks = Stacks::new(profile);
-        Self {
-            weights: stacks.costs(|sample| weight(profile, sample)),
-            squares: stacks.costs(|sample| spread * mean(sample) * weight(profile, sample)),
-            is_set_aside: vec![false; profile.stacks.len() + 1],
-            stacks,
-        }
-    }
-
-    fn typical_weight(&self) -> f64 {
-        self.squares.whole / self.weights.whole
-    }
-
-    fn baseline(&self) -> Costs<f64> {
-        let profile = self.stacks.profile;
-        self.stacks.costs(|sample| if self.is_set_aside[sample.stack.index()] { 0.0 } else { weight(profile, sample) })
-    }
-
-    fn set_aside(&mut self, name: NameId, measure: Measure) {
-        let Stacks { profile, names, .. } = &self.stacks;
-        let holds = holding(profile, names, |other| other == name);
-        for stack in profile.samples.iter().map(|sample| sample.stack) {
-            self.is_set_aside[stack.index()] |= match measure {
-                Measure::Own => self.stacks.innermost(stack) == Some(name),
-                Measure::Total => holds[stack.index()],
-            };
-        }
-    }
-}
-
 struct Pair<'a>([Side<'a>; 2]);
 
 impl Pair<'_> {
@@ -158,12 +90,16 @@ impl Pair<'_> {
         subject.of(self.0.each_ref().map(|side| &side.weights))
     }
 
-    /// Weights as numbers of samples. Those of a function whose samples are heavier than is typical count for fewer.
+    /// Weights as numbers of samples. They count for fewer if a function's samples are heavier than is typical, or if
+    /// its share differs between runs by more than sampling explains.
     fn counts(&self, subject: Subject, part: [f64; 2], rest: [f64; 2]) -> Counts {
         let typical = self.0.each_ref().map(Side::typical_weight);
         let (weights, squares) = (self.weights(subject), subject.of(self.0.each_ref().map(|side| &side.squares)));
         // `max` passes over the quotient for a profile that lacks the function.
         let excess = (0..2).map(|side| squares[side] / weights[side] / typical[side]).fold(1.0, f64::max);
+        let scatter: f64 = subject.of(self.0.each_ref().map(|side| &side.scatter)).iter().sum();
+        let repeats: usize = self.0.iter().map(|side| side.runs.saturating_sub(1)).sum();
+        let excess = excess.max(scatter / repeats.max(1) as f64);
         let counted = |weights: [f64; 2]| [0, 1].map(|side| weights[side] / typical[side] / excess);
         Counts { part: counted(part), rest: counted(rest) }
     }
@@ -259,38 +195,6 @@ pub fn compare(before: &Profile, after: &Profile) -> Comparison {
     };
     functions.sort_by_key(rank);
     let half = pair.0.each_ref().map(|side| side.weights.whole / side.typical_weight() / 2.0);
-    Comparison { functions, resolution: (threshold * Counts { part: half, rest: half }.error()).exp_m1() }
-}
-
-/// Code without a name is known by its address, which means nothing in another run or build. This names it for its file,
-/// unless both profiles saw the same build of that.
-pub fn name_alike(profiles: [&mut Profile; 2]) {
-    let builds = profiles.each_ref().map(|profile| {
-        let ids = profile.mappings.iter().map(|mapping| mapping.build_id.clone());
-        ids.filter(|id| !id.is_empty()).collect::<HashSet<_>>()
-    });
-    for Profile { locations, functions, mappings, .. } in profiles {
-        let mut stand_ins = HashMap::default();
-        for location in locations.iter_mut().filter(|location| location.kind == FrameKind::Native) {
-            let mapping = location.mapping.map(|id| &mappings[id as usize]);
-            if mapping.is_some_and(|mapping| builds.iter().all(|ids| ids.contains(&mapping.build_id))) {
-                continue;
-            }
-            let name = location.lines.last().map_or("", |line| &functions[line.function as usize].name);
-            let place = match name.rsplit_once("0x").filter(|(_, digits)| u64::from_str_radix(digits, 16).is_ok()) {
-                Some(("", _)) => Some(""),
-                Some((file, _)) => file.strip_suffix('+'),
-                None if name.is_empty() => Some(mapping.and_then(|file| file.path.rsplit('/').next()).unwrap_or("")),
-                None => None,
-            };
-            let Some(file) = place else { continue };
-            let name: Arc<str> =
-                if file.is_empty() { "[unnamed]".into() } else { format!("[unnamed in {file}]").into() };
-            let function = *stand_ins.entry(name.clone()).or_insert_with(|| {
-                functions.push(Function { system_name: name.clone(), name, ..Function::default() });
-                functions.len() as u32 - 1
-            });
-            location.lines = smallvec![Line { function, line: 0 }];
-        }
-    }
+    let resolution = (threshold * Counts { part: half, rest: half }.error()).exp_m1();
+    Comparison { functions, resolution, runs: pair.0.map(|side| side.runs) }
 }
