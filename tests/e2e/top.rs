@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(keys_sort_filter_pause_and_open_callers, Privileges, Tool("tmux"), Program("split")),
         test!(each_event_has_a_view_of_its_own, Privileges, Tool("tmux"), Tool("bash")),
+        test!(a_launched_command_keeps_off_the_screen_and_ends_with_it, Privileges, Tool("tmux"), Program("split")),
         test!(the_terminal_is_given_back_however_it_ends, Privileges, Tool("tmux")),
         test!(it_ends_with_its_terminal_even_under_nohup, Privileges, Tool("tmux")),
         test!(hostile_names_stay_text_on_a_screen_of_any_size, Privileges, Tool("tmux"), Tool("gcc"), Tool("objcopy")),
@@ -169,6 +170,28 @@ fn each_event_has_a_view_of_its_own() -> Result<()> {
     terminal.until("the waits", |screen| screen.contains("off-cpu (2/2)") && waits(screen)).map(drop)
 }
 
+fn a_launched_command_keeps_off_the_screen_and_ends_with_it() -> Result<()> {
+    let terminal = Terminal::open()?;
+    let script = format!("echo noise; echo $$ > pid; PACE_MS=$1 exec {}", programs::path("split")?.display());
+    fs::write(terminal.0.path().join("script"), script)?;
+    terminal.keys(&["stty -g > settings; clear; \"$TOP\" top --interval 100ms -- sh script 300 2> log", "Enter"])?;
+    terminal.until("its end", |screen| screen.contains("ended, with status 0") && names(screen).contains(&"leaf"))?;
+    terminal.keys(&["q"])?;
+    ensure!(terminal.check_restored()? == "0" && fs::read_to_string(terminal.0.path().join("log"))? == "noise\n");
+
+    terminal.keys(&["\"$TOP\" top --interval 100ms -- sh script 600000", "Enter"])?;
+    terminal.until("samples", |screen| names(screen).contains(&"leaf"))?;
+    terminal.keys(&["q"])?;
+    let screen = terminal.until("the shell", |screen| screen.contains("prompt:"))?;
+    ensure!(!screen.contains("noise"), "{screen}");
+    wait_for_end(fs::read_to_string(terminal.0.path().join("pid"))?.trim().parse()?)
+}
+
+fn wait_for_end(pid: i32) -> Result<()> {
+    let has_ended = || fs::read_to_string(format!("/proc/{pid}/status")).map_or(true, |it| it.contains("State:\tZ"));
+    wait_until("the process to end", || Ok(has_ended().then_some(())))
+}
+
 fn idle() -> Result<Process> {
     Process::spawn(Command::new("sleep").arg("600"))
 }
@@ -201,11 +224,9 @@ fn the_terminal_is_given_back_however_it_ends() -> Result<()> {
 fn it_ends_with_its_terminal_even_under_nohup() -> Result<()> {
     let (target, terminal) = (idle()?, Terminal::open()?);
     terminal.keys(&["trap '' HUP", "Enter"])?;
-    let status = format!("/proc/{}/status", terminal.start_top(&target, "")?);
+    let top = terminal.start_top(&target, "")?;
     drop(terminal);
-    wait_until("top to end", || {
-        Ok(fs::read_to_string(&status).map_or(true, |it| it.contains("State:\tZ")).then_some(()))
-    })
+    wait_for_end(top)
 }
 
 fn hostile_names_stay_text_on_a_screen_of_any_size() -> Result<()> {

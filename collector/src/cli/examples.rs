@@ -40,7 +40,8 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
         "top",
         &[
             ("Watch a process", "top --pid 1234"),
-            ("Watch it compute and wait; e changes between the two", "top --pid 1234 -e cpu-clock -e off-cpu"),
+            ("Launch a command, and keep its output", "top -- ./app args 2> app.log"),
+            ("Watch a process compute and wait; e changes between the two", "top --pid 1234 -e cpu-clock -e off-cpu"),
             ("Watch a service's last minute", "top --cgroup /system.slice/app.service --window 1m"),
         ],
     ),
@@ -107,7 +108,7 @@ mod tests {
             let examples: Vec<_> = help.lines().filter(|line| line.starts_with("  stackslice ")).collect();
             assert!(!examples.is_empty(), "{} has no examples", command.get_name());
             for example in examples {
-                let words = example.split_whitespace().take_while(|word| !["|", ">"].contains(word));
+                let words = example.split_whitespace().take_while(|word| !["|", ">", "2>"].contains(word));
                 crate::cli::command().try_get_matches_from(words).unwrap_or_else(|error| panic!("{example}: {error}"));
             }
             commands.extend(command.get_subcommands().cloned());

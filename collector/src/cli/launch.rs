@@ -1,8 +1,9 @@
 //! Starts the user's command as a target, and sees it to its end.
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, IsTerminal};
 use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
 use std::sync::Arc;
 
 use rustix::process::{Resource, Rlimit, Signal};
@@ -13,6 +14,16 @@ pub use crate::cure::NotLaunched;
 use crate::event::Pid;
 use crate::source::live::TargetSet;
 
+/// Where the command reads and writes.
+#[derive(Clone, Copy)]
+pub enum Streams {
+    Ours,
+    /// Its output joins standard error.
+    OffStdout,
+    /// It has no input, and its output is kept only if standard error is redirected.
+    OffTerminal,
+}
+
 pub struct Launched(Child);
 
 impl Launched {
@@ -20,14 +31,19 @@ impl Launched {
     pub fn start(
         (program, arguments): (&OsString, &[OsString]),
         targets: Arc<TargetSet>,
-        keep_off_stdout: bool,
+        streams: Streams,
         open_files: Rlimit,
     ) -> Result<Self, NotLaunched> {
         let mut command = Command::new(program);
         command.args(arguments);
-        if keep_off_stdout {
-            command.stdout(io::stderr());
-        }
+        match streams {
+            Streams::Ours => &mut command,
+            Streams::OffStdout => command.stdout(io::stderr()),
+            Streams::OffTerminal if io::stderr().is_terminal() => {
+                command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null())
+            }
+            Streams::OffTerminal => command.stdin(Stdio::null()).stdout(io::stderr()),
+        };
         let invoker = Invoker::through_sudo();
         if let Some(user) = invoker.as_ref().and_then(Invoker::account) {
             command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);

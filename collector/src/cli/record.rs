@@ -14,7 +14,7 @@ use tokio::time::{MissedTickBehavior, sleep};
 use super::capture::{CaptureArgs, Sinks};
 use super::destination::Destination;
 use super::events::EventArgs;
-use super::launch::Launched;
+use super::launch::{Launched, Streams};
 use super::output::{Kind, OutputArgs, SymbolArgs, outline};
 use super::progress::Progress;
 use super::quantity;
@@ -104,9 +104,8 @@ async fn record(args: Args) -> Result<u8> {
             Sinks { collector, capture: writer.as_ref().map(|writer| writer.sink(on_unknown)) }
         },
         |targets| {
-            launched = command
-                .map(|command| Launched::start(command, targets, output.uses_stdout(), open_files))
-                .transpose()?;
+            let streams = if output.uses_stdout() { Streams::OffStdout } else { Streams::Ours };
+            launched = command.map(|command| Launched::start(command, targets, streams, open_files)).transpose()?;
             anyhow::Ok(launched.as_ref().and_then(Launched::pid))
         },
     )?;

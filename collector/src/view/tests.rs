@@ -155,6 +155,13 @@ fn only_the_function_that_changed_is_named_whatever_the_totals() {
 }
 
 #[test]
+fn a_new_wrapper_leaves_the_functions_under_it_unchanged() {
+    let (before, after) = ([("a f", 5000), ("a g", 5000)], [("b f", 5000), ("c g", 5000)]);
+    let comparison = compare(&profile(before), &profile(after));
+    assert_eq!(changed(&comparison), [("a", -100.0), ("b", f64::INFINITY), ("c", f64::INFINITY)]);
+}
+
+#[test]
 fn of_two_functions_the_one_whose_amount_moved_is_named_or_else_the_one_that_grew() {
     check(&["f", "g"], &[7500, 2500], &[9000, 2500], &[("f", 20.0)]);
     check(&["f", "g"], &[7500, 2500], &[7500, 1250], &[("g", -50.0)]);

@@ -145,7 +145,9 @@ fn judge(comparison: &Comparison, allowed: f64, min_percent: f64) -> u8 {
     let fails =
         |change: &Change| change.is_real && 100.0 * change.growth > allowed && 100.0 * change.shares[1] >= min_percent;
     let regressions = comparison.functions.iter().filter_map(|function| {
-        let mut measures = [("self", function.own), ("total", function.total)].into_iter();
+        // What a new caller adds shows in the totals of its callers, and in the self time of its callees.
+        let total = Some(("total", function.total)).filter(|_| function.total.shares[0] > 0.0);
+        let mut measures = [("self", function.own)].into_iter().chain(total);
         measures.find(|(_, change)| fails(change)).map(|(measure, change)| (&function.name, measure, change))
     });
     let regressions: Vec<_> = regressions.collect();

@@ -1,7 +1,7 @@
 //! Samples the target, and sums up the latest window after each interval. Stacks are not kept past their interval.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -9,9 +9,10 @@ use tokio::sync::watch;
 
 use crate::aggregate::{Collector, Tally, outline};
 use crate::binary::Files;
+use crate::event::Pid;
 use crate::profile::{Profile, ValueType};
 use crate::source::Facts;
-use crate::source::live::{Options, Presence, Resync, Sampler, Session};
+use crate::source::live::{Options, Presence, Resync, Sampler, Session, TargetSet};
 use crate::symbol::{SymbolLevel, Symbolizer};
 use crate::view::CallGraph;
 
@@ -51,17 +52,20 @@ struct Feed {
 }
 
 /// Symbols are looked up on a thread of their own, so that a slow file never holds up a key.
+/// Sampling goes on until the target is gone, or `command_end` tells how a launched one ended.
 pub fn start(
     options: Options,
     files: Arc<Files>,
     symbols: SymbolLevel,
     pace: Pace,
+    launch: impl FnOnce(Arc<TargetSet>) -> Result<Option<Pid>>,
+    command_end: Arc<OnceLock<String>>,
 ) -> Result<watch::Receiver<Arc<Snapshot>>> {
     let options = Options { latency: pace.interval.min(Duration::from_secs(1)), ..options };
     options.check()?;
     let presence = Presence::of(&options.target)?;
     let collector = |resync: Resync| Collector::new(files.clone(), move |pid| resync.process(pid));
-    let session = Sampler::attach(&options)?.start(collector, |_| anyhow::Ok(None))?;
+    let session = Sampler::attach(&options)?.start(collector, launch)?;
     let mut feed = Feed {
         session,
         symbolizer: Symbolizer::new(files.clone(), symbols),
@@ -76,7 +80,7 @@ pub fn start(
         let mut wait = pace.interval.min(FIRST_INTERVAL);
         loop {
             std::thread::sleep(wait.saturating_sub(feed.since.elapsed()));
-            let end = presence.loss();
+            let end = presence.loss().or_else(|| command_end.get().cloned());
             feed.end_interval(end.is_some());
             feed.forget_beyond(pace);
             let has_ended = end.is_some();

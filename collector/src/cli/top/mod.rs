@@ -5,8 +5,9 @@ mod draw;
 mod feed;
 mod screen;
 
+use std::ffi::OsString;
 use std::io::IsTerminal;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +18,7 @@ use self::browser::{Browser, Request};
 use self::feed::Pace;
 use self::screen::Screen;
 use super::events::EventArgs;
+use super::launch::{Launched, Streams};
 use super::output::SymbolArgs;
 use super::quantity;
 use super::sampling::{LimitArgs, TargetArgs};
@@ -35,8 +37,10 @@ const HEARTBEAT: Duration = Duration::from_secs(2);
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(mut_arg("symbols", |symbols| symbols.default_value("names")))]
-#[command(mut_arg("no_children", |flag| flag.help("Leave out the descendants of --pid")))]
 pub struct Args {
+    /// A command to launch and watch, until you quit. Its output is dropped unless standard error is redirected
+    #[arg(last = true, value_name = "COMMAND", conflicts_with_all = ["pid", "tid", "cgroup", "all"])]
+    launch: Vec<OsString>,
     /// Samples a second, on each busy CPU
     #[arg(short = 'F', long, value_name = "HZ", default_value_t = 99, allow_negative_numbers = true)]
     frequency: u64,
@@ -70,18 +74,29 @@ pub fn run(args: Args) -> Result<u8> {
 }
 
 async fn show(args: Args) -> Result<u8> {
-    let options = args.events.apply(args.limits.options(args.target.target().unwrap_or(Target::All), args.frequency));
+    let command = args.launch.split_first();
+    let to_launch = command.map(|_| Target::Processes { pids: Vec::new(), children: !args.target.no_children });
+    let target = args.target.target().or(to_launch).unwrap_or(Target::All);
+    let title = command.map_or_else(|| title(&target), |_| args.launch.join(" ".as_ref()).to_string_lossy().into());
+    let mut browser = Browser::new(printable(&title).into());
+    let options = args.events.apply(args.limits.options(target, args.frequency));
     let files = Arc::new(Files::new(args.symbols.search()?));
-    super::record::raise_open_file_limit();
-    let mut browser = Browser::new(title(&options.target));
+    let open_files = super::record::raise_open_file_limit();
+
+    // From here on, no signal that can be caught may leave the terminal as we set it, or a command running unseen.
+    let mut signals = Signals::new()?;
+    let (mut quit, mut stop) = (signal(SignalKind::quit())?, signal(SignalKind::from_raw(libc::SIGTSTP))?);
+    let (mut launched, command_end) = (Unattended(None), Arc::<OnceLock<String>>::default());
+    let launch = |targets| {
+        let start = |command| Launched::start(command, targets, Streams::OffTerminal, open_files);
+        launched.0 = command.map(start).transpose()?;
+        Ok(launched.0.as_ref().and_then(Launched::pid))
+    };
     let pace = Pace { interval: args.interval, window: args.window };
-    let mut snapshots = feed::start(options, files, args.symbols.symbols, pace)?;
+    let mut snapshots = feed::start(options, files, args.symbols.symbols, pace, launch, command_end.clone())?;
     privileges::give_up(Role::Command);
     browser.update(snapshots.borrow().clone());
 
-    // From here on, no signal that can be caught may leave the terminal as we set it.
-    let mut signals = Signals::new()?;
-    let (mut quit, mut stop) = (signal(SignalKind::quit())?, signal(SignalKind::from_raw(libc::SIGTSTP))?);
     let mut screen = Screen::enter().context("cannot set up the terminal")?;
     let mut events = screen::events()?;
     loop {
@@ -99,6 +114,10 @@ async fn show(args: Args) -> Result<u8> {
                 browser.update(snapshots.borrow_and_update().clone());
                 None
             }
+            Some(status) = async { launched.0.as_mut()?.wait().await.ok() }, if command_end.get().is_none() => {
+                command_end.get_or_init(|| format!("the command has ended, with status {status}"));
+                None
+            }
             () = tokio::time::sleep(HEARTBEAT) => None,
         };
         match request {
@@ -110,17 +129,25 @@ async fn show(args: Args) -> Result<u8> {
     }
 }
 
+/// A command that is told to end when we do.
+struct Unattended(Option<Launched>);
+
+impl Drop for Unattended {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|launched| launched.signal(rustix::process::Signal::TERM));
+    }
+}
+
 fn title(target: &Target) -> String {
     let named = |kind: &str, ids: &[u32]| {
         let name = |id| std::fs::read(format!("/proc/{id}/comm")).unwrap_or_default();
         let each = ids.iter().map(|id| format!("{id} {}", String::from_utf8_lossy(name(id).trim_ascii_end())));
         format!("{kind} {}", each.collect::<Vec<_>>().join(", "))
     };
-    let title = match target {
+    match target {
         Target::Processes { pids, .. } => named("pid", pids),
         Target::Threads { tids, .. } => named("thread", tids),
         Target::Cgroup(path) => format!("cgroup {}", path.display()),
         Target::All => "the whole host".into(),
-    };
-    printable(&title).into_owned()
+    }
 }

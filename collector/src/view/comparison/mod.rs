@@ -177,10 +177,13 @@ pub fn compare(before: &Profile, after: &Profile) -> Comparison {
     let mut subjects = Vec::new();
     for [own, total] in named.iter().map(|&(_, ids)| measures(ids)) {
         // A function that calls nothing is one test, not two.
-        subjects.extend([own].into_iter().chain((pair.weights(own) != pair.weights(total)).then_some(total)));
+        subjects.push(own);
+        subjects.extend((pair.weights(own) != pair.weights(total)).then_some(total));
     }
     subjects.retain(|&subject| pair.is_testable(subject));
     let threshold = threshold(subjects.len());
+    // A caller that only one profile has may be just a new name or wrapper for the same work.
+    subjects.retain(|subject| subject.measure == Measure::Own || !subject.ids.contains(&None));
     let baseline = pair.find_baseline(&subjects, threshold);
 
     let change = |(name, ids)| {
