@@ -109,7 +109,7 @@ impl Agent {
         let periods = Periods { session, labeller, exclusions, finisher, metrics: metrics.clone(), schedule };
         let ((commands, inbox), (end, ended)) = (channel(), oneshot::channel());
         std::thread::Builder::new().name("periods".into()).spawn(move || end.send(periods.run(&inbox, &target)))?;
-        let routes = Routes::new(access, settings.keys, commands.clone(), metrics.clone(), root);
+        let routes = Routes::new(access, settings.keys, commands.clone(), metrics.clone(), root, recent);
         Ok(Self { listener, routes, commands, metrics, ended })
     }
 

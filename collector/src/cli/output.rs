@@ -102,6 +102,8 @@ impl Kind {
 pub struct Output {
     pub destination: Destination,
     pub kind: Kind,
+    /// The output was given a name that asks for no format.
+    is_kind_assumed: bool,
     pub stats: Option<Destination>,
     pub anonymize: bool,
     column: Option<String>,
@@ -130,18 +132,8 @@ impl OutputArgs {
         if let (None, true, false) = (destination.path(), std::io::stdout().is_terminal(), kind.is_text()) {
             bail!("{} is not for a terminal; redirect it, or pass --format table", kind.name());
         }
-        if asked.is_none()
-            && destination.path().is_some_and(|path| path.is_file() || !path.exists())
-            && self.output.is_some()
-        {
-            let path = path.to_string_lossy();
-            say!(
-                "The name {} asks for no format, so it gets {}; --format chooses another.",
-                printable(&path),
-                kind.name()
-            );
-        }
-        Ok(Output { destination, kind, anonymize: self.anonymize, column: self.column.clone(), stats })
+        let is_kind_assumed = asked.is_none() && self.output.is_some();
+        Ok(Output { destination, kind, is_kind_assumed, anonymize: self.anonymize, column: self.column.clone(), stats })
     }
 }
 
@@ -159,7 +151,12 @@ impl Output {
         if self.anonymize {
             profile.anonymize();
         }
-        self.destination.write(|out| format.write(profile, out))
+        self.destination.write(|out| format.write(profile, out))?;
+        if let Some(path) = self.destination.path().filter(|path| self.is_kind_assumed && path.is_file()) {
+            let (path, kind) = (path.to_string_lossy(), self.kind.name());
+            say!("The name {} asks for no format, so it got {kind}; --format chooses another.", printable(&path));
+        }
+        Ok(())
     }
 
     fn destinations(&self) -> impl Iterator<Item = &Destination> {

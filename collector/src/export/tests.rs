@@ -256,3 +256,13 @@ fn kinds_of_frame_survive_pprof() {
     let kinds = |profile: &Profile| profile.locations.iter().map(|location| location.kind).collect::<Vec<_>>();
     assert_eq!(kinds(&read), kinds(&profile));
 }
+
+#[test]
+fn a_part_of_a_profile_keeps_the_main_program_first() {
+    let mut profile = profile(&[("app", &["start", "main"], 1)]);
+    profile.mappings.push(Mapping { path: "/lib/libc.so".into(), ..Mapping::default() });
+    profile.locations[0].mapping = Some(1);
+    let part = profile.select(profile.samples.iter());
+    assert_eq!(part.mappings, profile.mappings);
+    assert_eq!(part.locations, profile.locations);
+}

@@ -52,11 +52,25 @@ impl Profile {
                 *sum = sum.saturating_add(*value);
             }
         }
+        subset.put_main_program_first();
         subset.part
     }
 }
 
 impl Subset<'_> {
+    /// Mappings were numbered by first use.
+    fn put_main_program_first(&mut self) {
+        let Some(&main) = self.mappings.get(&0) else { return };
+        self.part.mappings.swap(0, main as usize);
+        for id in self.part.locations.iter_mut().filter_map(|location| location.mapping.as_mut()) {
+            *id = match *id {
+                0 => main,
+                other if other == main => 0,
+                other => other,
+            };
+        }
+    }
+
     /// A stack that is too deep keeps its innermost frames, so that self time stays right.
     fn stack(&mut self, stack: StackId, depth: usize) -> StackId {
         let mut frames: Vec<_> = self.whole.stacks.locations(stack).take(depth.saturating_add(1)).map(Some).collect();

@@ -1,6 +1,7 @@
 //! The agent's HTTP server.
 
 mod access;
+mod page;
 mod routes;
 
 use std::sync::Arc;

@@ -1,5 +1,7 @@
 //! What each path answers.
 
+use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Sender;
@@ -7,8 +9,8 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::extract::{self, Query, State};
-use axum::http::StatusCode;
-use axum::http::header::{CACHE_CONTROL, CONTENT_DISPOSITION, CONTENT_TYPE};
+use axum::http::header::{CACHE_CONTROL, CONTENT_DISPOSITION, CONTENT_TYPE, WWW_AUTHENTICATE};
+use axum::http::{HeaderMap, HeaderName, StatusCode};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -18,18 +20,24 @@ use prometheus_client::registry::Registry;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::access::Access;
+use super::page;
 use crate::agent::metrics::Metrics;
 use crate::agent::periods::Command;
+use crate::agent::recent::Recent;
 use crate::agent::request::{LONGEST, Narrowing, Request};
 use crate::export::Format;
+use crate::profile::Profile;
 
 const MAX_REQUESTS: usize = 16;
 /// As Go's own route has it.
 const DEFAULT_LENGTH: Duration = Duration::from_secs(30);
 const MAX_PARAMETERS: usize = 64;
 const MAX_PATTERN: usize = 512;
+const DOWNLOAD: [(HeaderName, &str); 2] =
+    [(CONTENT_DISPOSITION, "attachment; filename=\"profile.pb.gz\""), (CACHE_CONTROL, "no-store")];
 
 type Refusal = (StatusCode, String);
+type Parameters = Query<Vec<(String, String)>>;
 
 pub struct Routes {
     access: Access,
@@ -39,6 +47,9 @@ pub struct Routes {
     requests: Arc<Semaphore>,
     metrics: Arc<Metrics>,
     registry: Registry,
+    recent: Arc<Recent>,
+    /// Recent intervals are many times larger once decoded, so requests for them take turns.
+    turn: Arc<Semaphore>,
 }
 
 impl Routes {
@@ -48,8 +59,10 @@ impl Routes {
         commands: Sender<Command>,
         metrics: Arc<Metrics>,
         registry: Registry,
+        recent: Arc<Recent>,
     ) -> Self {
-        Self { access, keys, commands, requests: Arc::new(Semaphore::new(MAX_REQUESTS)), metrics, registry }
+        let [requests, turn] = [MAX_REQUESTS, 1].map(Semaphore::new).map(Arc::new);
+        Self { access, keys, commands, requests, metrics, registry, recent, turn }
     }
 
     pub(super) fn router(self) -> Router {
@@ -58,27 +71,29 @@ impl Routes {
             .route("/debug/pprof/profile", get(profile))
             // `go tool pprof` asks here about addresses that have no name, and gives up unless it gets an answer.
             .route("/debug/pprof/symbol", post(async |_: Bytes| "num_symbols: 0\n"))
+            .route("/debug/pprof/recent", get(recent))
+            .route("/page/intervals", get(intervals))
+            .route("/page/graph", get(graph))
             // Guards the routes above it.
             .route_layer(from_fn_with_state(routes.clone(), guard))
+            .route("/", get(front_page))
+            .route("/page/style.css", get(page::style))
+            .route("/page/script.js", get(page::script))
             .route("/metrics", get(metrics))
             .route("/healthz", get(health))
             .route("/readyz", get(readiness))
-            .fallback(async || (StatusCode::NOT_FOUND, "try /debug/pprof/profile?seconds=10 or /metrics\n"))
+            .fallback(async || (StatusCode::NOT_FOUND, "try /, /debug/pprof/profile?seconds=10 or /metrics\n"))
             .with_state(routes)
     }
 
-    fn parse(&self, parameters: &[(String, String)]) -> Result<(Duration, Narrowing), String> {
+    /// `own` are the route's other parameters.
+    fn narrowing(&self, parameters: &[(String, String)], own: &[&str]) -> Result<Narrowing, String> {
         if parameters.len() > MAX_PARAMETERS || parameters.iter().any(|(_, value)| value.len() > MAX_PATTERN) {
             return Err(format!("give at most {MAX_PARAMETERS} parameters, of at most {MAX_PATTERN} bytes"));
         }
-        let (mut length, mut narrowing) = (DEFAULT_LENGTH, Narrowing::default());
-        for (key, value) in parameters {
+        let mut narrowing = Narrowing::default();
+        for (key, value) in parameters.iter().filter(|(key, _)| !own.contains(&key.as_str())) {
             match key.as_str() {
-                "seconds" => {
-                    length = (value.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
-                        .filter(|length| !length.is_zero() && *length <= LONGEST)
-                        .ok_or_else(|| format!("seconds must be above 0 and at most {}", LONGEST.as_secs()))?;
-                }
                 "pid" => {
                     for pid in value.split(',') {
                         narrowing.pids.push(pid.parse().map_err(|_| format!("{pid:?} is not a pid"))?);
@@ -86,11 +101,60 @@ impl Routes {
                 }
                 // Without Kubernetes, a container still has its id.
                 _ if key == "container" || self.keys.contains(key) => narrowing.add(key, value),
-                _ => return Err(format!("no label {key:?} here; use seconds, pid, {}", self.keys.join(", "))),
+                _ => {
+                    return Err(format!(
+                        "no label {key:?} here; use {}, pid, {}",
+                        own.join(", "),
+                        self.keys.join(", ")
+                    ));
+                }
             }
         }
-        Ok((length, narrowing))
+        Ok(narrowing)
     }
+
+    /// The recent intervals that the parameters choose, added up and encoded.
+    async fn encode_recent(
+        &self,
+        parameters: &[(String, String)],
+        write: fn(&Profile, &mut Vec<u8>) -> io::Result<()>,
+    ) -> Result<Vec<u8>, Refusal> {
+        let narrowing = self.narrowing(parameters, &["from", "to"]).map_err(bad_request)?;
+        let span = span(parameters).map_err(bad_request)?;
+        let (recent, turn) = (self.recent.clone(), self.turn.clone().acquire_owned().await);
+        let body = off_thread(move || {
+            let (mut body, _turn) = (Vec::new(), turn);
+            let profile = recent.profile(span, &narrowing).map_err(io::Error::other)?;
+            profile.map(|profile| write(&profile, &mut body).map(|()| body)).transpose()
+        });
+        body.await?.ok_or((StatusCode::NOT_FOUND, "no interval of that time has ended and is still kept\n".into()))
+    }
+}
+
+/// `None` if the parameter is no number of seconds.
+fn seconds(parameters: &[(String, String)], key: &str, usual: Duration) -> Option<Duration> {
+    let mut given = parameters.iter().filter(|(name, _)| name == key);
+    given.try_fold(usual, |_, (_, value)| Duration::try_from_secs_f64(value.parse().ok()?).ok())
+}
+
+fn length(parameters: &[(String, String)]) -> Result<Duration, String> {
+    (seconds(parameters, "seconds", DEFAULT_LENGTH).filter(|length| !length.is_zero() && *length <= LONGEST))
+        .ok_or_else(|| format!("seconds must be above 0 and at most {}", LONGEST.as_secs()))
+}
+
+fn span(parameters: &[(String, String)]) -> Result<Range<Duration>, String> {
+    let ends = seconds(parameters, "from", Duration::ZERO).zip(seconds(parameters, "to", Duration::MAX));
+    (ends.map(|(from, to)| from..to).filter(|span| !span.is_empty()))
+        .ok_or_else(|| "from and to must be seconds since 1970, with from the earlier".into())
+}
+
+fn bad_request(why: String) -> Refusal {
+    (StatusCode::BAD_REQUEST, why + "\n")
+}
+
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T, Refusal> {
+    (tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into())))
+        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")))
 }
 
 async fn guard(State(routes): State<Arc<Routes>>, request: extract::Request, next: Next) -> Response {
@@ -106,25 +170,44 @@ async fn guard(State(routes): State<Arc<Routes>>, request: extract::Request, nex
     response
 }
 
-async fn profile(
-    State(routes): State<Arc<Routes>>,
-    Query(parameters): Query<Vec<(String, String)>>,
-) -> Result<Response, Refusal> {
-    let (length, narrowing) = routes.parse(&parameters).map_err(|why| (StatusCode::BAD_REQUEST, why + "\n"))?;
+async fn profile(State(routes): State<Arc<Routes>>, Query(parameters): Parameters) -> Result<Response, Refusal> {
+    let narrowing = routes.narrowing(&parameters, &["seconds"]).map_err(bad_request)?;
+    let length = length(&parameters).map_err(bad_request)?;
     let permit = routes.requests.clone().try_acquire_owned().map_err(|_| {
         (StatusCode::TOO_MANY_REQUESTS, format!("{MAX_REQUESTS} profiles are being taken; try again later\n"))
     })?;
     let (reply, answer) = oneshot::channel();
     let _ = routes.commands.send(Command::Profile(Request { length, narrowing, reply, permit }));
     let (profile, permit) = answer.await.map_err(|_| (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into()))?;
-    let encoded = tokio::task::spawn_blocking(move || {
+    let body = off_thread(move || {
         let (mut body, _permit) = (Vec::new(), permit);
         Format::Pprof.write(&profile, &mut body).map(|()| body)
     });
-    let body = (encoded.await.unwrap_or_else(|error| Err(error.into())))
-        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")))?;
-    let headers = [(CONTENT_DISPOSITION, "attachment; filename=\"profile.pb.gz\""), (CACHE_CONTROL, "no-store")];
-    Ok((headers, body).into_response())
+    Ok((DOWNLOAD, body.await?).into_response())
+}
+
+async fn recent(State(routes): State<Arc<Routes>>, Query(parameters): Parameters) -> Result<Response, Refusal> {
+    let body = routes.encode_recent(&parameters, |profile, body| Format::Pprof.write(profile, body)).await?;
+    Ok((DOWNLOAD, body).into_response())
+}
+
+async fn graph(State(routes): State<Arc<Routes>>, Query(parameters): Parameters) -> Result<Response, Refusal> {
+    Ok((page::headers(page::JSON), routes.encode_recent(&parameters, page::write_graph).await?).into_response())
+}
+
+async fn intervals(State(routes): State<Arc<Routes>>) -> Response {
+    (page::headers(page::JSON), page::intervals(&routes.recent)).into_response()
+}
+
+/// A browser sends no token for an address that was typed. So the refusal is the page too, which then asks for it.
+async fn front_page(State(routes): State<Arc<Routes>>, headers: HeaderMap) -> Response {
+    match routes.access.refusal(&headers) {
+        None => page::document().into_response(),
+        Some(refusal) if refusal.status() == StatusCode::UNAUTHORIZED => {
+            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], page::document()).into_response()
+        }
+        Some(refusal) => refusal,
+    }
 }
 
 async fn metrics(State(routes): State<Arc<Routes>>) -> Result<Response, StatusCode> {

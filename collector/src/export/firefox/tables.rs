@@ -87,7 +87,6 @@ impl<'a> Tables<'a> {
         let has_one_event = profile.sample_types.len() <= 2;
         let event = if has_one_event { String::new() } else { format!(" ({})", printable(&kind.name)) };
         head["name"] = format!("{}{event}", printable(track.thread)).into();
-        // The reader names a process's first track for the process.
         let is_main = track.leads && track.pid == track.tid;
         head["processName"] = printable(track.process).into();
         head["isMainThread"] = is_main.into();

@@ -49,6 +49,12 @@ class Painter {
     if (y < scrollTop || y + ROW > scrollTop + clientHeight) this.scroller.scrollTop = y - clientHeight / 2;
   }
 
+  // Brings a node in the lower half near the top, so that its callees are in sight.
+  raise(node) {
+    const y = this.view.tree.depth[node] * ROW;
+    if (y > this.scroller.scrollTop + this.scroller.clientHeight / 2) this.scroller.scrollTop = y - 4 * ROW;
+  }
+
   paint() {
     const { data, tree, focus, selected, isMatch } = this.view;
     const [width, height, top] = [this.sheet.clientWidth, this.scroller.clientHeight, this.scroller.scrollTop];

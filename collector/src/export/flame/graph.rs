@@ -65,9 +65,10 @@ impl Graph<'_> {
             let (before, after) = (sum(&self.columns[BEFORE]), sum(&self.columns[AFTER]));
             return format!("{}: {before} before, {after} after", printable(name));
         }
-        let parts = self.columns.iter().map(|column| format!("{}: {}", printable(column.name), sum(column)));
-        let mut parts: Vec<_> = parts.collect();
-        parts[..=self.shown].rotate_right(1);
+        let mut columns: Vec<_> = self.columns.iter().enumerate().collect();
+        columns.sort_by_key(|&(index, column)| (index != self.shown, !column.is_choice));
+        let mut parts: Vec<_> =
+            columns.into_iter().map(|(_, column)| format!("{}: {}", printable(column.name), sum(column))).collect();
         if !self.duration.is_zero() {
             parts.push(format!("duration: {}", amount(self.duration.as_nanos(), "nanoseconds")));
         }

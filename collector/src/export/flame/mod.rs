@@ -15,7 +15,7 @@ use self::graph::Graph;
 use super::buffered;
 use crate::profile::Profile;
 
-/// Defines `FlameGraph`, which draws what [`data::write`] wrote into an HTML element.
+/// Defines `FlameGraph`, which draws what [`write_data`] wrote into an HTML element.
 pub const SCRIPT: &str = concat!(include_str!("tree.js"), include_str!("canvas.js"), include_str!("view.js"));
 pub const STYLE: &str = include_str!("view.css");
 
@@ -39,6 +39,11 @@ pub fn write_still(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         picture::write(&build::of_profile(profile), out)?;
         writeln!(out, "</svg>")
     })
+}
+
+/// What [`SCRIPT`] draws, as JSON, with about `max_frames` at most.
+pub fn write_data(profile: &Profile, max_frames: usize, out: &mut dyn Write) -> io::Result<()> {
+    buffered(&[profile], out, |out| data::write(&build::of_profile(profile).widest(max_frames), out))
 }
 
 fn document(graph: Graph<'_>, out: &mut impl Write) -> io::Result<()> {

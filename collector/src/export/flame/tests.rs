@@ -5,6 +5,7 @@ use super::colour::Colouring;
 use super::*;
 use crate::export::Format;
 use crate::export::tests::{example, profile, random_profile, text};
+use crate::profile::{Line, ValueType};
 
 /// Each node as its path, with its total and own value in a column.
 fn paths(graph: &Graph<'_>, column: usize) -> Vec<(String, u64, u64)> {
@@ -63,7 +64,7 @@ fn a_frame_has_the_line_with_the_most_time() {
     let mut profile = profile(&[("", &["a", "x"], 2), ("", &["b", "y"], 2), ("", &["c", "z"], 1), ("", &["d"], 3)]);
     // All of the outer frames become one function, whose line 5 then has 4 samples.
     for (location, line) in [(0, 5), (2, 5), (4, 6), (6, 9)] {
-        profile.locations[location].lines[0] = crate::profile::Line { function: 0, line };
+        profile.locations[location].lines[0] = Line { function: 0, line };
     }
     assert_eq!(build::of_profile(&profile).nodes[1].line, 5);
 }
@@ -102,7 +103,12 @@ fn the_picture_says_what_it_leaves_out() {
 
 #[test]
 fn names_add_no_elements() {
-    let svg = |name: &str| text(Format::Svg, &profile(&[(name, &[name], 1)]));
+    let svg = |name: &str| {
+        let mut profile = profile(&[(name, &["f"], 1)]);
+        (profile.functions[0].name, profile.functions[0].file) = (name.into(), name.into());
+        profile.sample_types[1] = ValueType { name: name.into(), unit: name.into() };
+        text(Format::Svg, &profile)
+    };
     assert_eq!(elements(&svg("</script></metadata><img onerror=\"'&]]")), elements(&svg("plain")));
 }
 

@@ -11,8 +11,8 @@ class Tree {
       this.parent[node] = path[depth[node] - 1];
       path[depth[node]] = node;
     }
-    this.end = Int32Array.from(depth, (_, node) => node + 1);
-    this.totals = own.map((values) => Float64Array.from(values));
+    this.end = new Int32Array(this.size).map((_, node) => node + 1);
+    this.totals = own.map((values) => new Float64Array(values));
     for (let node = this.size - 1; node > 0; node--) {
       const parent = this.parent[node];
       this.end[parent] = Math.max(this.end[parent], this.end[node]);
@@ -90,11 +90,14 @@ class Tree {
 
   // The end of the first round, if `node` under the folded `caller` would complete a second.
   repeated(caller, node) {
-    const path = [{ node }];
-    for (let at = caller; at && path.length < 2 * LONGEST_CYCLE; at = at.parent) path.push(at);
-    const frames = path.map((at) => this.frame[at.node]);
-    for (let cycle = 1; 2 * cycle <= path.length; cycle++) {
-      if (frames.every((frame, index) => index >= cycle || frame === frames[index + cycle])) return path[cycle];
+    const { frame } = this;
+    for (let end = caller, cycle = 1; end && cycle <= LONGEST_CYCLE; end = end.parent, cycle++) {
+      if (frame[end.node] !== frame[node]) continue;
+      let [second, first] = [caller, end.parent];
+      while (second !== end && first && frame[second.node] === frame[first.node]) {
+        [second, first] = [second.parent, first.parent];
+      }
+      if (second === end) return end;
     }
   }
 }

@@ -3,12 +3,15 @@
 const KEYS = "Click zooms · arrows move · Enter zooms · End follows the widest path · / searches · Esc resets";
 // A frame that is selected is zoomed to at least so many pixels.
 const LEAST_WIDTH = 8;
+// The share that counts as all stacks.
+const TRUNK = 0.97;
 
 const count = (value) => value.toLocaleString("en-US");
 const percent = (part, whole) => `${((100 * part) / (whole || 1)).toFixed(part > 0 && part < whole / 1e4 ? 4 : 2)}%`;
 
 function amount(value, unit) {
-  if (unit !== "nanoseconds" || value === 0) return count(value) + (value && unit && unit !== "count" ? ` ${unit}` : "");
+  if (value === 0 || unit === "count" || unit === "") return count(value);
+  if (unit !== "nanoseconds") return `${count(value)} ${unit}`;
   if (value >= 1e9) return `${(value / 1e9).toFixed(2)} s`;
   return value >= 1e6 ? `${(value / 1e6).toFixed(1)} ms` : `${(value / 1e3).toFixed(1)} µs`;
 }
@@ -54,7 +57,9 @@ class FlameGraph {
     painter.canvas.onmouseleave = () => this.hover(-1);
     painter.canvas.onclick = (event) => {
       const node = painter.nodeAt(event);
-      if (node >= 0) this.zoom((this.selected = node));
+      if (node < 0) return;
+      this.zoom((this.selected = node));
+      painter.raise(node);
     };
     painter.scroller.onscroll = () => this.tree && this.paint();
     new ResizeObserver(() => this.tree && this.zoom(this.focus)).observe(painter.scroller);
@@ -86,8 +91,8 @@ class FlameGraph {
   plant() {
     this.tree = this.parts.fold.checked ? this.whole.folded() : this.whole;
     [this.focus, this.selected] = [0, -1];
-    this.painter.scroller.scrollTop = 0;
     this.layOut();
+    this.reset();
   }
 
   layOut() {
@@ -134,10 +139,15 @@ class FlameGraph {
     this.paint();
   }
 
+  // The callers that all stacks share can fill the window, so the view starts near the first fork.
   reset() {
+    const { tree, painter } = this;
     this.selected = -1;
-    this.painter.scroller.scrollTop = 0;
+    painter.scroller.scrollTop = 0;
     this.zoom(0);
+    let fork = 0;
+    for (let next; (next = tree.widestCallee(fork)) !== fork && tree.total[next] > TRUNK * tree.total[0]; ) fork = next;
+    painter.raise(fork);
   }
 
   // Zooms out or in as far as is needed to see the node.
@@ -186,14 +196,14 @@ class FlameGraph {
     const { name, source, origin } = this.describe(node);
     const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
     const rows = data.columns.map(({ name }, column) =>
-      row("td", [name, ...this.cells(tree.totals[column][node], column), ...this.cells(tree.own[column][node], column)]),
+      row("td", [name, ...[tree.totals, tree.own].flatMap((values) => this.cells(values[column][node], column))]),
     );
     rows[this.column].className = "shown";
     const notes = [source, origin];
     if (data.compared) {
       const [before, after] = tree.totals.map((total) => (100 * total[node]) / (total[0] || 1));
-      const isNoise = tree.colour[node] === data.palette.length >> 1;
-      notes.unshift(`${after < before ? "" : "+"}${(after - before).toFixed(2)} points${isNoise ? ", within noise" : ""}`);
+      const verdict = tree.colour[node] === data.palette.length >> 1 ? ", within noise" : "";
+      notes.unshift(`${after < before ? "" : "+"}${(after - before).toFixed(2)} points${verdict}`);
     }
     tooltip.replaceChildren(
       element("b", {}, fit([name], 600)),
@@ -209,11 +219,11 @@ class FlameGraph {
   // Returns whether the key was used.
   press({ key, target, ctrlKey, metaKey, altKey, shiftKey }) {
     const { tree, matches, parts, painter } = this;
-    const isTyping = target.matches("input:not([type=checkbox]), select");
-    if (ctrlKey || metaKey || altKey ? key === "f" && !altKey : key === "/" && !isTyping) {
+    const isTyping = target.matches("input:not([type=checkbox])");
+    if (ctrlKey || metaKey ? key === "f" : key === "/" && !isTyping) {
       parts.search.focus();
       parts.search.select();
-    } else if (ctrlKey || metaKey || altKey || (isTyping && target !== parts.search)) {
+    } else if (ctrlKey || metaKey || altKey || target.matches("select") || (isTyping && target !== parts.search)) {
       return false;
     } else if (key === "Escape") {
       if (target === parts.search || (this.focus === 0 && this.selected < 0)) {
@@ -241,6 +251,7 @@ class FlameGraph {
       else if (key === "ArrowRight") node = sibling(1);
       else return false;
       this.select(node);
+      if (key === "Enter") painter.raise(node);
     }
     return true;
   }
