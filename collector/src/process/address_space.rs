@@ -67,6 +67,11 @@ impl AddressSpace {
         Self { by_start: self.by_start.clone(), program: self.program.clone(), epoch: fresh_epoch() }
     }
 
+    /// How many mappings it keeps in memory. Those that are shared count in part.
+    pub fn weight(&self) -> usize {
+        self.by_start.len() / Arc::strong_count(&self.by_start)
+    }
+
     /// Adds a mapping, which wins over whatever it covers.
     pub fn insert(&mut self, new: Mapping) {
         if new.start >= new.end {

@@ -12,6 +12,10 @@ use crate::event::{Event, EventKind, Pid, UserContext};
 const RECENTLY_ENDED: usize = 4096;
 /// More than can be within `execve` at once.
 const RECENT_EXECS: usize = 64;
+/// Threads and mappings of all processes together: about 400 MiB. Each fork can copy all of its parent's mappings.
+const MAX_ENTRIES: usize = 1 << 22;
+/// What a process takes before it has any.
+const ENTRIES_PER_PROCESS: usize = 4;
 
 #[derive(Debug, Default)]
 pub struct Process {
@@ -33,6 +37,10 @@ impl Process {
         self.threads.get(&tid).map_or(&self.name, |thread| &thread.name)
     }
 
+    fn weight(&self) -> usize {
+        ENTRIES_PER_PROCESS + self.threads.len() + self.space.weight()
+    }
+
     fn name_thread(&mut self, tid: Pid, name: Arc<str>) {
         self.threads.insert(tid, Thread { name, ended: false });
     }
@@ -50,6 +58,8 @@ pub struct ProcessTable {
     ended: VecDeque<(Pid, Pid)>,
     /// What the latest execs replaced, the oldest first.
     former: VecDeque<(Pid, Process)>,
+    /// About how many entries were added since they were last counted.
+    growth: usize,
 }
 
 impl ProcessTable {
@@ -69,6 +79,7 @@ impl ProcessTable {
 
     pub fn apply(&mut self, event: &Event<'_>) {
         let Event { pid, tid, .. } = *event;
+        let weight_before = self.get(pid).map_or(0, Process::weight);
         match &event.kind {
             EventKind::Map(mapping) => self.processes.entry(pid).or_default().space.insert(mapping.clone()),
             &EventKind::Fork { parent_pid, parent_tid } => {
@@ -110,7 +121,32 @@ impl ProcessTable {
             EventKind::MapsLost => self.processes.values_mut().for_each(|process| process.maps_lost = true),
             EventKind::Exit => self.end_thread(pid, tid),
             EventKind::Gone => drop(self.processes.remove(&pid)),
-            _ => {}
+            _ => return,
+        }
+        self.growth += 1 + self.get(pid).map_or(0, Process::weight).saturating_sub(weight_before);
+        if self.growth > MAX_ENTRIES / 8 {
+            self.keep_within(MAX_ENTRIES);
+        }
+    }
+
+    /// Forgets the processes that have ended, and then the largest. Those are then unknown, which is never wrong.
+    fn keep_within(&mut self, limit: usize) {
+        self.growth = 0;
+        let mut total: usize = self.processes.values().map(Process::weight).sum();
+        if total + self.former.iter().map(|(_, process)| process.weight()).sum::<usize>() > limit {
+            self.former.clear();
+        }
+        if total <= limit {
+            return;
+        }
+        let has_ended =
+            |Process { threads, .. }: &Process| !threads.is_empty() && threads.values().all(|thread| thread.ended);
+        let rank = |(&pid, process): (&Pid, &Process)| (has_ended(process), process.weight(), pid);
+        let mut ranked: Vec<_> = self.processes.iter().map(rank).collect();
+        ranked.sort_unstable();
+        while let Some((_, weight, pid)) = ranked.pop_if(|_| total > limit) {
+            self.processes.remove(&pid);
+            total -= weight;
         }
     }
 
