@@ -89,5 +89,10 @@ fn counted_column(profile: &Profile) -> usize {
 }
 
 fn spell(name: &str) -> String {
-    printable(name).replace(';', ":")
+    let name = printable(name).replace(';', ":");
+    // A process may name itself so that its lines would be taken for comments.
+    match name.trim_start_matches(|first: char| first.is_whitespace() || first == '\u{feff}').split(' ').next() {
+        Some("#") => name.replacen('#', "\\#", 1),
+        _ => name,
+    }
 }

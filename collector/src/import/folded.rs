@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use smallvec::smallvec;
 
-use super::{ImportError, MAX_ENTRY_BYTES, check_size, is_truncation_mark};
+use super::{ImportError, MAX_DEPTH, MAX_ENTRY_BYTES, TOO_DEEP, check_size, is_truncation_mark};
 use crate::profile::{FrameKind, Function, Line, Location, LocationId, Profile, Sample, StackId, ValueType};
 
 /// How much of a bad line is quoted.
@@ -25,17 +25,17 @@ pub fn read(mut input: impl BufRead) -> Result<Profile, ImportError> {
     let (mut bytes, mut number, mut total) = (Vec::new(), 0, 0);
     while input.by_ref().take(MAX_ENTRY_BYTES).read_until(b'\n', &mut bytes)? > 0 {
         if bytes.len() as u64 == MAX_ENTRY_BYTES {
-            return Err(ImportError::TooLarge("the length of a line"));
+            return Err(ImportError::TooLarge("64 MiB in a line"));
         }
         total += bytes.len() as u64;
         let text = String::from_utf8_lossy(&bytes);
         for line in text.trim_end().split('\r') {
             number += 1;
             // Files that were joined each bring their own byte-order mark.
-            reader.line(line.trim_start_matches('\u{feff}').trim(), number)?;
+            reader.line(line.trim_start_matches('\u{feff}'), number)?;
         }
         let Profile { stacks, samples, locations, .. } = &reader.profile;
-        check_size(stacks.len() + samples.len() + locations.len(), reader.text_bytes, total)?;
+        check_size(stacks.len() + samples.len() + locations.len(), 2 * locations.len(), reader.text_bytes, total)?;
         bytes.clear();
     }
     if reader.profile.samples.is_empty() {
@@ -53,10 +53,12 @@ pub fn read(mut input: impl BufRead) -> Result<Profile, ImportError> {
 
 impl Reader {
     fn line(&mut self, line: &str, number: u64) -> Result<(), ImportError> {
+        let (padded, line) = (line.trim_end(), line.trim());
         if line.is_empty() || line == "#" || line.starts_with("# ") {
             return Ok(());
         }
-        let parts = line.rsplit_once([' ', '\t']).and_then(|(frames, count)| Some((frames, count.parse().ok()?)));
+        // A stack without frames leaves only the space before its count.
+        let parts = padded.rsplit_once([' ', '\t']).and_then(|(frames, count)| Some((frames, count.parse().ok()?)));
         let Some((frames, count)) = parts else {
             if self.profile.samples.is_empty() && !line.contains(';') {
                 return Err(ImportError::Unknown);
@@ -64,6 +66,9 @@ impl Reader {
             let start = line.char_indices().nth_back(QUOTED).map_or(0, |(index, _)| index);
             return Err(ImportError::Line { number, text: line[start..].into() });
         };
+        if memchr::memchr_iter(b';', frames.as_bytes()).count() >= MAX_DEPTH {
+            return Err(TOO_DEEP);
+        }
         let mut stack = StackId::EMPTY;
         for frame in frames.split(';').map(str::trim).filter(|frame| !frame.is_empty()) {
             let location = self.location(frame);

@@ -5,7 +5,7 @@ use std::hash::Hash;
 use foldhash::HashMap;
 use smallvec::smallvec;
 
-use super::{ImportError, MAX_SAMPLE_TYPES, check_size};
+use super::{ImportError, MAX_SAMPLE_TYPES, TOO_MANY_TYPES, check_size};
 use crate::profile::{
     Function, Label, LabelSetId, Line, Location, Mapping, Moment, Profile, Sample, StackId, ValueType,
 };
@@ -98,7 +98,8 @@ impl Merger {
             value: moment.value,
         });
         merged.timeline.extend(moments);
-        check_size(merged.stacks.len() + merged.samples.len() + merged.locations.len(), 0, 0)
+        let tables = merged.mappings.len() + merged.functions.len() + merged.locations.len();
+        check_size(merged.stacks.len() + merged.samples.len() + tables, tables, 0, 0)
     }
 
     /// Where each of another's columns goes. The column shown by default is one that all have.
@@ -113,7 +114,7 @@ impl Merger {
         };
         let columns: Vec<_> = other.sample_types.iter().map(place).collect();
         if merged.sample_types.len() > MAX_SAMPLE_TYPES {
-            return Err(ImportError::TooLarge("sample types"));
+            return Err(TOO_MANY_TYPES);
         }
         if old.is_empty() {
             (self.common, merged.default_sample_type) = (columns.clone(), columns[other.default_sample_type]);

@@ -12,11 +12,15 @@ use std::io;
 pub use merge::Merger;
 pub use symbolize::{locate_program, symbolize};
 
-use crate::profile::Profile;
+use crate::profile::{Function, Label, LabelValue, Location, Profile};
 use crate::source::Input;
 
 /// The most frames, samples, names and so on that one profile may have together: a few GiB in memory.
 const MAX_ENTRIES: usize = 1 << 26;
+/// Of those, the names, functions, locations and mappings, which take the most memory.
+const MAX_TABLE_ENTRIES: usize = 1 << 23;
+/// As many as the words of the largest stack that can be copied.
+const MAX_DEPTH: usize = 1 << 23;
 /// The longest line of folded stacks, or entry of a pprof file.
 const MAX_ENTRY_BYTES: u64 = 64 << 20;
 /// After gzip is undone.
@@ -24,6 +28,9 @@ const MAX_BYTES: u64 = 16 << 30;
 /// The most that a profile's names may take together.
 const MAX_TEXT_BYTES: usize = 1 << 30;
 const MAX_SAMPLE_TYPES: usize = 256;
+
+const TOO_DEEP: ImportError = ImportError::TooLarge("8 million frames in a stack");
+const TOO_MANY_TYPES: ImportError = ImportError::TooLarge("256 sample types");
 
 #[derive(Debug, thiserror::Error)]
 pub enum ImportError {
@@ -41,7 +48,7 @@ pub enum ImportError {
     Pprof(&'static str),
     #[error("it has negative values, as a difference of two profiles does; pass the two themselves")]
     Negative,
-    #[error("it is past the limit on {0}")]
+    #[error("it is past the limit of {0}")]
     TooLarge(&'static str),
     #[error("it measures {new}, and the inputs before it {old}; report them apart")]
     Unrelated { old: String, new: String },
@@ -57,13 +64,43 @@ pub fn read(input: Input) -> Result<Profile, ImportError> {
     }
 }
 
-fn check_size(entries: usize, text_bytes: usize, bytes: u64) -> Result<(), ImportError> {
+fn check_size(entries: usize, table_entries: usize, text_bytes: usize, bytes: u64) -> Result<(), ImportError> {
     match () {
-        () if entries > MAX_ENTRIES => Err(ImportError::TooLarge("frames and samples")),
-        () if text_bytes > MAX_TEXT_BYTES => Err(ImportError::TooLarge("the size of names")),
-        () if bytes > MAX_BYTES => Err(ImportError::TooLarge("the size of a profile")),
+        () if entries > MAX_ENTRIES => Err(ImportError::TooLarge("64 million frames and samples")),
+        () if table_entries > MAX_TABLE_ENTRIES => {
+            Err(ImportError::TooLarge("8 million names, functions and locations"))
+        }
+        () if text_bytes > MAX_TEXT_BYTES => Err(ImportError::TooLarge("1 GiB of names")),
+        () if bytes > MAX_BYTES => Err(ImportError::TooLarge("16 GiB in a profile")),
         () => Ok(()),
     }
+}
+
+/// A pprof file can use one long name, or one location with many inlined calls, any number of times. Writers spell
+/// each use out.
+fn check_size_when_spelled(profile: &Profile) -> Result<(), ImportError> {
+    let of_function = |function: &Function| function.name.len() + function.system_name.len() + function.file.len();
+    let of_location = |location: &Location| {
+        let names = location.lines.iter().map(|line| of_function(&profile.functions[line.function as usize]));
+        names.sum::<usize>() + location.mapping.map_or(0, |mapping| profile.mappings[mapping as usize].path.len())
+    };
+    let of_label =
+        |label: &Label| label.key.len() + if let LabelValue::Text(text) = &label.value { text.len() } else { 0 };
+    let locations: Vec<_> = profile.locations.iter().map(of_location).collect();
+    let uses = (locations.iter().copied())
+        .chain(profile.functions.iter().map(of_function))
+        .chain(profile.mappings.iter().map(|mapping| mapping.path.len()))
+        .chain(profile.label_sets.iter().flatten().map(of_label));
+    check_size(0, 0, 0, uses.map(|bytes| bytes as u64).sum())?;
+
+    let (mut frames, mut stacks) = (0, vec![0; profile.stacks.len() + 1]);
+    for (stack, caller, location) in profile.stacks.nodes() {
+        let bytes = stacks[caller.index()] as usize + locations[location as usize];
+        frames += profile.locations[location as usize].lines.len();
+        check_size(frames, 0, bytes, 0)?;
+        stacks[stack.index()] = bytes as u32;
+    }
+    Ok(())
 }
 
 fn is_truncation_mark(name: &str) -> bool {

@@ -6,17 +6,24 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use prost::Message;
-use prost::encoding::{WireType, decode_varint};
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use smallvec::SmallVec;
 
-use super::{ImportError, MAX_ENTRY_BYTES, MAX_SAMPLE_TYPES, check_size, is_truncation_mark};
+use super::{
+    ImportError, MAX_DEPTH, MAX_ENTRY_BYTES, MAX_SAMPLE_TYPES, TOO_DEEP, TOO_MANY_TYPES, check_size,
+    check_size_when_spelled, is_truncation_mark,
+};
 use crate::export::pprof::messages;
 use crate::profile::{
     FrameKind, Function, Label, LabelSetId, LabelValue, Line, Location, LocationId, Mapping, Profile, Sample, StackId,
     ValueType,
 };
 
+const SAMPLE_FIELD: u64 = 2;
+const LOCATION_FIELD: u64 = 4;
 const STRING_FIELD: u64 = 6;
+/// A sample's values and labels, or a location's inlined calls.
+const MAX_PARTS: usize = 1 << 16;
 const CUT_SHORT: ImportError = ImportError::Pprof("it ends in the middle of an entry");
 const UNDECODABLE: ImportError = ImportError::Pprof("an entry cannot be decoded");
 
@@ -42,11 +49,13 @@ pub fn read(mut input: impl BufRead) -> Result<Profile, ImportError> {
     let (mut field, mut total) = (Vec::new(), 0);
     while !input.fill_buf()?.is_empty() {
         match reader.field(&mut input, &mut field) {
-            Err(ImportError::Pprof(_)) if reader.entries() == 0 => return Err(ImportError::Unknown),
+            Err(ImportError::Pprof(_) | ImportError::TooLarge(_)) if reader.entries() == 0 => {
+                return Err(ImportError::Unknown);
+            }
             outcome => outcome?,
         }
         total += field.len() as u64;
-        check_size(reader.entries(), reader.text_bytes, total)?;
+        check_size(reader.entries(), reader.table_entries(), reader.text_bytes, total)?;
     }
     reader.finish()
 }
@@ -68,11 +77,38 @@ fn append(input: &mut impl Read, count: u64, field: &mut Vec<u8>) -> Result<(), 
     }
 }
 
+/// Counts the parts of a sample or a location before they are decoded, when each takes many times its bytes.
+fn check_parts(mut entry: &[u8], is_sample: bool) -> Result<(), ImportError> {
+    let (mut frames, mut parts) = (0, 0);
+    while !entry.is_empty() {
+        let (tag, kind) = decode_key(&mut entry).map_err(|_| UNDECODABLE)?;
+        let from = entry;
+        skip_field(kind, tag, &mut entry, DecodeContext::default()).map_err(|_| UNDECODABLE)?;
+        // Each number ends in a byte without the top bit, and a list of them follows its length.
+        let ends = from[..from.len() - entry.len()].iter().filter(|&&byte| byte < 0x80);
+        let numbers = || ends.count().saturating_sub(usize::from(kind == WireType::LengthDelimited));
+        match (is_sample, tag) {
+            (true, 1) => frames += numbers(),
+            (true, 2) => parts += numbers(),
+            _ => parts += 1,
+        }
+        if parts > MAX_PARTS {
+            return Err(ImportError::TooLarge("65,536 labels or inlined calls in an entry"));
+        }
+    }
+    if frames > MAX_DEPTH { Err(TOO_DEEP) } else { Ok(()) }
+}
+
 impl Reader {
     fn entries(&self) -> usize {
+        self.table_entries() + self.profile.stacks.len() + self.profile.samples.len() + self.details
+    }
+
+    fn table_entries(&self) -> usize {
         let messages::Profile { sample_type, mapping, location, function, .. } = &self.tables;
-        let tables = sample_type.len() + mapping.len() + location.len() + function.len() + self.strings.len();
-        tables + self.profile.stacks.len() + self.profile.samples.len() + self.details
+        // Locations are counted from their first use, which may come before them.
+        let locations = location.len().max(self.locations.len());
+        sample_type.len() + mapping.len() + locations + function.len() + self.strings.len()
     }
 
     fn field(&mut self, input: &mut impl Read, field: &mut Vec<u8>) -> Result<(), ImportError> {
@@ -86,7 +122,7 @@ impl Reader {
             _ => return Err(UNDECODABLE),
         };
         if len > MAX_ENTRY_BYTES {
-            return Err(ImportError::Pprof("an entry is too large"));
+            return Err(ImportError::TooLarge("64 MiB in an entry"));
         }
         let start = field.len();
         append(input, len, field)?;
@@ -96,8 +132,14 @@ impl Reader {
             self.text_bytes += len as usize;
             return Ok(());
         }
+        if len > MAX_PARTS as u64 && matches!(key >> 3, SAMPLE_FIELD | LOCATION_FIELD) {
+            check_parts(&field[start..], key >> 3 == SAMPLE_FIELD)?;
+        }
         let locations = self.tables.location.len();
         self.tables.merge(&field[..]).map_err(|_| UNDECODABLE)?;
+        if self.tables.sample_type.len() > MAX_SAMPLE_TYPES {
+            return Err(TOO_MANY_TYPES);
+        }
         self.details += self.tables.location.get(locations).map_or(0, |location| location.line.len());
         self.tables.sample.pop().map_or(Ok(()), |sample| self.sample(sample))
     }
@@ -111,7 +153,7 @@ impl Reader {
         let labels = sample.label.iter().map(|label| [label.key, label.str, label.num]).collect();
         let labels = *self.label_sets.entry(labels).or_insert(next);
         let values: Result<SmallVec<_>, _> = sample.value.iter().map(|&value| u64::try_from(value)).collect();
-        self.details += sample.value.len() / 8 + if labels == next { sample.label.len() } else { 0 };
+        self.details += sample.value.len() / 4 + if labels == next { sample.label.len() } else { 0 };
         self.profile.samples.push(Sample { stack, labels, values: values.map_err(|_| ImportError::Negative)? });
         Ok(())
     }
@@ -133,10 +175,8 @@ impl Reader {
     fn finish(mut self) -> Result<Profile, ImportError> {
         let mut profile = std::mem::take(&mut self.profile);
         let tables = &self.tables;
-        match tables.sample_type.len() {
-            0 => return Err(ImportError::Unknown),
-            count if count > MAX_SAMPLE_TYPES => return Err(ImportError::TooLarge("sample types")),
-            _ => {}
+        if tables.sample_type.is_empty() {
+            return Err(ImportError::Unknown);
         }
         profile.sample_types = tables.sample_type.iter().map(|kind| self.value_type(kind)).collect::<Result<_, _>>()?;
         let default = self.short_text(tables.default_sample_type)?;
@@ -175,6 +215,7 @@ impl Reader {
             }
         }
         profile.validate().map_err(|_| ImportError::Pprof("a sample's values do not match the sample types"))?;
+        check_size_when_spelled(&profile)?;
         Ok(profile)
     }
 

@@ -48,6 +48,16 @@ fn folded_stacks_read_the_same_however_they_were_saved() {
 }
 
 #[test]
+fn no_name_keeps_a_written_stack_from_being_read() {
+    for name in ["#", "# x", " # x", "\u{feff}#", "\u{feff}", " "] {
+        let mut profile = parse("main;work 1\nf 6\n").unwrap();
+        profile.functions[2].name = name.into();
+        let again = parse(folded(&profile)).unwrap();
+        assert_eq!(again.samples.iter().map(|sample| sample.values[0]).sum::<u64>(), 7, "{name:?}");
+    }
+}
+
+#[test]
 fn what_is_not_a_profile_is_refused_with_its_cause() {
     let cases: [(&[u8], &str); 6] = [
         (b"a;b 1\r\n\r\na;c 1,500\r\n", "line 3 does not end in a space and a whole number"),

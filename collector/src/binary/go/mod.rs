@@ -16,6 +16,8 @@ use module::Module;
 const MAGIC_1_18: u32 = 0xffff_fff0;
 const MAGIC_1_20: u32 = 0xffff_fff1;
 const MAX_NAME: usize = 16 << 10;
+/// Several times that of the largest programs.
+const MAX_TABLE: u64 = 512 << 20;
 
 pub struct GoTable {
     since_1_20: bool,
@@ -49,7 +51,7 @@ impl GoTable {
             },
             _ => return None,
         };
-        let table = table.read(0, place.end.checked_sub(place.start)?).ok()?;
+        let table = table.read(0, place.end.checked_sub(place.start).filter(|&size| size <= MAX_TABLE)?).ok()?;
         let header = |field: usize| Some(usize::from_le_bytes(*table.get(field * 8..)?.first_chunk()?));
         let part = |start: usize, end: usize| Some(table.slice_ref(table.get(start..end)?));
         let records = header(8)?;

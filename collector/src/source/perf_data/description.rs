@@ -11,7 +11,10 @@ use super::names::{EventNames, Named};
 use super::simpleperf;
 use crate::event::{BuildId, RecordedSymbols};
 
-const MAX_FILES: usize = 1 << 20;
+/// Of build ids and symbols in memory. A pipe can bring any number of them.
+const MAX_KEPT_BYTES: usize = 512 << 20;
+/// What one of those takes, beside its name.
+pub const ENTRY_BYTES: usize = 96;
 const BUILD_ID_HAS_SIZE: u16 = 1 << 15;
 
 /// The feature sections that we read.
@@ -61,6 +64,7 @@ pub struct Description {
     pub first_records: Vec<u8>,
     /// The samples are in other files, beside this one.
     pub is_part_of_folder: bool,
+    kept_bytes: usize,
 }
 
 pub type Reader = fn(&mut Description, Fields<'_>) -> Option<()>;
@@ -89,6 +93,12 @@ impl Description {
             },
             _ => return None,
         })
+    }
+
+    /// `None` once there is no more room.
+    pub fn reserve(&mut self, bytes: usize) -> Option<()> {
+        self.kept_bytes += bytes;
+        (self.kept_bytes <= MAX_KEPT_BYTES).then_some(())
     }
 
     /// Takes in one of the recorder's own records. `None` if it is damaged.
@@ -147,7 +157,8 @@ impl Description {
     fn read_build_id(&mut self, misc: u16, mut entry: Fields<'_>) -> Option<()> {
         let (_pid, padded, path) = (entry.u32()?, entry.take(24)?.rest, entry.string());
         let id = &padded[..if misc & BUILD_ID_HAS_SIZE == 0 { 20 } else { padded[20].min(20).into() }];
-        if !is_guest(misc) && id.iter().any(|&byte| byte != 0) && self.build_ids.len() < MAX_FILES {
+        if !is_guest(misc) && id.iter().any(|&byte| byte != 0) {
+            self.reserve(ENTRY_BYTES + path.len())?;
             let known = self.build_ids.entry(path.into()).or_insert_with(|| BuildId(id.into()));
             // Two builds had this path, and nothing says which process ran which. An empty id matches no file.
             if *known.0 != *id {

@@ -1,5 +1,10 @@
 //! Reads numbers and strings, in the recorder's byte order, from bytes that may be too few.
 
+use std::sync::Arc;
+
+/// `KSYM_NAME_LEN`.
+const MAX_NAME: usize = 512;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
     Little,
@@ -59,6 +64,16 @@ impl<'a> Fields<'a> {
         let (string, rest) = self.rest.split_at(memchr::memchr(0, self.rest).unwrap_or(self.rest.len()));
         self.rest = rest.get(1..).unwrap_or_default();
         string
+    }
+
+    /// Of a thread or of the kernel's code. It is cut where the kernel would have cut it.
+    pub fn name(&mut self) -> Arc<str> {
+        let name = self.string();
+        String::from_utf8_lossy(&name[..name.len().min(MAX_NAME)]).into()
+    }
+
+    pub fn path(&mut self) -> Option<&'a [u8]> {
+        Some(self.string()).filter(|path| path.len() <= libc::PATH_MAX as usize)
     }
 
     pub fn text(&mut self) -> String {

@@ -93,7 +93,6 @@ impl Parts<'_> {
     fn attributes(&mut self, header: &Header, description: &mut Description) -> Option<()> {
         let table = self.read(header.attributes)?;
         let mut table = self.order.fields(&table);
-        (header.attributes.size.checked_div(header.attribute_size)? <= MAX_ATTRIBUTES as u64).then_some(())?;
         while let Some(mut entry) = table.take(header.attribute_size) {
             let attribute = Attribute::parse(entry.take(header.attribute_size.checked_sub(16)?)?)?;
             let ids = self.read(Section::parse(&mut entry)?)?;
@@ -130,6 +129,13 @@ pub fn open(mut input: Input, order: Order) -> Result<Opened, ReadError> {
         return Ok(Opened { stream, description, file: None, warnings });
     }
     let header = Header::parse(order.fields(input.head())).ok_or_else(|| malformed("its header is cut short"))?;
+    match header.attributes.size.checked_div(header.attribute_size) {
+        None => return Err(malformed("its header is damaged")),
+        Some(count) if count > MAX_ATTRIBUTES as u64 => {
+            return Err(malformed(&format!("it lists {count} events, past the limit of {MAX_ATTRIBUTES}")));
+        }
+        Some(_) => {}
+    }
     let file = input.into_file()?;
     let length = file.metadata()?.len();
     let mut parts = Parts { file: &file, length, order, budget: MAX_DESCRIPTION };

@@ -165,7 +165,7 @@ impl PerfData {
             perf::PERF_RECORD_KSYMBOL => {
                 let (start, len, _kind, flags) = (body.u64()?, body.u32()?, body.u16()?, body.u16()?);
                 if u32::from(flags) & perf::PERF_RECORD_KSYMBOL_FLAGS_UNREGISTER == 0 {
-                    let (addresses, name) = (start..start.saturating_add(len.into()), body.text().into());
+                    let (addresses, name) = (start..start.saturating_add(len.into()), body.name());
                     self.side_band.kernel.load(addresses, name, &mut self.facts.kernel);
                 }
             }

@@ -52,7 +52,7 @@ impl SideBand {
             }
             perf::PERF_RECORD_COMM => {
                 (stamp.pid, stamp.tid) = (body.u32()?, body.u32()?);
-                let name = body.text().into();
+                let name = body.name();
                 if is_marked(perf::PERF_RECORD_MISC_COMM_EXEC) {
                     EventKind::Exec { name }
                 } else {
@@ -126,7 +126,7 @@ impl SideBand {
             let (protection, _flags) = (body.u32()?, body.u32()?);
             is_code &= protection == 0 || protection & (libc::PROT_EXEC as u32 | SIMPLEPERF_JIT) != 0;
         }
-        let path = body.string();
+        let path = body.path()?;
         let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
         // Old kernels give the vDSO's address as its offset.
         if path == b"[vdso]" && pgoff == start {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use prost::Message;
 
-use super::description::Description;
+use super::description::{Description, ENTRY_BYTES};
 use super::fields::Fields;
 use super::names::Named;
 use crate::event::RecordedSymbols;
@@ -12,6 +12,8 @@ use crate::event::RecordedSymbols;
 const KERNEL_MODULE: u32 = 1;
 const ELF: u32 = 2;
 const DEX: u32 = 3;
+/// One file's symbols, which can take twenty times as much once decoded.
+const MAX_MESSAGE: usize = 32 << 20;
 
 pub fn read_notes(description: &mut Description, mut fields: Fields<'_>) -> Option<()> {
     while !fields.rest.is_empty() {
@@ -42,22 +44,25 @@ pub fn read_files(description: &mut Description, mut fields: Fields<'_>) -> Opti
         let symbol = |_| Some(Symbol { address: entry.u64()?, size: entry.u32()?, name: entry.string().into() });
         let symbols = (0..count).map(symbol).collect::<Option<_>>()?;
         let elf = entry.u64().map(|lowest_offset| Elf { lowest_offset });
-        keep(description, File { path, kind, lowest_address, symbols, elf });
+        keep(description, File { path, kind, lowest_address, symbols, elf })?;
     }
     Some(())
 }
 
 pub fn read_file_messages(description: &mut Description, mut fields: Fields<'_>) -> Option<()> {
     while !fields.rest.is_empty() {
-        keep(description, File::decode(fields.counted()?.rest).ok()?);
+        let message = Some(fields.counted()?.rest).filter(|message| message.len() <= MAX_MESSAGE)?;
+        keep(description, File::decode(message).ok()?)?;
     }
     Some(())
 }
 
-fn keep(description: &mut Description, file: File) {
+fn keep(description: &mut Description, file: File) -> Option<()> {
     if file.kind == KERNEL_MODULE {
-        return;
+        return Some(());
     }
+    let names = file.symbols.iter().map(|symbol| &symbol.name).chain([&file.path]);
+    description.reserve(names.map(|name| ENTRY_BYTES + name.len()).sum())?;
     let listed = file.symbols.iter().map(|Symbol { address, size, name }| {
         (*address, (address.saturating_add((*size).into()), String::from_utf8_lossy(name).into()))
     });
@@ -67,6 +72,7 @@ fn keep(description: &mut Description, file: File) {
     let symbols =
         RecordedSymbols { functions: listed.collect(), code_address, code_offset, is_interpreted: file.kind == DEX };
     description.symbols.insert(file.path.into(), Arc::new(symbols));
+    Some(())
 }
 
 #[derive(Message)]
