@@ -151,7 +151,8 @@ impl Code<'_> {
     pub fn shape_from_prologue(&mut self, ip: LinkAddress) -> Option<Shape> {
         let stride = if self.is_aarch64() { 4 } else { 1 };
         let mut tried = 0;
-        for start in (ip.0.saturating_sub(MAX_PROLOGUE_DISTANCE)..=ip.0).rev().step_by(stride) {
+        let lowest = ip.0.saturating_sub(MAX_PROLOGUE_DISTANCE).max(self.binary.file.elf.load_at(ip)?.address);
+        for start in (lowest..=ip.0).rev().step_by(stride) {
             if !self.looks_like_function(start) {
                 continue;
             }
