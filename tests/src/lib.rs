@@ -16,5 +16,6 @@ pub mod programs;
 pub mod push_server;
 pub mod report;
 pub mod stats;
+pub mod synthetic;
 pub mod target;
 pub mod workloads;
