@@ -1,1 +1,11 @@
-//! Entry points for the fuzzers.
+//! What the targets in `fuzz/` call. Each takes any bytes, and panics only if it finds a fault.
+
+mod binaries;
+mod inputs;
+mod live;
+mod stacks;
+
+pub use binaries::{elf, go_table};
+pub use inputs::{folded, mutate_capture, pprof, recording as capture, recording as perf_data};
+pub use live::{maps, ring};
+pub use stacks::unwinder;

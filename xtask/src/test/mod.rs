@@ -13,7 +13,7 @@ use xshell::{Shell, cmd};
 
 use crate::cargo::{self, Built, TESTED_PACKAGES};
 use crate::setup::{self, Lacks};
-use crate::{ebpf, fuzz, image, vm};
+use crate::{dist, ebpf, fuzz, image, vm};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -53,6 +53,8 @@ enum Step {
     Fuzz,
     /// End-to-end tests in the guest kernels
     Guests,
+    /// The archives and Debian packages build, install and run
+    Dist,
 }
 
 /// Runs every chosen step, whatever became of those before it.
@@ -87,7 +89,9 @@ impl Step {
         match self {
             Self::Setup => setup::ensure(sh, setup::FOR_TESTS),
             Self::Fmt => Ok(cmd!(sh, "cargo fmt --all --check").run()?),
-            Self::Clippy => Ok(cmd!(sh, "cargo clippy --workspace --all-targets --locked -- -Dwarnings").run()?),
+            Self::Clippy => {
+                Ok(cmd!(sh, "cargo clippy --workspace --all-targets --all-features --locked -- -Dwarnings").run()?)
+            }
             Self::Python => python(sh),
             Self::Ebpf => ebpf::build(sh, true).and(ebpf::lint(sh)),
             Self::Unit => unit(sh, test_arguments),
@@ -95,6 +99,7 @@ impl Step {
             Self::Install => install::check(sh),
             Self::Deny => deny::check(sh),
             Self::Wheel => wheel::check(sh),
+            Self::Dist => dist::check(sh),
             Self::Fuzz => fuzz::check(sh),
             Self::Guests => vm::run(sh, &vm::Options::all(test_arguments)),
         }

@@ -3,7 +3,7 @@
 //! [`Writer`] hands out a [`CaptureSink`] for each shard and does all I/O on a thread of its own. [`Reader`] merges
 //! what they wrote back into one order.
 
-mod block;
+pub mod block;
 mod bundle;
 mod catalog;
 mod history;
@@ -28,7 +28,7 @@ pub use writer::{Options, Writer};
 
 /// A block that passed its checksum does not hold what the format says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Invalid;
+pub struct Invalid;
 
 impl From<prost::DecodeError> for Invalid {
     fn from(_: prost::DecodeError) -> Self {

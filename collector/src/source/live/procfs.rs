@@ -89,7 +89,7 @@ pub fn regions(tid: Pid) -> Vec<Region> {
 }
 
 /// Reads `START-END PERMISSIONS OFFSET MAJOR:MINOR INODE PATH`, if it is executable.
-fn parse_region(line: &[u8]) -> Option<Region> {
+pub fn parse_region(line: &[u8]) -> Option<Region> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut text = || std::str::from_utf8(fields.next()?).ok();
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
