@@ -35,7 +35,13 @@ impl Error {
     }
 
     pub(super) fn new(cause: &io::Error, message: impl fmt::Display) -> Self {
-        Self { kind: cause.kind(), code: cause.raw_os_error(), message: printable(&message.to_string()).into_owned() }
+        // A temporary file's errors keep only their kind.
+        let code = cause.raw_os_error().or(match cause.kind() {
+            io::ErrorKind::NotFound => Some(libc::ENOENT),
+            io::ErrorKind::PermissionDenied => Some(libc::EACCES),
+            _ => None,
+        });
+        Self { kind: cause.kind(), code, message: printable(&message.to_string()).into_owned() }
     }
 
     pub(super) fn system(what: &'static str) -> impl FnOnce(io::Error) -> Self {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::profile::{self, Location, StackId};
 use crate::unwind::EndReason;
@@ -84,12 +85,14 @@ impl Frame {
 pub(super) struct Named {
     pub profile: profile::Profile,
     frames: Vec<Vec<Frame>>,
+    serial: u64,
 }
 
 impl Named {
     pub fn new(profile: profile::Profile) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
         let frames = profile.locations.iter().map(|location| frames_at(&profile, location)).collect();
-        Arc::new(Self { profile, frames })
+        Arc::new(Self { profile, frames, serial: NEXT.fetch_add(1, Ordering::Relaxed) })
     }
 
     pub fn stack(self: &Arc<Self>, id: StackId, end: EndReason) -> Stack {
@@ -137,6 +140,12 @@ impl Stack {
     /// Whether it reaches the start of its thread.
     pub fn is_complete(&self) -> bool {
         self.end().starts_with("complete")
+    }
+
+    /// Stacks with the same key are equal, though not the reverse. It is for the Python module, and no part of the API.
+    #[doc(hidden)]
+    pub fn key(&self) -> (u64, usize, u8) {
+        (self.named.serial, self.id.index(), self.end as u8)
     }
 }
 
