@@ -50,8 +50,8 @@ fn diff_folded(before: &str, after: &str, options: &[&str]) -> Result<Outcome> {
     diff(&paths[0], &paths[1], options)
 }
 
-/// With 10,000 samples a run, a fifth more in `parse` is over six standard deviations, where under four are needed,
-/// and is measured to within 3 points. The program stops by its CPU time, so a busy machine does not thin them out.
+/// With 15,000 samples a run or more, the gate's 10% is four standard deviations from no change, and as many from
+/// a fifth more in `parse`. The program stops by its CPU time, so a busy machine does not thin the samples.
 fn repeated_runs_pass_and_a_function_a_fifth_slower_fails() -> Result<()> {
     let record = |parse: &str, render: &str, millis: &str| -> Result<Recording> {
         let mut program = programs::command("regress")?;
@@ -61,13 +61,13 @@ fn repeated_runs_pass_and_a_function_a_fifth_slower_fails() -> Result<()> {
     let gate = |before: &Recording, after: &Recording| {
         diff(&before.path(), &after.path(), &["--fail-above", "10", "--min-percent", "10"])
     };
-    let runs = [record("100", "100", "3000")?, record("100", "100", "2000")?, record("100", "100", "2500")?];
+    let runs = [record("100", "100", "4000")?, record("100", "100", "3000")?, record("100", "100", "3500")?];
     for (before, after) in [(0, 1), (1, 0), (0, 2), (2, 0), (1, 2), (2, 1)] {
         let same = gate(&runs[before], &runs[after])?;
         ensure!(same.status == 0 && same.change("parse").is_some(), "{}{}", same.table, same.stderr);
     }
 
-    let slower = gate(&runs[0], &record("120", "100", "3000")?)?;
+    let slower = gate(&runs[0], &record("120", "100", "4000")?)?;
     let growth = slower.change("parse").and_then(|change| change.trim_end_matches('%').parse::<i32>().ok());
     ensure!(slower.status == 1 && matches!(growth, Some(10..=32)), "{}{}", slower.table, slower.stderr);
     ensure!(slower.stderr.contains("self: parse") && !slower.stderr.contains("render"), "{}", slower.stderr);
