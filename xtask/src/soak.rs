@@ -28,13 +28,12 @@ const OUTLETS: [&str; 2] = ["pyroscope", "otlp"];
 const ANSWERS: [(&str, usize); 6] = [("200", 6), ("503", 1), ("429", 1), ("200", 6), ("slow", 1), ("200", 6)];
 /// In each minute, the seconds for which the server is frozen.
 const OUTAGE: std::ops::Range<u64> = 30..40;
-/// Each with its unit, and by how much it may rise from the third quarter of the run to the last. Caches fill in the
-/// first half.
+/// By how much each may rise from the third quarter of the run to the last. Caches fill in the first minute.
 const GAUGES: [(&str, f64); 3] = [("Resident memory, MiB", 2.0), ("Open files", 32.0), ("BPF map entries", 16.0)];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// How long to run. The caches take 15 minutes to fill, but grow slowly after the first
+    /// How long to run
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(2..=1440))]
     minutes: u64,
     /// Run this binary, in place of a release build of the checkout

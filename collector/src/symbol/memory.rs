@@ -1,5 +1,6 @@
 //! Remembers recent answers, within a bound, for callers that ask about much the same addresses again and again.
 
+use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
@@ -10,7 +11,7 @@ use crate::address::FileOffset;
 use crate::binary::BinaryId;
 
 const MAX_BYTES: usize = 24 << 20;
-/// Then a file is looked at anew, so that debug files installed meanwhile are noticed and ended programs forgotten.
+/// Then a file is looked at anew, so that debug files installed meanwhile are noticed.
 const LIFETIME: Duration = Duration::from_secs(900);
 
 type Map<K, V> = HashMap<K, V, foldhash::fast::RandomState>;
@@ -24,6 +25,8 @@ pub struct Memory {
 }
 
 struct Answers {
+    /// The binary. Once it has been dropped, its id never comes again.
+    owner: Weak<dyn Send + Sync>,
     resolved: Map<FileOffset, Resolved>,
     has_lines: bool,
     advice: Option<String>,
@@ -38,11 +41,13 @@ impl Memory {
     pub fn recall(
         &mut self,
         id: BinaryId,
+        owner: Weak<impl Send + Sync + 'static>,
         offsets: &[FileOffset],
         look_up: impl FnOnce(&[FileOffset], &mut Notes) -> Result<FileSymbols, FileSymbols>,
     ) -> FileSymbols {
         self.forget_old();
         let mut answers = self.remove(id).unwrap_or_else(|| Answers {
+            owner,
             resolved: Map::default(),
             has_lines: false,
             advice: None,
@@ -85,7 +90,8 @@ impl Memory {
     fn forget_old(&mut self) {
         let now = Instant::now();
         if self.tidied.is_none_or(|tidied| now - tidied > Duration::from_secs(1)) {
-            let old = self.files.extract_if(|_, answers| now - answers.since > LIFETIME);
+            let old =
+                self.files.extract_if(|_, answers| now - answers.since > LIFETIME || answers.owner.strong_count() == 0);
             self.bytes -= old.map(|(_, answers)| answers.bytes).sum::<usize>();
             self.tidied = Some(now);
         }
@@ -110,6 +116,8 @@ fn bytes(resolved: &Resolved) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
 
     fn answer(offsets: &[FileOffset], name_length: usize) -> FileSymbols {
@@ -124,11 +132,11 @@ mod tests {
 
     #[test]
     fn only_new_addresses_and_earlier_failures_are_looked_up() {
-        let mut memory = Memory::default();
+        let (mut memory, owner) = (Memory::default(), Arc::new(()));
         let [one, two, three] = [1, 2, 3].map(FileOffset);
-        memory.recall(BinaryId(0), &[three], |new, _| Err(answer(new, 1)));
-        memory.recall(BinaryId(0), &[two], |new, _| Ok(answer(new, 1)));
-        let symbols = memory.recall(BinaryId(0), &[one, two, three], |new, _| {
+        memory.recall(BinaryId(0), Arc::downgrade(&owner), &[three], |new, _| Err(answer(new, 1)));
+        memory.recall(BinaryId(0), Arc::downgrade(&owner), &[two], |new, _| Ok(answer(new, 1)));
+        let symbols = memory.recall(BinaryId(0), Arc::downgrade(&owner), &[one, two, three], |new, _| {
             assert_eq!(new, [one, three]);
             Ok(answer(new, 1))
         });
@@ -136,10 +144,22 @@ mod tests {
     }
 
     #[test]
+    fn a_binary_that_was_dropped_is_forgotten() {
+        let (mut memory, owner) = (Memory::default(), Arc::new(()));
+        memory.recall(BinaryId(0), Arc::downgrade(&owner), &[FileOffset(0)], |new, _| Ok(answer(new, 1)));
+        let counts = [Some(owner), None].map(|_alive| {
+            memory.tidied = None;
+            memory.forget_old();
+            (memory.files.len(), memory.bytes() > 0)
+        });
+        assert_eq!(counts, [(1, true), (0, false)]);
+    }
+
+    #[test]
     fn memory_stays_bounded_as_programs_come_and_go() {
-        let mut memory = Memory::default();
+        let (mut memory, owner) = (Memory::default(), Arc::new(()));
         for id in 0..40 {
-            memory.recall(BinaryId(id), &[FileOffset(0)], |new, _| Ok(answer(new, 1 << 20)));
+            memory.recall(BinaryId(id), Arc::downgrade(&owner), &[FileOffset(0)], |new, _| Ok(answer(new, 1 << 20)));
         }
         assert!((MAX_BYTES / 2..=MAX_BYTES).contains(&memory.bytes()));
     }

@@ -93,7 +93,9 @@ impl Symbolizer {
         if self.settings.level == SymbolLevel::None {
             return FileSymbols::unknown(offsets.len());
         }
-        self.memory.recall(binary.id, offsets, |new, notes| lookup::resolve(binary, &self.settings, new, notes))
+        self.memory.recall(binary.id, Arc::downgrade(binary), offsets, |new, notes| {
+            lookup::resolve(binary, &self.settings, new, notes)
+        })
     }
 
     /// Looks up sorted, distinct addresses of the kernel.
