@@ -44,6 +44,7 @@ use crate::symbol::{SymbolLevel, Symbolizer};
 
 /// Waking costs more than the samples do, at the agent's rate.
 const LATENCY: Duration = Duration::from_secs(1);
+const LONGEST_CALM_PAUSE: Duration = Duration::from_millis(60);
 /// Within the 30 s that Kubernetes gives before it kills.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(25);
 
@@ -74,7 +75,9 @@ impl Agent {
     /// Starts sampling. It needs a tokio runtime.
     pub fn start(settings: Settings) -> Result<Self> {
         heap::share();
-        let options = Options { latency: LATENCY, cgroups: true, ..settings.sampling };
+        // So long a delay in hearing of a process can affect only one of its samples on each CPU.
+        let calm_pause = Duration::from_nanos(settings.sampling.period()).min(LONGEST_CALM_PAUSE);
+        let options = Options { latency: LATENCY, calm_pause, cgroups: true, ..settings.sampling };
         let access = settings.server.access()?;
         let (mut root, recent) = (Registry::default(), Arc::<Recent>::default());
         let metrics = Arc::new(Metrics::new(&mut root, recent.clone()));

@@ -62,7 +62,8 @@ pub fn follow_side_band(shared: &Shared, wakeups: &Wakeups, latency: Duration) {
     let (mut more, mut cpus_checked) = (false, Instant::now());
     while !shared.finished.load(Ordering::Acquire) {
         if more || wakeups.wait(latency * WATCH_LATENCIES) {
-            std::thread::sleep(latency / SIDE_BAND_PAUSES);
+            let least = if lock(&shared.tracker).is_calm() { shared.calm_pause } else { Duration::ZERO };
+            std::thread::sleep(least.max(latency / SIDE_BAND_PAUSES));
             // The rest of the burst is read now, and need not wake us again.
             wakeups.wait(Duration::ZERO);
             more = lock(&shared.tracker).advance(now());

@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -42,6 +43,8 @@ pub struct Locator {
     known: Mutex<Known>,
     /// For 64-bit and for 32-bit processes.
     vdsos: [OnceLock<Arc<OpenFile>>; 2],
+    /// When it last had to open a file, or failed to.
+    pub last_novelty: AtomicU64,
 }
 
 #[derive(Default)]
@@ -75,7 +78,8 @@ impl Locator {
         let key = (inode, mapped.path.clone());
         let recent = lock(&self.known).recent.get(&key).map(|(file, _)| file.clone());
         let unchanged = recent.filter(|open| open.file.metadata().is_ok_and(|now| FileStamp::from(&now) == open.stamp));
-        let file = unchanged.map_or_else(|| self.search(&mapped.path, inode, wanted), Ok)?;
+        let file = unchanged.map_or_else(|| self.search(&mapped.path, inode, wanted), Ok);
+        let file = file.inspect_err(|_| self.last_novelty.store(now(), Ordering::Relaxed))?;
         let mut known = lock(&self.known);
         if known.recent.len() < MAX_RECENT || known.recent.contains_key(&key) {
             let replaced = known.recent.insert(key, (file.clone(), Instant::now()));
@@ -145,6 +149,7 @@ impl Locator {
         let file = match shared {
             Some(file) => file,
             None => {
+                self.last_novelty.store(now(), Ordering::Relaxed);
                 let file = self.hold_within_limit(handle, metadata)?;
                 let file = Arc::new(OpenFile { file, stamp, root: self.foreign_root(root) });
                 lock(&self.known).open.insert(stamp, Arc::downgrade(&file));

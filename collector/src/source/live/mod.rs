@@ -69,6 +69,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 struct Shared {
+    calm_pause: Duration,
     cpus: Mutex<Cpus>,
     tracker: Mutex<Tracker>,
     opener: Arc<Opener>,
@@ -158,6 +159,7 @@ impl Sampler {
         let notices = options.lifecycle.then(notices).transpose()?;
         let (opener, (resync, requests)) = (Arc::<Opener>::default(), Resync::new());
         let shared = Arc::new(Shared {
+            calm_pause: options.calm_pause,
             cpus: Mutex::new(cpus),
             tracker: Mutex::new(Tracker::new(rings, notices, interest, opener.clone(), resync.clone(), drains.len())),
             opener,

@@ -1,6 +1,7 @@
 //! Opens each mapped file as soon as it is reported, off the threads that drain the rings.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
@@ -38,7 +39,7 @@ fn device(file: &MappedFile) -> (u32, u32) {
 }
 
 impl Opener {
-    /// Returns at once. The file's `opened` is set within a bounded time.
+    /// Returns at once. The file's `opened` is set within a bounded time of the next [`Self::begin`].
     pub fn request(self: &Arc<Self>, region: Region, tid: Pid, parent: Option<Pid>, time: u64) -> Arc<MappedFile> {
         let wanted = Wanted { range: (region.start, region.end), tid, parent, time };
         let inode = (region.inode.number != 0).then_some(region.inode);
@@ -47,16 +48,25 @@ impl Opener {
         let file = Arc::new(file);
         if file.opening {
             let mut state = lock(&self.state);
-            let is_idle = state.queue.is_empty() && state.current.is_none();
             state.queue.push_back((file.clone(), wanted));
             self.staff(&mut state);
-            // Or the thread would wake only to wait for the lock.
-            drop(state);
-            if is_idle {
-                self.work.notify_one();
-            }
         }
         file
+    }
+
+    /// Starts on the requests so far. Waking the thread for each would cost more than serving it.
+    pub fn begin(&self) {
+        let state = lock(&self.state);
+        let must_wake = !state.queue.is_empty() && state.current.is_none();
+        drop(state);
+        if must_wake {
+            self.work.notify_one();
+        }
+    }
+
+    /// When a file was last mapped that was not open already.
+    pub fn last_novelty(&self) -> u64 {
+        self.locator.last_novelty.load(Ordering::Relaxed)
     }
 
     /// Sees that a thread serves the queue, and fails the requests that none will get to.

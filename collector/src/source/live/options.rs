@@ -36,6 +36,8 @@ pub struct Options {
     pub shards: Option<u32>,
     /// How long an event may sit in a ring that is not filling up.
     pub latency: Duration,
+    /// How long side-band records may gather, once they have long been few and told of no new file.
+    pub calm_pause: Duration,
     /// Also tell of arguments and exit statuses.
     pub lifecycle: bool,
     /// Also tell the cgroup of each sample, and allow for excluding some.
@@ -64,6 +66,7 @@ impl Options {
             max_stack,
             ring_size: None,
             shards: None,
+            calm_pause: Duration::ZERO,
             latency,
             lifecycle: false,
             cgroups: false,

@@ -15,6 +15,10 @@ use crate::event::{Event, EventKind, Mapping, Pid, Snapshot};
 
 /// Events that may wait for one shard. Only a shard that is stuck gets near it.
 const MAX_INBOX: usize = 1 << 20;
+/// One reading that finds this part of a ring filled is a crowd.
+const CROWDED: usize = 16;
+/// In nanoseconds.
+const CALM_AFTER: u64 = 30_000_000_000;
 
 /// Whose records matter.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,6 +45,8 @@ pub struct Tracker {
     opener: Arc<Opener>,
     tracked: HashMap<Pid, Tracked>,
     records: Vec<u8>,
+    /// When a ring was last found well filled.
+    last_crowd: u64,
     /// Reports from after the last horizon: an earlier one may still be in another CPU's ring.
     early: Vec<Report>,
     inboxes: Vec<VecDeque<Event<'static>>>,
@@ -66,6 +72,7 @@ impl Tracker {
             opener,
             tracked,
             records: Vec::new(),
+            last_crowd: 0,
             early: Vec::new(),
             inboxes,
             stale: false,
@@ -85,6 +92,11 @@ impl Tracker {
         self.tracked.entry(pid).or_default();
     }
 
+    /// Whether records have for a while been few, and have told only of files that were open already.
+    pub fn is_calm(&self) -> bool {
+        super::now().saturating_sub(self.last_crowd.max(self.opener.last_novelty())) > CALM_AFTER
+    }
+
     pub fn tracked(&self) -> Vec<Pid> {
         self.tracked.keys().copied().collect()
     }
@@ -99,6 +111,9 @@ impl Tracker {
     pub fn advance(&mut self, horizon: u64) -> bool {
         for ring in &mut self.rings {
             let overflowed = ring.take(&mut self.records);
+            if self.records.len() > ring.size / CROWDED {
+                self.last_crowd = super::now();
+            }
             self.early.extend(side_band::decode_all(&self.records, ring.cpu));
             if let Some(&Report { time, cpu, .. }) = self.early.last().filter(|_| overflowed) {
                 self.early.push(Report { time, cpu, pid: 0, tid: 0, news: News::Plain(EventKind::MapsLost) });
@@ -120,6 +135,7 @@ impl Tracker {
             }
         }
         self.early = reports;
+        self.opener.begin();
         if self.stale {
             self.stale = !self.resync.everything();
         }
@@ -130,6 +146,7 @@ impl Tracker {
     pub fn backdate(&mut self, pid: Pid, time: u64, state: ProcessState) -> Option<Event<'static>> {
         self.advance(super::now());
         let kind = self.digest(Report { time, cpu: 0, pid, tid: pid, news: News::State(state) })?;
+        self.opener.begin();
         Some(Event { time, cpu: 0, pid, tid: pid, kind })
     }
 
