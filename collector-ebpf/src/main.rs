@@ -24,10 +24,14 @@ mod copy;
 mod goroutine;
 mod memory;
 mod notice;
+mod python;
 mod record;
 mod ring;
+#[path = "../../collector/src/runtime/wire.rs"]
+mod runtime_wire;
 mod sample;
 mod scratch;
+mod script;
 mod stack;
 mod target;
 mod wait;

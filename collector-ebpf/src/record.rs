@@ -9,9 +9,10 @@ use aya_ebpf::helpers::generated::{
 };
 
 use crate::memory::{Memory, kernel};
+use crate::runtime_wire::{Link, MAX_LINKS};
 use crate::scratch::Scratch;
 use crate::wire::{Header, MAX_KERNEL_FRAMES, PRESSED_STACK, RECORD_SLACK, context, range_end};
-use crate::{arch, copy, ring, stack};
+use crate::{arch, copy, ring, script, stack};
 
 pub const PF_EXITING: u32 = 0x4;
 const PF_IO_WORKER: u32 = 0x10;
@@ -32,7 +33,7 @@ pub fn describe_user(memory: impl Memory, task: u64, scratch: &mut Scratch) {
     for range in &mut header.ranges {
         range.len = 0;
     }
-    header.go.system_sp = 0;
+    (header.go.system_sp, header.links) = (0, 0);
     // The registers saved on entry to the kernel, so that a sample taken there has its user stack too.
     // SAFETY: the destination has room for `SAVED_WORDS`, and the helpers check the source.
     unsafe {
@@ -54,6 +55,7 @@ pub fn describe_user(memory: impl Memory, task: u64, scratch: &mut Scratch) {
     };
     if header.context == context::USER && !arch::is_32_bit(&header.registers) {
         stack::find_ranges(memory, task, scratch);
+        script::list_frames(memory, task, scratch);
     }
 }
 
@@ -97,6 +99,10 @@ pub fn deliver(memory: impl Memory, scratch: &mut Scratch, holds: impl FnOnce(&H
             bpf_ringbuf_discard_dynptr(record, BPF_RB_NO_WAKEUP.into());
             return Delivery::Withdrawn;
         }
+        let links = links_size(&scratch.header);
+        if links != 0 {
+            bpf_dynptr_write(record, scratch.cursor.offset, scratch.chain.links.as_mut_ptr().cast(), links, 0);
+        }
         let prefix = prefix_size(&scratch.header) as u32;
         bpf_dynptr_write(record, 0, (&raw mut *scratch).cast(), prefix, 0);
         bpf_ringbuf_submit_dynptr(record, scratch.cursor.wake.into());
@@ -114,8 +120,15 @@ fn prefix_size(header: &Header) -> usize {
 }
 
 #[inline(always)]
+fn links_size(header: &Header) -> u32 {
+    (header.links.min(MAX_LINKS as u64) as usize * size_of::<Link>()) as u32
+}
+
+#[inline(always)]
 pub fn record_size(header: &Header) -> u32 {
-    prefix_size(header) as u32 + header.ranges.iter().map(|range| range.len).sum::<u32>() + RECORD_SLACK
+    let rest =
+        header.ranges.iter().map(|range| range.len).sum::<u32>() + header.links as u32 * size_of::<Link>() as u32;
+    prefix_size(header) as u32 + rest + RECORD_SLACK
 }
 
 #[inline(always)]

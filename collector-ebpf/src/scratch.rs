@@ -4,7 +4,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 
 use crate::wire::{Header, MAX_KERNEL_FRAMES};
-use crate::{copy, goroutine, stack};
+use crate::{copy, goroutine, script, stack};
 
 /// The start of a record as it is put together, and working state that need not burden the verifier.
 #[repr(C)]
@@ -16,6 +16,7 @@ pub struct Scratch {
     pub go_search: goroutine::Search,
     /// Its own in [`CLAIMED`].
     bit: u64,
+    pub chain: script::Chain,
 }
 
 #[map]

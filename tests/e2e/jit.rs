@@ -1,5 +1,210 @@
+//! Names for JIT-compiled code: in node, in Java, and in a small JIT that replaces its code.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use stackslice_tests::harness::Need::{Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
+use stackslice_tests::offline::{Perf, report};
+use stackslice_tests::process::{run, shell};
+use stackslice_tests::profile::{Profile, Sample, describe};
+use stackslice_tests::profiler::{self, Recorder, Recording};
+use stackslice_tests::target::Target;
+use stackslice_tests::{programs, test};
+use tempfile::TempDir;
+
+const HOT_JS: &str = include_str!("../programs/jit/hot.js");
+const FRAME_POINTERS: &str = "-XX:+PreserveFramePointer";
 
 pub fn tests() -> Vec<Test> {
-    Vec::new()
+    let (node, java, twice) = (Tool("node"), Program("hot.jar"), Program("twice"));
+    vec![
+        test!(node_is_named_from_its_perf_map, Privileges, node),
+        test!(node_is_named_from_its_jitdump, Privileges, node),
+        test!(node_without_its_flag_is_told_of_it, Privileges, node),
+        test!(java_is_named_from_the_map_that_it_writes_at_exit, Privileges, java),
+        test!(java_is_named_from_the_map_that_jcmd_asks_for, Privileges, java, Tool("jcmd")),
+        test!(java_without_its_flags_is_told_of_them, Privileges, java),
+        test!(replaced_code_has_the_name_of_its_moment_by_a_map_in_a_container, Privileges, twice),
+        test!(replaced_code_has_the_name_of_its_moment_by_a_jitdump, Privileges, twice),
+        test!(a_stale_foreign_or_planted_map_names_nothing, Privileges, twice),
+        test!(perf_data_is_named_from_a_jitdump, Privileges, twice, Tool("perf")),
+        test!(perf_data_is_named_from_a_map_under_symfs, Privileges, node, Tool("perf")),
+    ]
+}
+
+/// Removes the perf map of the process with this id.
+struct Litter(u32);
+
+impl Drop for Litter {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(format!("/tmp/perf-{}.map", self.0));
+    }
+}
+
+/// Records a gated program's work, what `then` does, and its end. The second profile is from a capture of the same.
+fn record(command: &mut Command, then: impl FnOnce(u32) -> Result<()>) -> Result<(Recording, Profile)> {
+    let (mut target, folder) = (Target::start(command)?, TempDir::new()?);
+    let (litter, capture) = (Litter(target.pid()), folder.path().join("jit.slices"));
+    let session = Recorder::new()?.args(["--also-capture".as_ref(), capture.as_os_str()]).pid(litter.0).start()?;
+    target.work()?;
+    then(litter.0)?;
+    target.process.finish()?.success()?;
+    let recording = session.finish()?.success()?;
+    drop(litter);
+    Ok((recording, report(&capture, &[])?.0))
+}
+
+/// Of the samples in the last of `chain`, 99% have the one before as its caller, the rest in order, and a root.
+fn check(profile: &Profile, chain: &[&str]) -> Result<()> {
+    let (hot, _) = profile.partition(|sample| sample.names().last() == chain.last());
+    ensure!(hot.total() >= 250, "{}", describe(&profile.samples));
+    let (_, wrong) = hot.partition(|sample| {
+        let (names, (outer, inner)) = (sample.names(), chain.split_at(chain.len() - 2));
+        let mut rest = names.iter();
+        outer.iter().all(|wanted| rest.any(|name| name.contains(wanted)))
+            && names.ends_with(inner)
+            && sample.end().starts_with("complete")
+    });
+    ensure!(wrong.total() * 100 <= hot.total(), "{}", describe(&wrong.samples));
+    Ok(())
+}
+
+fn node(folder: &Path, flags: &[&str]) -> Result<Command> {
+    fs::write(folder.join("hot.js"), HOT_JS)?;
+    let mut command = programs::command_at("node".as_ref());
+    command.current_dir(folder).args(flags).args(["--no-turbo-inlining", "hot.js"]);
+    Ok(command)
+}
+
+const NODE_CHAIN: [&str; 6] = ["_start", "node::Start", "outer", "v8::Script::Run", "caller", "hot"];
+
+fn node_is_named(flag: &str) -> Result<()> {
+    let folder = TempDir::new()?;
+    let (live, replayed) = record(&mut node(folder.path(), &[flag, "--interpreted-frames-native-stack"])?, |_| Ok(()))?;
+    let leaves = live.profile.samples.iter().filter_map(|sample| sample.user.last()?.lines.first());
+    for line in leaves.filter(|line| line.function == "hot") {
+        ensure!(line.file.ends_with("/hot.js") && line.line == 5, "{line:?}");
+    }
+    ensure!(!live.stderr.contains("--perf-basic-prof"), "{}", live.stderr);
+    check(&live.profile, &NODE_CHAIN).and(check(&replayed, &NODE_CHAIN))
+}
+
+fn node_is_named_from_its_perf_map() -> Result<()> {
+    node_is_named("--perf-basic-prof")
+}
+
+fn node_is_named_from_its_jitdump() -> Result<()> {
+    node_is_named("--perf-prof")
+}
+
+fn node_without_its_flag_is_told_of_it() -> Result<()> {
+    let folder = TempDir::new()?;
+    let summary = record(&mut node(folder.path(), &[])?, |_| Ok(()))?.0.stderr;
+    ensure!(summary.contains("start node with --perf-basic-prof"), "{summary}");
+    Ok(())
+}
+
+fn java(flags: &[&str]) -> Result<Command> {
+    let mut command = programs::command_at("java".as_ref());
+    command.args(["-Xbatch", "-XX:CompileCommand=dontinline,Hot::*"]).args(flags);
+    command.arg("-cp").arg(programs::path("hot.jar")?).arg("Hot");
+    Ok(command)
+}
+
+fn check_java((live, replayed): (Recording, Profile)) -> Result<()> {
+    let chain = ["start_thread", "JavaCalls::call_helper", "Hot.caller", "Hot.hot"];
+    check(&live.profile, &chain).and(check(&replayed, &chain))
+}
+
+fn java_is_named_from_the_map_that_it_writes_at_exit() -> Result<()> {
+    let mut command = java(&[FRAME_POINTERS, "-XX:+UnlockDiagnosticVMOptions", "-XX:+DumpPerfMapAtExit"])?;
+    check_java(record(&mut command, |_| Ok(()))?)
+}
+
+fn java_is_named_from_the_map_that_jcmd_asks_for() -> Result<()> {
+    let ask = |pid: u32| run(Command::new("jcmd").args([&pid.to_string(), "Compiler.perfmap"]))?.success().map(drop);
+    check_java(record(&mut java(&[FRAME_POINTERS])?, ask)?)
+}
+
+fn java_without_its_flags_is_told_of_them() -> Result<()> {
+    let summary = record(&mut java(&[])?, |_| Ok(()))?.0.stderr;
+    ensure!(summary.contains(FRAME_POINTERS) && summary.contains("Compiler.perfmap"), "{summary}");
+    Ok(())
+}
+
+/// No sample has the other function's name, and each has its own in so many.
+fn check_twice(profile: &Profile, least: u64) -> Result<()> {
+    for name in ["first", "second"] {
+        let (named, _) = profile.partition(|sample| sample.names().contains(&name));
+        let is_wrong = |sample: &Sample| sample.names().iter().any(|it| it.starts_with("run_") && !it.ends_with(name));
+        let has_caller = |sample: &Sample| sample.names().ends_with(&["main", &format!("run_{name}"), name]);
+        ensure!(named.count(is_wrong) == 0 && named.count(has_caller) >= least, "{}", describe(&profile.samples));
+    }
+    Ok(())
+}
+
+/// Runs `twice` as process 1 with a `/tmp` of its own, in which `script` has run.
+fn contained(script: &str, list: &str) -> Result<Command> {
+    let script = format!(r#"exec 3<"$1"; mount -t tmpfs none /tmp; cd /tmp; {script}; exec /dev/fd/3 {list}"#);
+    let inner = shell(&script, &[&programs::path("twice")?]);
+    Ok(profiler::wrapped(&["unshare", "--mount-proc", "--pid", "--fork"], &inner))
+}
+
+fn twice_live_and_captured(command: &Command, least: u64) -> Result<()> {
+    let folder = TempDir::new()?;
+    let capture = folder.path().join("twice.slices");
+    check_twice(
+        &Recorder::new()?.args(["--also-capture".as_ref(), capture.as_os_str()]).launch(command)?.profile,
+        least,
+    )?;
+    check_twice(&report(&capture, &[])?.0, least)?;
+    let (native, _) = report(&capture, &["--native-only"])?;
+    ensure!(native.count(|sample| sample.names().contains(&"first")) == 0, "{}", describe(&native.samples));
+    Ok(())
+}
+
+/// Between the two readings of the map that the change falls between, neither name is sure.
+fn replaced_code_has_the_name_of_its_moment_by_a_map_in_a_container() -> Result<()> {
+    twice_live_and_captured(contained("true", "map")?.env("PACE_MS", "1000"), 500)
+}
+
+fn replaced_code_has_the_name_of_its_moment_by_a_jitdump() -> Result<()> {
+    twice_live_and_captured(&contained("true", "dump")?, 280)
+}
+
+fn a_stale_foreign_or_planted_map_names_nothing() -> Result<()> {
+    let outside = TempDir::new()?;
+    let (write, target) = ("echo 70000000 b planted >", outside.path().join("map"));
+    for (script, is_used) in [
+        (format!("{write} perf-1.map"), true),
+        (format!("{write} perf-1.map; touch -d yesterday perf-1.map"), false),
+        (format!("{write} perf-1.map; chown nobody perf-1.map"), false),
+        (format!("ln -s {} perf-1.map", target.display()), false),
+        ("mkfifo perf-1.map".into(), false),
+    ] {
+        fs::write(&target, "70000000 b planted\n")?;
+        fs::File::open(&target)?.set_modified(std::time::SystemTime::now() + std::time::Duration::from_secs(600))?;
+        let profile = Recorder::new()?.launch(contained(&script, "none")?.env("PACE_MS", "200"))?.profile;
+        let named = profile.count(|sample| sample.names().contains(&"planted"));
+        ensure!(profile.total() > 200 && (named > 0) == is_used, "{script}:{}", describe(&profile.samples));
+    }
+    Ok(())
+}
+
+fn perf_data_is_named_from_a_jitdump() -> Result<()> {
+    let folder = TempDir::new()?;
+    let mut command = programs::command("twice")?;
+    let perf = Perf::record(&["-k", "mono", "--call-graph", "dwarf"], command.arg("dump").current_dir(folder.path()))?;
+    check_twice(&report(&perf.path(), &[])?.0, 280)
+}
+
+fn perf_data_is_named_from_a_map_under_symfs() -> Result<()> {
+    let folder = TempDir::new()?;
+    let node = node(folder.path(), &["--perf-basic-prof", "--interpreted-frames-native-stack"])?;
+    let script = r#"mkdir tmp; "$@" & wait $!; mv /tmp/perf-$!.map tmp"#;
+    let perf = Perf::record(&["--call-graph", "dwarf,32768"], &profiler::wrapped(&["sh", "-ec", script, "sh"], &node))?;
+    check(&report(&perf.path(), &["--symfs", &folder.path().to_string_lossy()])?.0, &NODE_CHAIN)
 }

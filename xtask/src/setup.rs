@@ -35,11 +35,16 @@ const API_SERVER: Tool = Conda { folder: "kubernetes", command: "kube-apiserver"
 const KUBECTL: Tool = Conda { folder: "kubectl", command: "kubectl", package: "kubernetes-client=1.34" };
 const ETCD: Tool = Conda { folder: "etcd", command: "etcd", package: "etcd=3.4" };
 pub const SAMPLY: Tool = Conda { folder: "samply", command: "samply", package: "samply=0.13.1" };
+pub const PY_SPY: Tool = Conda { folder: "py-spy", command: "py-spy", package: "py-spy=0.4" };
 pub const RUFF: Tool = Conda { folder: "ruff", command: "ruff", package: "ruff=0.16" };
 pub const MYPY: Tool = Conda { folder: "mypy", command: "mypy", package: "mypy=2.3" };
 pub const PODMAN: Tool = Debian("podman runc");
 pub const MUSL_TARGET: Tool =
     RustTarget(if cfg!(target_arch = "aarch64") { "aarch64-unknown-linux-musl" } else { "x86_64-unknown-linux-musl" });
+
+const fn python(folder: &'static str, package: &'static str) -> Tool {
+    Conda { folder, command: "python", package }
+}
 
 pub const FOR_TESTS: &[Tool] = &[
     COMPILERS,
@@ -47,6 +52,15 @@ pub const FOR_TESTS: &[Tool] = &[
     REAL_PROGRAMS,
     READERS,
     NEWER_GO,
+    Debian("python3-dev openjdk-17-jdk-headless"),
+    python("python-3.9", "python=3.9"),
+    python("python-3.10", "python=3.10"),
+    python("python-3.11", "python=3.11"),
+    python("python-3.12", "python=3.12"),
+    python("python-3.13", "python=3.13"),
+    python("python-3.14", "python=3.14"),
+    python("python-3.15", "python=3.15"),
+    python("python-free-threaded", "python-freethreading=3.14"),
     PODMAN,
     API_SERVER,
     KUBECTL,

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use smallvec::SmallVec;
 
+use super::runtimes::{self, Named};
 use super::sites::{Region, Site};
 use super::stacks::{Aggregate, Origin};
 use super::tally::Tally;
@@ -56,12 +57,22 @@ impl Aggregate {
             functions: HashMap::default(),
             blame: BTreeMap::new(),
         };
+        let frames = builder.weights.iter().map(|weight| weight.frames).sum();
         let mut wanted: Vec<Vec<(u64, usize)>> = vec![Vec::new(); sites.regions.len()];
         let mut kernel = Vec::new();
+        let named = runtimes::name(&sites);
+        let is_named: HashSet<_> = named.values().flat_map(|named| &named.wanted).map(|&(_, id)| id).collect();
         for (id, &site) in sites.sites.iter().enumerate() {
             let mut location = Location { kind: FrameKind::Native, mapping: None, address: 0, lines: SmallVec::new() };
+            if let Site::Compiled(region, ..) = site {
+                builder.blame_compiler(&sites.regions[region as usize], id, is_named.contains(&id));
+            }
             match site {
-                Site::User(region, offset) => wanted[region as usize].push((offset.0, id)),
+                Site::Interpreted(..) => {}
+                Site::Compiled(..) if is_named.contains(&id) => {}
+                Site::User(region, offset) | Site::Compiled(region, offset, _) => {
+                    wanted[region as usize].push((offset.0, id))
+                }
                 Site::Kernel(address) => kernel.push((address.0, id)),
                 Site::Unmapped(address) => location.address = address.0,
                 Site::Truncated(end) => {
@@ -78,11 +89,15 @@ impl Aggregate {
         }
         for index in order {
             let region = &sites.regions[index];
-            builder.add_user(region, is_main(region), &mut wanted[index], symbolizer);
+            if region.compiled.is_none() || !wanted[index].is_empty() {
+                builder.add_user(region, is_main(region), &mut wanted[index], symbolizer);
+            }
+        }
+        for (path, Named { wanted, symbols }) in named {
+            builder.add_listed(path.into(), FrameKind::Interpreted, &wanted, symbols);
         }
         builder.add_kernel(&mut kernel, symbolizer);
 
-        let frames = builder.weights.iter().map(|weight| weight.frames).sum();
         let blame = builder.blame.into_values().filter(|blame| blame.cut_stacks + blame.unnamed_frames > 0).collect();
         Finished { profile: builder.profile, tally, frames, blame }
     }
@@ -195,16 +210,33 @@ impl Builder {
 
     fn add_kernel(&mut self, wanted: &mut [(u64, usize)], symbolizer: &mut Symbolizer) {
         wanted.sort_unstable();
-        let (Some(&(start, _)), Some(&(last, _))) = (wanted.first(), wanted.last()) else { return };
+        if wanted.is_empty() {
+            return;
+        }
         let symbols = symbolizer.kernel(&wanted.iter().map(|&(address, _)| RunAddress(address)).collect::<Vec<_>>());
-        let mapping = Mapping {
-            start,
-            limit: last.saturating_add(1),
-            file_offset: start,
-            path: KERNEL_PATH.into(),
-            ..Mapping::default()
+        self.add_listed(KERNEL_PATH.into(), FrameKind::Kernel, wanted, symbols);
+    }
+
+    /// A known JIT takes the blame for its code, in place of the mapping.
+    fn blame_compiler(&mut self, region: &Region, id: usize, is_named: bool) {
+        let Weight { frames, cut_stacks } = self.weights[id];
+        let is_lacking = !is_named || cut_stacks > 0;
+        let Some((path, advice)) = region.compiled.as_deref().filter(|_| is_lacking).and_then(runtimes::blame) else {
+            return;
         };
-        self.add_mapping(mapping, FrameKind::Kernel, wanted, symbols);
+        let blame = self.blame.entry(path.clone()).or_insert_with(|| Blame { path, ..Blame::default() });
+        blame.cut_stacks += cut_stacks;
+        blame.unnamed_frames += if is_named { 0 } else { frames };
+        blame.advice = advice.or(blame.advice.take());
+        self.weights[id] = Weight::default();
+    }
+
+    /// For code that has no file. `wanted` pairs each address with its location.
+    fn add_listed(&mut self, path: Arc<str>, kind: FrameKind, wanted: &[(u64, usize)], symbols: FileSymbols) {
+        let addresses = || wanted.iter().map(|&(address, _)| address);
+        let (start, last) = (addresses().min().unwrap_or(0), addresses().max().unwrap_or(0));
+        let mapping = Mapping { start, limit: last.saturating_add(1), file_offset: start, path, ..Mapping::default() };
+        self.add_mapping(mapping, kind, wanted, symbols);
     }
 
     fn add_mapping(&mut self, mut mapping: Mapping, kind: FrameKind, wanted: &[(u64, usize)], symbols: FileSymbols) {

@@ -4,10 +4,12 @@ mod finish;
 mod join;
 mod outline;
 mod recent;
+mod runtimes;
 mod singly;
 mod sites;
 mod stacks;
 mod tally;
+mod weave;
 
 use std::sync::Arc;
 
@@ -15,8 +17,10 @@ pub use finish::{Blame, Finished};
 use join::Joiner;
 pub use outline::outline;
 use recent::RecentStacks;
+use sites::Scene;
 pub use stacks::{Aggregate, Origin};
 pub use tally::Tally;
+use weave::{Strand, weave};
 
 use crate::address::RunAddress;
 use crate::binary::Files;
@@ -32,6 +36,8 @@ pub struct Collector {
     stranger: Process,
     unwinder: Unwinder,
     chain: Vec<Frame>,
+    woven: Vec<Strand>,
+    native_only: bool,
     recent: RecentStacks,
     joiner: Option<Joiner>,
     /// The time from which moments are counted, if they are kept.
@@ -49,6 +55,8 @@ impl Collector {
             processes: ProcessTable::default(),
             stranger: Process::default(),
             chain: Vec::new(),
+            woven: Vec::new(),
+            native_only: false,
             recent: RecentStacks::default(),
             joiner: None,
             timeline_origin: None,
@@ -60,6 +68,11 @@ impl Collector {
     /// Completes stacks that were cut at a limit, from other samples. They are counted only once they are taken.
     pub fn join_stacks(&mut self) {
         self.joiner = Some(Joiner::default());
+    }
+
+    /// Leaves out interpreted frames, and the names of compiled code.
+    pub fn native_only(&mut self) {
+        self.native_only = true;
     }
 
     /// Also notes when each sample was taken, counted from `origin` on the source's clock.
@@ -89,6 +102,12 @@ impl Collector {
         }
         let known = self.processes.of_sample(pid, &sample.user);
         let process = known.unwrap_or(&self.stranger);
+        let compiled = process.space.compiled().filter(|_| !self.native_only);
+        compiled
+            .iter()
+            .try_for_each(|code| code.catch_up(event.time, self.files.search().symfs.as_deref(), waiting))?;
+        let is_listed = compiled.is_some_and(|code| !code.is_empty());
+        let scene = Scene { pid, time: event.time, space: &process.space, compiled, is_listed };
         let no_frames = |end| (Unwound { frames: &[], end }, 0);
         let (Unwound { frames, end }, stack_bytes) = match &sample.user {
             UserContext::KernelOnly => no_frames(EndReason::Complete),
@@ -108,9 +127,27 @@ impl Collector {
         };
         let Aggregate { sites, stacks, .. } = &mut self.aggregate;
         let root = sites.root(end, stacks);
-        let mut stack = self.recent.intern(tid, &process.space, root, frames, stacks, |address| {
-            sites.user(address, pid, &process.space, &self.files, waiting)
-        })?;
+        let script = match &sample.user {
+            UserContext::Stack(stack) if !self.native_only => stack.script,
+            _ => None,
+        };
+        let mut stack = root;
+        if let Some(script) = script {
+            weave(frames, tally::reaches_root(end), script, &mut self.woven);
+            for &strand in self.woven.iter().rev() {
+                let location = match strand {
+                    Strand::Interpreted(at) => sites.interpreted(&script.frames[at]),
+                    Strand::Native(at) => {
+                        let locate = |address| sites.user(address, scene, &self.files, waiting);
+                        self.recent.addresses.locate(scene.epoch(), frames[at].address, locate)?.0
+                    }
+                };
+                stack = stacks.push(stack, location);
+            }
+        } else {
+            let locate = |address| sites.user(address, scene, &self.files, waiting);
+            stack = self.recent.intern(tid, scene.epoch(), root, frames, stacks, locate)?;
+        }
         let user_stack = stack;
         for (depth, &address) in sample.kernel.iter().enumerate().rev() {
             stack = stacks.push(stack, sites.kernel(lookup_address(address, depth)));
@@ -128,6 +165,7 @@ impl Collector {
         };
         let program = process.space.program();
         if let Some(joiner) = &mut self.joiner
+            && script.is_none()
             && let Some(outermost) = joiner.learn(&origin, frames, user_stack, stacks)
         {
             joiner.hold(outermost, stack, origin, sample, time, program);

@@ -2,7 +2,6 @@
 
 use crate::address::RunAddress;
 use crate::event::{Pid, WouldWait};
-use crate::process::AddressSpace;
 use crate::profile::{LocationId, StackId, StackTree};
 use crate::unwind::Frame;
 
@@ -11,8 +10,32 @@ const ADDRESS_SLOT_BITS: u32 = 14;
 
 pub struct RecentStacks {
     threads: Vec<Previous>,
-    /// Epoch, address and location. No space has epoch zero.
-    addresses: Vec<[u64; 3]>,
+    pub addresses: RecentAddresses,
+}
+
+/// Epoch, address and location. No space has epoch zero.
+pub struct RecentAddresses(Vec<[u64; 3]>);
+
+impl RecentAddresses {
+    /// What `locate` gives, or has given.
+    #[inline]
+    pub fn locate(
+        &mut self,
+        epoch: u64,
+        address: RunAddress,
+        locate: impl FnOnce(RunAddress) -> Result<(LocationId, bool), WouldWait>,
+    ) -> Result<(LocationId, bool), WouldWait> {
+        let hash = (address.0 ^ epoch.rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let slot = &mut self.0[(hash >> (64 - ADDRESS_SLOT_BITS)) as usize];
+        if (slot[0], slot[1]) == (epoch, address.0) {
+            return Ok((slot[2] as LocationId, true));
+        }
+        let (location, lasting) = locate(address)?;
+        if lasting {
+            *slot = [epoch, address.0, location.into()];
+        }
+        Ok((location, lasting))
+    }
 }
 
 #[derive(Clone, Default)]
@@ -25,7 +48,10 @@ struct Previous {
 
 impl Default for RecentStacks {
     fn default() -> Self {
-        Self { threads: vec![Previous::default(); THREAD_SLOTS], addresses: vec![[0; 3]; 1 << ADDRESS_SLOT_BITS] }
+        Self {
+            threads: vec![Previous::default(); THREAD_SLOTS],
+            addresses: RecentAddresses(vec![[0; 3]; 1 << ADDRESS_SLOT_BITS]),
+        }
     }
 }
 
@@ -34,13 +60,12 @@ impl RecentStacks {
     pub fn intern(
         &mut self,
         tid: Pid,
-        space: &AddressSpace,
+        epoch: u64,
         root: StackId,
         frames: &[Frame],
         stacks: &mut StackTree,
         mut locate: impl FnMut(RunAddress) -> Result<(LocationId, bool), WouldWait>,
     ) -> Result<StackId, WouldWait> {
-        let epoch = space.epoch();
         let previous = &mut self.threads[tid as usize % THREAD_SLOTS];
         if (previous.epoch, previous.root) != (epoch, root) {
             (previous.epoch, previous.root) = (epoch, root);
@@ -51,19 +76,10 @@ impl RecentStacks {
         previous.frames.truncate(shared);
         let mut stack = previous.frames.last().map_or(root, |&(_, stack)| stack);
         for address in outermost_first.skip(shared) {
-            let hash = (address.0 ^ epoch.rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-            let slot = &mut self.addresses[(hash >> (64 - ADDRESS_SLOT_BITS)) as usize];
-            let location = if (slot[0], slot[1]) == (epoch, address.0) {
-                slot[2] as LocationId
-            } else {
-                let (location, lasting) = locate(address)?;
-                if lasting {
-                    *slot = [epoch, address.0, location.into()];
-                } else {
-                    previous.epoch = 0;
-                }
-                location
-            };
+            let (location, lasting) = self.addresses.locate(epoch, address, &mut locate)?;
+            if !lasting {
+                previous.epoch = 0;
+            }
             stack = stacks.push(stack, location);
             previous.frames.push((address, stack));
         }

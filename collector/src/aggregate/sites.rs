@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::tally::reaches_root;
 use crate::address::{FileOffset, RunAddress};
 use crate::binary::{Binary, BinaryId, Files, Unusable};
-use crate::event::{Mapping, Pid, Waiting, WouldWait};
+use crate::event::{CompiledCode, Mapping, Pid, ScriptFrame, ScriptFunction, Waiting, WouldWait};
 use crate::process::AddressSpace;
 use crate::profile::{LocationId, StackId, StackTree};
 use crate::unwind::EndReason;
@@ -18,6 +18,10 @@ pub type RegionId = u32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Site {
     User(RegionId, FileOffset),
+    /// In code that a JIT made, since the time at which that address last changed its meaning.
+    Compiled(RegionId, FileOffset, u64),
+    /// An index into [`Sites::functions`], and a line.
+    Interpreted(u32, u32),
     Kernel(RunAddress),
     Unmapped(RunAddress),
     /// The root of an incomplete stack.
@@ -29,6 +33,7 @@ pub struct Region {
     key: RegionKey,
     pub mapping: Mapping,
     pub binary: Result<Arc<Binary>, Unusable>,
+    pub compiled: Option<Arc<CompiledCode>>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -44,6 +49,25 @@ enum Contents {
     Binary(BinaryId),
     Unusable(PathBuf),
     Anonymous(Pid, RunAddress),
+    Compiled(u64, RunAddress),
+}
+
+/// The process that a sample is of, at its moment.
+#[derive(Clone, Copy)]
+pub struct Scene<'a> {
+    pub pid: Pid,
+    pub time: u64,
+    pub space: &'a AddressSpace,
+    pub compiled: Option<&'a Arc<CompiledCode>>,
+    /// Whether that held any names when the sample came. Until it does, no address is seen to change.
+    pub is_listed: bool,
+}
+
+impl Scene<'_> {
+    /// What lasting locations may be remembered under.
+    pub fn epoch(&self) -> u64 {
+        self.space.epoch() | u64::from(self.is_listed) << 63
+    }
 }
 
 /// A site's index is its location id in the profile.
@@ -53,6 +77,10 @@ pub struct Sites {
     pub regions: Vec<Region>,
     /// A file that is mapped at several addresses gets a region for each, until these sites are absorbed.
     pub by_place: bool,
+    pub functions: Vec<Arc<ScriptFunction>>,
+    function_ids: HashMap<Arc<ScriptFunction>, u32>,
+    /// The times of the first and the last sample at sites in compiled code.
+    spans: HashMap<LocationId, (u64, u64)>,
     site_ids: HashMap<Site, LocationId>,
     region_ids: HashMap<RegionKey, RegionId>,
 }
@@ -65,11 +93,44 @@ impl Sites {
         })
     }
 
-    fn intern_region(&mut self, key: RegionKey, mapping: &Mapping, binary: Result<Arc<Binary>, Unusable>) -> RegionId {
+    fn intern_region(
+        &mut self,
+        key: RegionKey,
+        mapping: &Mapping,
+        binary: Result<Arc<Binary>, Unusable>,
+        compiled: Option<&Arc<CompiledCode>>,
+    ) -> RegionId {
         *self.region_ids.entry(key).or_insert_with_key(|key| {
-            self.regions.push(Region { key: key.clone(), mapping: mapping.clone(), binary });
+            self.regions.push(Region {
+                key: key.clone(),
+                mapping: mapping.clone(),
+                binary,
+                compiled: compiled.cloned(),
+            });
             self.regions.len() as RegionId - 1
         })
+    }
+
+    fn intern_function(&mut self, function: &Arc<ScriptFunction>) -> u32 {
+        self.function_ids.get(function).copied().unwrap_or_else(|| {
+            self.function_ids.insert(function.clone(), self.functions.len() as u32);
+            self.functions.push(function.clone());
+            self.functions.len() as u32 - 1
+        })
+    }
+
+    fn widen_span(&mut self, id: LocationId, (first, last): (u64, u64)) {
+        let span = self.spans.entry(id).or_insert((first, last));
+        *span = (span.0.min(first), span.1.max(last));
+    }
+
+    pub fn span(&self, id: usize) -> (u64, u64) {
+        self.spans.get(&(id as LocationId)).copied().unwrap_or((0, u64::MAX))
+    }
+
+    pub fn interpreted(&mut self, frame: &ScriptFrame) -> LocationId {
+        let function = self.intern_function(&frame.function);
+        self.intern(Site::Interpreted(function, frame.line))
     }
 
     /// What a stack that ends so stands on.
@@ -81,38 +142,58 @@ impl Sites {
         self.intern(Site::Kernel(RunAddress(address)))
     }
 
-    /// Also says whether the address is mapped, and so keeps its meaning for the space's epoch.
+    /// Also says whether the address keeps its meaning for the scene's epoch.
     pub fn user(
         &mut self,
         address: RunAddress,
-        pid: Pid,
-        space: &AddressSpace,
+        Scene { pid, time, space, compiled, is_listed }: Scene<'_>,
         files: &Files,
         waiting: Waiting,
     ) -> Result<(LocationId, bool), WouldWait> {
         let Some(mapping) = space.find(address) else { return Ok((self.intern(Site::Unmapped(address)), false)) };
         let binary = files.binary(&mapping.file, waiting)?;
+        let compiled = compiled.filter(|_| binary.is_err() && mapping.file.compiled.get().is_some());
         let contents = match &binary {
+            _ if let Some(compiled) = compiled => Contents::Compiled(compiled.id, mapping.start),
             Ok(binary) => Contents::Binary(binary.id),
             Err(_) if mapping.file.is_anonymous() => Contents::Anonymous(pid, mapping.start),
             Err(_) => Contents::Unusable(mapping.file.path.clone()),
         };
         let start = self.by_place.then_some(mapping.start);
         let key = RegionKey { contents, pgoff: mapping.pgoff, len: mapping.end.0 - mapping.start.0, start };
-        let region = self.intern_region(key, mapping, binary);
-        Ok((self.intern(Site::User(region, mapping.offset_of(address))), true))
+        let region = self.intern_region(key, mapping, binary, compiled);
+        let offset = mapping.offset_of(address);
+        Ok(match compiled {
+            None => (self.intern(Site::User(region, offset)), true),
+            Some(_) if !is_listed => (self.intern(Site::Compiled(region, offset, u64::MAX)), true),
+            Some(compiled) => {
+                let id = self.intern(Site::Compiled(region, offset, compiled.era(address.0, time)));
+                self.widen_span(id, (time, time));
+                (id, false)
+            }
+        })
     }
 
     /// Takes in another's sites, and returns the id that each now has.
     pub fn absorb(&mut self, other: &Self) -> Vec<LocationId> {
         let regions = other.regions.iter().map(|region| {
-            self.intern_region(RegionKey { start: None, ..region.key.clone() }, &region.mapping, region.binary.clone())
+            self.intern_region(
+                RegionKey { start: None, ..region.key.clone() },
+                &region.mapping,
+                region.binary.clone(),
+                region.compiled.as_ref(),
+            )
         });
         let regions: Vec<_> = regions.collect();
+        let functions: Vec<_> = other.functions.iter().map(|function| self.intern_function(function)).collect();
         let moved = |site| match site {
             Site::User(region, offset) => Site::User(regions[region as usize], offset),
+            Site::Compiled(region, offset, era) => Site::Compiled(regions[region as usize], offset, era),
+            Site::Interpreted(function, line) => Site::Interpreted(functions[function as usize], line),
             other => other,
         };
-        other.sites.iter().map(|&site| self.intern(moved(site))).collect()
+        let ids: Vec<_> = other.sites.iter().map(|&site| self.intern(moved(site))).collect();
+        other.spans.iter().for_each(|(&id, &span)| self.widen_span(ids[id as usize], span));
+        ids
     }
 }

@@ -67,7 +67,7 @@ pub struct Sinks {
 impl Sink for Sinks {
     fn accept(&mut self, event: &Event<'_>, waiting: Waiting) -> Result<(), WouldWait> {
         // Neither may take the event unless both do.
-        self.capture.iter().try_for_each(|capture| capture.wait_for_room(waiting))?;
+        self.capture.iter().try_for_each(|capture| capture.prepare(event, waiting))?;
         self.collector.iter_mut().try_for_each(|collector| collector.accept(event, waiting))?;
         self.capture.iter_mut().for_each(|capture| capture.add(event));
         Ok(())

@@ -48,6 +48,9 @@ pub struct LimitArgs {
     /// The size of each ring buffer [default: by the rate and the CPUs]
     #[arg(long, value_name = "SIZE", value_parser = size_within(RING_SIZE_RANGE))]
     ring_size: Option<u32>,
+    /// Leave out Python's frames, and the names of JIT-compiled code
+    #[arg(long)]
+    native_only: bool,
     /// Sample on a kernel whose version can lock up, because yours has the fix
     #[arg(long)]
     allow_unsafe_kernel: bool,
@@ -63,6 +66,7 @@ impl LimitArgs {
             max_stack: self.max_stack.unwrap_or(fitting),
             ring_size: self.ring_size,
             shards: self.shards,
+            native_only: self.native_only,
             allow_unsafe_kernel: self.allow_unsafe_kernel,
             ..Options::new(target, frequency)
         }

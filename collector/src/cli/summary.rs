@@ -88,6 +88,7 @@ impl Summary<'_> {
         if tally.throttled {
             say!("  The kernel throttled sampling, so totals are too low; lower -F.");
         }
+        print_notes(self.counts);
     }
 
     pub fn print_blame(&self, level: SymbolLevel) {
@@ -150,6 +151,11 @@ pub fn print_captured(counts: &Counts, duration: Duration, bytes: u64) {
     for (cause, count) in &counts.lost {
         say!("  {count} lost: {cause}{}", remedy(cause));
     }
+    print_notes(counts);
+}
+
+fn print_notes(counts: &Counts) {
+    counts.notes.iter().for_each(|note| say!("  {}", printable(note)));
 }
 
 pub fn print_next_step(output: &Output) {

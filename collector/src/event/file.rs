@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
+use super::CompiledCode;
 use crate::address::FileOffset;
 
 #[derive(Debug, Default)]
@@ -26,6 +27,8 @@ pub struct MappedFile {
     pub opening: bool,
     /// What the recorder stored of its symbols.
     pub symbols: Option<Arc<RecordedSymbols>>,
+    /// For memory that a JIT may fill, what the process has listed of its code.
+    pub compiled: OnceLock<Arc<CompiledCode>>,
 }
 
 impl MappedFile {

@@ -1,13 +1,17 @@
 //! Plain records of what happened, as every source yields them, and the sink that takes them.
 
+mod compiled;
 mod file;
+mod script;
 mod stack;
 
 use std::sync::Arc;
 
+pub use compiled::{CompiledCode, Feed, Piece};
 pub use file::{
     BuildId, FileStamp, Functions, Inode, MappedFile, OpenFailure, OpenFile, RecordedSymbols, names_memory,
 };
+pub use script::{Host, Script, ScriptFrame, ScriptFunction};
 pub use stack::{Arch, GoThread, Registers, SliceEnd, StackSlice, UserStack};
 
 use crate::address::{FileOffset, RunAddress};

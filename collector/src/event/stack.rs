@@ -1,5 +1,7 @@
 //! A thread's user registers and the parts of its stack that were copied.
 
+use super::Script;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Arch {
     X86_64,
@@ -40,6 +42,7 @@ pub struct UserStack<'a> {
     /// What the slices index.
     pub bytes: &'a [u8],
     pub go: Option<GoThread>,
+    pub script: Option<&'a Script>,
 }
 
 /// What Go's runtime knew of one of its threads.

@@ -52,7 +52,15 @@ pub fn unwinder(data: &[u8]) {
         }
         words.swap(turn as usize, 0);
         let bytes = bytemuck::cast_slice(&words);
-        let stack = UserStack { registers, in_syscall: turn % 5 == 0, before_exec: false, slices: &slices, bytes, go };
+        let stack = UserStack {
+            registers,
+            in_syscall: turn % 5 == 0,
+            before_exec: false,
+            slices: &slices,
+            bytes,
+            go,
+            script: None,
+        };
         let mut unwind = |tid| {
             let unwound = unwinder.unwind(tid, &stack, &space, Waiting::Allowed).expect("it may wait");
             (unwound.frames.to_vec(), unwound.end)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::address::RunAddress;
-use crate::event::{Arch, MappedFile, Mapping};
+use crate::event::{Arch, CompiledCode, MappedFile, Mapping};
 
 /// Above `vm.max_map_count` on any distribution.
 const MAX_MAPPINGS: usize = 1 << 21;
@@ -15,6 +15,8 @@ pub struct AddressSpace {
     /// Shared with the parent after a fork, until either maps something.
     by_start: Arc<BTreeMap<RunAddress, Mapping>>,
     program: Option<Arc<MappedFile>>,
+    /// A child has lists of its own.
+    compiled: Option<Arc<CompiledCode>>,
     epoch: u64,
 }
 
@@ -25,7 +27,7 @@ fn fresh_epoch() -> u64 {
 
 impl Default for AddressSpace {
     fn default() -> Self {
-        Self { by_start: Arc::default(), program: None, epoch: fresh_epoch() }
+        Self { by_start: Arc::default(), program: None, compiled: None, epoch: fresh_epoch() }
     }
 }
 
@@ -39,6 +41,11 @@ impl AddressSpace {
     /// The main program: the first file that was mapped.
     pub fn program(&self) -> Option<&Arc<MappedFile>> {
         self.program.as_ref()
+    }
+
+    /// What the process has listed of the code that it makes at run time.
+    pub fn compiled(&self) -> Option<&Arc<CompiledCode>> {
+        self.compiled.as_ref()
     }
 
     pub fn find(&self, address: RunAddress) -> Option<&Mapping> {
@@ -64,7 +71,7 @@ impl AddressSpace {
 
     /// The copy that a child process starts with.
     pub fn fork(&self) -> Self {
-        Self { by_start: self.by_start.clone(), program: self.program.clone(), epoch: fresh_epoch() }
+        Self { by_start: self.by_start.clone(), program: self.program.clone(), compiled: None, epoch: fresh_epoch() }
     }
 
     /// How many mappings it keeps in memory. Those that are shared count in part.
@@ -79,6 +86,9 @@ impl AddressSpace {
         }
         if self.program.is_none() && !new.file.is_anonymous() {
             self.program = Some(new.file.clone());
+        }
+        if let Some(compiled) = new.file.compiled.get() {
+            self.compiled = Some(compiled.clone());
         }
         let by_start = Arc::make_mut(&mut self.by_start);
         while let Some((&start, old)) = by_start.range(..new.end).next_back()

@@ -10,6 +10,24 @@ pub use input::Input;
 pub use live::Counts;
 pub use recording::{Facts, KernelNames, PerfFields, ReadError, Recording, SampledEvent};
 
+use crate::event::Event;
+use crate::runtime::jit::Jits;
+
+/// A recording that holds no names of compiled code, which are then looked for on this machine.
+struct WithJits<R>(R, Jits);
+
+impl<R: Recording> Recording for WithJits<R> {
+    fn next_event(&mut self) -> Result<Option<(Event<'_>, &Facts)>, ReadError> {
+        let mut next = self.0.next_event()?;
+        next.iter_mut().for_each(|(event, _)| self.1.follow(event.pid, &mut event.kind));
+        Ok(next)
+    }
+
+    fn facts(&self) -> &Facts {
+        self.0.facts()
+    }
+}
+
 /// What an input turned out to be.
 pub enum Opened {
     Recording(Box<dyn Recording>),
@@ -27,7 +45,7 @@ pub fn open(input: Input) -> Result<Opened, ReadError> {
         [] => return Err(ReadError::Empty),
         head if capture::is_capture(head) => Opened::Recording(Box::new(capture::Reader::new(input)?)),
         head if let Some(order) = perf_data::recognise(head) => {
-            Opened::Recording(Box::new(perf_data::PerfData::open(input, order)?))
+            Opened::Recording(Box::new(WithJits(perf_data::PerfData::open(input, order)?, Jits::new(None))))
         }
         _ => Opened::Other(input),
     })

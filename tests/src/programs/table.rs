@@ -3,6 +3,8 @@
 use super::Program;
 use crate::machine::Arch::{Aarch64, X86_64};
 
+const PYTHON: &[&str] = &["gcc", "/usr/bin/python3-config"];
+
 #[rustfmt::skip]
 pub const ALL: &[Program] = &[
     Program::new("chain", "$CC chain.c -Wl,--build-id=0x00112233445566778899aabbccddeeff00112233 -o $OUT"),
@@ -88,6 +90,14 @@ pub const ALL: &[Program] = &[
     Program::new("archived", "$CC archived.c -o $OUT").host_only(),
     Program::new("inlined", "$CC inlined.c -o $OUT"),
     Program::new("hidden", "$CC -fno-pie -no-pie -fno-toplevel-reorder -rdynamic -s hidden.c -o $OUT").host_only(),
+    Program::new("relay.so", "$CC -shared -fPIC $(/usr/bin/python3-config --includes) python/relay.c -o $OUT")
+        .tools(PYTHON).host_only(),
+    Program::new("embed-shared", "$CC python/embed.c $(/usr/bin/python3-config --includes --ldflags --embed) -o $OUT")
+        .tools(PYTHON).host_only(),
+    Program::new("embed-static", "$CC -no-pie -rdynamic -s $(/usr/bin/python3-config --includes) python/embed.c \
+        $(/usr/bin/python3-config --configdir)/libpython3.*[0-9].a -lexpat -lz -lm -o $OUT").tools(PYTHON).host_only(),
+    Program::new("twice", "$CC jit/twice.c -o $OUT").only(X86_64).host_only(),
+    Program::new("hot.jar", "javac -d $WORK jit/Hot.java; jar cf $OUT -C $WORK Hot.class").tools(&["javac"]).host_only(),
     Program::new("mixed-go", "CGO_ENABLED=0 go build -o $OUT workloads/mixed.go").tools(&["go"]).host_only(),
     Program::new("go-1.19-stripped", "sh go/build.sh 1.19 pure -ldflags='-s -w'").tools(&["go"]),
     Program::new("go-1.26-stripped", "sh go/build.sh 1.26 pure -ldflags='-s -w'").tools(&["go"]).host_only(),

@@ -7,8 +7,8 @@ use stackslice_tests::machine::Arch;
 use stackslice_tests::programs;
 use xshell::{Shell, cmd};
 
-use super::RESULT;
 use super::kernel::Kernel;
+use super::{RESULT, python};
 use crate::cargo::{self, Built};
 
 const INIT: &str = "#!/bin/busybox sh
@@ -39,6 +39,11 @@ pub fn build(sh: &Shell, arch: Arch, kernel: &Kernel, command: &str, image: &Pat
     sh.remove_path(&root)?;
     sh.create_dir(root.join("bin"))?;
     programs::build_all(arch, &root)?;
+
+    if arch != Arch::HOST {
+        let python = python::fetch(sh, arch)?;
+        cmd!(sh, "cp -a {python}/. {root}").quiet().run()?;
+    }
 
     let _in_root = sh.push_dir(&root);
     sh.copy_file(built.path("stackslice")?, "bin/stackslice")?;

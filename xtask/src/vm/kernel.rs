@@ -30,31 +30,13 @@ pub fn fetch(sh: &Shell, guest: &Guest) -> Result<Kernel> {
 /// Returns a folder in `scratch` that holds the files of a [`Kernel`].
 fn download(sh: &Shell, guest: &Guest, scratch: &Path) -> Result<PathBuf> {
     let _in_scratch = sh.push_dir(scratch);
-    let arch = match guest.arch {
-        Arch::X86_64 => "amd64",
-        Arch::Aarch64 => "arm64",
-    };
-    sh.create_dir("lists/partial")?;
-    let state = scratch.display();
-    let private = &[
-        format!("-oAPT::Architecture={arch}"),
-        format!("-oAPT::Architectures={arch}"),
-        format!("-oDir::State::Lists={state}/lists"),
-        format!("-oDir::Cache={state}"),
-        "-oDir::State::status=/dev/null".to_owned(),
-        "-oAPT::Sandbox::User=root".to_owned(),
-    ];
-    // An unrelated source that is down fails the update. If ours is, the look-up below says so.
-    cmd!(sh, "apt-get -qq {private...} update").quiet().ignore_status().run()?;
+    let private = &private_apt(sh, guest.arch)?;
     let metapackage = guest.metapackage;
     let dependencies = cmd!(sh, "apt-cache {private...} depends {metapackage}").read()?;
     let package = dependencies.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
     let package = package.with_context(|| format!("apt knows no kernel for {metapackage}"))?;
     eprintln!("downloading {package}");
-    cmd!(sh, "apt-get -qq {private...} download {package} busybox-static").quiet().run()?;
-    for archive in sh.read_dir(".")?.iter().filter(|file| file.extension().is_some_and(|end| end == "deb")) {
-        cmd!(sh, "dpkg-deb --extract {archive} unpacked").quiet().run()?;
-    }
+    download_and_unpack(sh, private, &[package, "busybox-static"])?;
 
     let kept = sh.create_dir("kept")?;
     for name in ["vmlinuz", "overlay.ko", "busybox"] {
@@ -67,4 +49,35 @@ fn download(sh: &Shell, guest: &Guest, scratch: &Path) -> Result<PathBuf> {
             .with_context(|| format!("taking {name} from Debian's packages"))?;
     }
     Ok(kept)
+}
+
+/// The options for an apt of this architecture, whose state is in the current folder.
+pub fn private_apt(sh: &Shell, arch: Arch) -> Result<Vec<String>> {
+    let arch = match arch {
+        Arch::X86_64 => "amd64",
+        Arch::Aarch64 => "arm64",
+    };
+    sh.create_dir("lists/partial")?;
+    let state = sh.current_dir().display().to_string();
+    let private = vec![
+        format!("-oAPT::Architecture={arch}"),
+        format!("-oAPT::Architectures={arch}"),
+        format!("-oDir::State::Lists={state}/lists"),
+        format!("-oDir::Cache={state}"),
+        "-oDir::State::status=/dev/null".to_owned(),
+        "-oAPT::Sandbox::User=root".to_owned(),
+    ];
+    let options = &private;
+    // An unrelated source that is down fails the update. If ours is, the first look-up says so.
+    cmd!(sh, "apt-get -qq {options...} update").quiet().ignore_status().run()?;
+    Ok(private)
+}
+
+/// Into `unpacked` in the current folder.
+pub fn download_and_unpack(sh: &Shell, private: &[String], packages: &[&str]) -> Result<()> {
+    cmd!(sh, "apt-get -qq {private...} download {packages...}").quiet().run()?;
+    for archive in sh.read_dir(".")?.iter().filter(|file| file.extension().is_some_and(|end| end == "deb")) {
+        cmd!(sh, "dpkg-deb --extract {archive} unpacked").quiet().run()?;
+    }
+    Ok(())
 }

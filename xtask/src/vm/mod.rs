@@ -2,6 +2,7 @@
 
 mod initramfs;
 mod kernel;
+mod python;
 
 use std::io::{BufRead, BufReader};
 use std::num::NonZero;

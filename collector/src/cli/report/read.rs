@@ -25,6 +25,9 @@ pub struct ReadArgs {
     /// Complete stacks that were cut at a limit, from other samples of the thread. The result may be wrong
     #[arg(long, help_heading = None)]
     join_stacks: bool,
+    /// Leave out Python's frames, and the names of JIT-compiled code, from captures and perf.data
+    #[arg(long, help_heading = None)]
+    native_only: bool,
     #[command(flatten)]
     pub filter: FilterArgs,
     #[command(flatten)]
@@ -106,6 +109,9 @@ impl<'a> Reader<'a> {
     fn replay(&mut self, recording: &mut dyn Recording) -> Result<Profile> {
         let filter = &self.args.filter;
         let mut collector = Collector::new(self.files.clone(), |_| ());
+        if self.args.native_only {
+            collector.native_only();
+        }
         if self.args.join_stacks {
             collector.join_stacks();
         }
@@ -132,6 +138,7 @@ impl<'a> Reader<'a> {
         totals.add_blame(frames, blame);
         totals.filtered_out += filtered_out;
         totals.counts.taken = totals.counts.taken.saturating_add(facts.counts.taken.saturating_sub(filtered_out));
+        totals.counts.notes.extend(facts.counts.notes.iter().filter(|_| !self.args.native_only).cloned());
         totals.counts.resyncs = totals.counts.resyncs.saturating_add(facts.counts.resyncs);
         for (&cause, &count) in &facts.counts.lost {
             let lost = totals.counts.lost.entry(cause).or_default();

@@ -20,6 +20,8 @@ const ZSTD_LEVEL: i32 = 3;
 pub const HISTORY: u16 = 0;
 /// The bytes of files.
 pub const CONTENTS: u16 = 1;
+/// The lists of JIT-compiled code.
+pub const COMPILED: u16 = 2;
 /// The samples of each shard.
 pub const SAMPLES: std::ops::Range<u16> = 256..512;
 

@@ -11,6 +11,7 @@ use rustix::fs::MemfdFlags;
 
 use super::Invalid;
 use super::catalog::MAX_BUNDLED;
+use super::compiled::Incoming;
 use super::messages::{self, state};
 use crate::event::{BuildId, FileStamp, MappedFile, OpenFailure, OpenFile};
 
@@ -25,6 +26,7 @@ pub struct Bundle {
     /// Each with how much of it has come.
     stored: HashMap<u32, (File, u64)>,
     stored_bytes: u64,
+    pub compiled: Incoming,
     /// Why some stored file could not be unpacked.
     pub failure: Option<io::Error>,
 }
@@ -79,6 +81,9 @@ impl Bundle {
             opened: opened.map_or_else(OnceLock::new, OnceLock::from),
             ..MappedFile::default()
         };
+        if record.compiled != 0 {
+            let _ = file.compiled.set(self.compiled.code(record.compiled, &record.runtime)?);
+        }
         let replaced = self.files.insert(record.id, Arc::new(file));
         self.table_bytes -= replaced.map_or(0, |old| weigh(old.path.as_os_str().len()));
         Ok(())

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::compiled::Outgoing;
 use super::messages::{self, Kind, state};
 use crate::binary::{Contents, Files, Unusable, watchdog};
 use crate::event::{FileStamp, MappedFile};
@@ -19,15 +20,16 @@ pub const MAX_BUNDLED: u64 = 4 << 30;
 
 pub struct Catalog {
     pub files: Arc<Files>,
+    pub compiled: Outgoing,
     bundle: bool,
-    ids: HashMap<(PathBuf, Option<FileStamp>), u32>,
+    ids: HashMap<(PathBuf, Option<FileStamp>, u64), u32>,
     next_id: u32,
     stored: u32,
 }
 
 impl Catalog {
     pub fn new(files: Arc<Files>, bundle: bool) -> Self {
-        Self { files, bundle, ids: HashMap::default(), next_id: 0, stored: 0 }
+        Self { files, compiled: Outgoing::default(), bundle, ids: HashMap::default(), next_id: 0, stored: 0 }
     }
 
     /// Call it between events, so that no number changes its meaning within one.
@@ -41,7 +43,10 @@ impl Catalog {
     /// A file's number. The records that must come before its first use go to `write`.
     pub fn id(&mut self, file: &MappedFile, mut write: impl FnMut(Kind) -> io::Result<()>) -> io::Result<u32> {
         let stamp = file.opening.then(|| file.opened.wait().as_ref().ok()).flatten().map(|open| open.stamp);
-        let key = (file.path.clone(), stamp);
+        let compiled = file.compiled.get().inspect(|code| self.compiled.follow(code));
+        let runtime = compiled.and_then(|code| code.runtime.get()).copied().unwrap_or_default();
+        let compiled = compiled.map_or(0, |code| code.id);
+        let key = (file.path.clone(), stamp, compiled);
         if let Some(&id) = self.ids.get(&key) {
             return Ok(id);
         }
@@ -52,6 +57,7 @@ impl Catalog {
             self.ids.insert(key, id);
         }
         let mut record = messages::File { id, path: file.path.as_os_str().as_bytes().to_vec(), ..Default::default() };
+        (record.compiled, record.runtime) = (compiled, runtime.into());
         match identity {
             Ok(identity) => {
                 record.build_id = identity.build_id.map(|id| id.0.into()).unwrap_or_default();

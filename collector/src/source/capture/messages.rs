@@ -15,7 +15,7 @@ pub struct Record {
     #[prost(uint32, tag = "4")]
     pub tid: u32,
     /// `None` for a kind from a later version.
-    #[prost(oneof = "Kind", tags = "8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 32, 33, 34, 35, 36")]
+    #[prost(oneof = "Kind", tags = "8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 32, 33, 34, 35, 36, 37")]
     pub kind: Option<Kind>,
 }
 
@@ -57,6 +57,8 @@ pub enum Kind {
     Contents(Contents),
     #[prost(message, tag = "36")]
     KernelFunction(KernelFunction),
+    #[prost(message, tag = "37")]
+    Compiled(Compiled),
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -105,6 +107,56 @@ pub struct Stack {
     pub go: Vec<u64>,
     #[prost(bool, tag = "8")]
     pub before_exec: bool,
+    #[prost(message, optional, tag = "9")]
+    pub script: Option<Script>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Script {
+    /// Those that are new in this block.
+    #[prost(message, repeated, tag = "1")]
+    pub functions: Vec<Function>,
+    /// For each, its function's number, its line and its host.
+    #[prost(uint64, repeated, tag = "2")]
+    pub frames: Vec<u64>,
+    #[prost(fixed64, repeated, tag = "3")]
+    pub interpreter: Vec<u64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Function {
+    #[prost(string, tag = "1")]
+    pub runtime: String,
+    #[prost(string, tag = "2")]
+    pub name: String,
+    #[prost(string, tag = "3")]
+    pub file: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Compiled {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    #[prost(message, repeated, tag = "2")]
+    pub pieces: Vec<Piece>,
+    #[prost(uint64, optional, tag = "3")]
+    pub lost_from: Option<u64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Piece {
+    #[prost(uint64, tag = "1")]
+    pub start: u64,
+    #[prost(uint64, tag = "2")]
+    pub len: u64,
+    #[prost(string, tag = "3")]
+    pub name: String,
+    #[prost(uint64, tag = "4")]
+    pub earliest: u64,
+    #[prost(uint64, tag = "5")]
+    pub latest: u64,
+    #[prost(bool, tag = "6")]
+    pub may_be_older: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -210,6 +262,8 @@ pub struct Totals {
     /// The recording has ended.
     #[prost(bool, tag = "5")]
     pub last: bool,
+    #[prost(string, repeated, tag = "16")]
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -230,6 +284,11 @@ pub struct File {
     pub contents: u32,
     #[prost(uint64, tag = "7")]
     pub size: u64,
+    /// The id of the list of code that a JIT put in this memory, or zero.
+    #[prost(uint64, tag = "8")]
+    pub compiled: u64,
+    #[prost(string, tag = "9")]
+    pub runtime: String,
 }
 
 pub mod state {

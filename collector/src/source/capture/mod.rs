@@ -6,6 +6,7 @@
 pub mod block;
 mod bundle;
 mod catalog;
+mod compiled;
 mod history;
 mod kernel_names;
 mod messages;
@@ -13,6 +14,7 @@ mod order;
 mod queue;
 mod reader;
 mod sample;
+mod script;
 mod sieve;
 mod sink;
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, BufRead};
 
 use super::Invalid;
-use super::block::{Block, CONTENTS, HISTORY, SAMPLES, Scanner};
+use super::block::{Block, COMPILED, CONTENTS, HISTORY, SAMPLES, Scanner};
 use super::bundle::Bundle;
 use super::messages::{Kind, Record, Records};
 use super::sample::EarlierStacks;
@@ -142,7 +142,10 @@ impl<R: BufRead> Merge<R> {
             return Ok(());
         };
         let place = block.place;
-        if place.stream == CONTENTS {
+        if place.stream == COMPILED {
+            self.bundle.compiled.begin_block(place.sequence, place.latest);
+        }
+        if let CONTENTS | COMPILED = place.stream {
             self.invalid += u64::from(self.store(&block).is_err());
         } else if place.stream == HISTORY || SAMPLES.contains(&place.stream) {
             self.horizon = self.horizon.max(place.latest);
@@ -158,8 +161,10 @@ impl<R: BufRead> Merge<R> {
     fn store(&mut self, block: &Block) -> Result<(), Invalid> {
         let mut records = Records::new(block.unpack()?);
         while let Some((_, record)) = records.next()? {
-            if let Some(Kind::Contents(piece)) = record.kind {
-                self.bundle.store(&piece);
+            match record.kind {
+                Some(Kind::Contents(piece)) => self.bundle.store(&piece),
+                Some(Kind::Compiled(compiled)) => self.bundle.compiled.add(compiled)?,
+                _ => {}
             }
         }
         Ok(())

@@ -14,6 +14,7 @@ use crate::source::{Facts, ReadError, Recording, SampledEvent};
 const MAX_EVENTS: usize = 255;
 /// In nanoseconds.
 const MAX_LATENESS: u64 = 1_000_000_000;
+const MAX_NOTES: usize = 16;
 /// Those of a later version count as `other`.
 const CAUSES_OF_LOSS: [&str; 3] = ["ring-full", "reentered", "backlog-full"];
 
@@ -121,6 +122,7 @@ impl<R: BufRead> Reader<R> {
         facts.duration = Duration::from_nanos(totals.duration.max(seen));
         let counts = &mut facts.counts;
         (counts.taken, counts.resyncs) = (self.samples, totals.resyncs);
+        counts.notes = totals.notes.iter().take(MAX_NOTES).cloned().collect();
         for (cause, &count) in &totals.lost {
             let count = count.min(u64::MAX - counts.taken);
             *counts

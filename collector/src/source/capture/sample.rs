@@ -5,9 +5,10 @@ use object::elf::{EM_AARCH64, EM_X86_64};
 
 use super::Invalid;
 use super::messages::{self, context};
+use super::script::Functions;
 use super::sieve::Sieve;
 use super::words::Run;
-use crate::event::{Arch, GoThread, Pid, Registers, Sample, SliceEnd, StackSlice, UserContext, UserStack};
+use crate::event::{Arch, GoThread, Pid, Registers, Sample, Script, SliceEnd, StackSlice, UserContext, UserStack};
 
 /// By their numbers in the format.
 const SLICE_ENDS: [SliceEnd; 5] =
@@ -21,6 +22,7 @@ const NO_WORDS: &Run = &Run { start: 0, words: Vec::new() };
 #[derive(Default)]
 pub struct EarlierStacks {
     by_thread: HashMap<Pid, Vec<Run>>,
+    functions: Functions,
     /// What they take in memory.
     pub bytes: usize,
 }
@@ -107,6 +109,7 @@ fn encode_stack(
         slices,
         go: go.unwrap_or_default(),
         before_exec: stack.before_exec,
+        script: stack.script.map(|script| earlier.functions.encode(script, sp, &mut earlier.bytes)),
     }
 }
 
@@ -125,6 +128,7 @@ pub struct Decoded {
     general: [u64; 32],
     slices: Vec<StackSlice>,
     words: Vec<u64>,
+    script: Option<Script>,
 }
 
 impl Decoded {
@@ -153,6 +157,8 @@ impl Decoded {
             runs.push(run);
         }
         earlier.replace(tid, runs);
+        let script = stack.script.as_ref().map(|script| earlier.functions.decode(script, stack.sp, &mut earlier.bytes));
+        self.script = script.transpose()?;
         Ok(())
     }
 
@@ -190,6 +196,7 @@ impl Decoded {
             slices: &self.slices,
             bytes: bytemuck::cast_slice(&self.words),
             go,
+            script: self.script.as_ref(),
             before_exec: stack.before_exec,
         }
     }

@@ -3,11 +3,13 @@
 //! Zero means something to an unwinder, so it stays and nothing else becomes it. A dropped word keeps only whether it
 //! could have been an address, so a stack that goes wrong on one ends for the same reason as it would have.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::words::{Run, SOME_ADDRESS, SOME_NUMBER};
 use crate::address::RunAddress;
-use crate::event::{Arch, Event, GoThread, Pid, SliceEnd, UserContext, UserStack};
+use crate::event::{Arch, CompiledCode, Event, GoThread, Pid, SliceEnd, UserContext, UserStack};
 use crate::process::{AddressSpace, ProcessTable};
 
 const PAGE: u64 = 4096;
@@ -52,6 +54,10 @@ impl Sieve {
             UserContext::Stack(stack) => process.space.find(RunAddress(stack.registers.ip)).is_some(),
             _ => true,
         })
+    }
+
+    pub fn compiled(&self, pid: Pid) -> Option<&Arc<CompiledCode>> {
+        self.processes.get(pid)?.space.compiled()
     }
 
     /// `registers` and `slices` hold those of `stack`.

@@ -81,7 +81,13 @@ pub struct CaptureSink {
 
 impl CaptureSink {
     /// The part of [`Sink::accept`] that can decline.
-    pub fn wait_for_room(&self, waiting: Waiting) -> Result<(), WouldWait> {
+    pub fn prepare(&self, event: &Event<'_>, waiting: Waiting) -> Result<(), WouldWait> {
+        // When a JIT's lists were read is all that dates their lines.
+        if let EventKind::Sample(_) = event.kind
+            && let Some(compiled) = self.sieve.compiled(event.pid)
+        {
+            compiled.catch_up(event.time, None, waiting)?;
+        }
         self.queue.wait_for_room(waiting)
     }
 
@@ -124,6 +130,6 @@ impl CaptureSink {
 
 impl Sink for CaptureSink {
     fn accept(&mut self, event: &Event<'_>, waiting: Waiting) -> Result<(), WouldWait> {
-        self.wait_for_room(waiting).map(|()| self.add(event))
+        self.prepare(event, waiting).map(|()| self.add(event))
     }
 }

@@ -52,6 +52,7 @@ fn send(sink: &mut CaptureSink, time: u64, words: &[u64], waiting: Waiting) -> R
     general.iter_mut().zip(words).for_each(|(register, &word)| *register = word);
     general[31] = STACK - u64::from(len);
     let stack = UserStack {
+        script: None,
         registers: Registers { arch: Arch::Aarch64, ip: CODE, general },
         in_syscall: false,
         slices: &[StackSlice { start: general[31], offset: 0, len, end: SliceEnd::Top }],

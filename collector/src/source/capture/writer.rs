@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::block::{self, CONTENTS, HISTORY, Packer, Place};
+use super::block::{self, COMPILED, CONTENTS, HISTORY, Packer, Place};
 use super::catalog::Catalog;
 use super::history;
 use super::messages::{self, Draft, Kind};
@@ -119,6 +119,7 @@ fn totals(duration: Duration, counts: &Counts) -> messages::Totals {
         lost,
         resyncs: counts.resyncs,
         last: false,
+        notes: counts.notes.iter().cloned().collect(),
     }
 }
 
@@ -156,6 +157,7 @@ impl Worker {
                 naming_pause = LONGEST_NAMING_PAUSE.min(naming_pause * 2);
             }
             let is_last = self.has_all();
+            self.catalog.compiled.flush(is_last, |kind| self.file.note(kind))?;
             self.totals.take().into_iter().try_for_each(|totals| self.file.note(Kind::Totals(totals)))?;
             self.file.end_round()?;
             if is_last {
@@ -215,6 +217,7 @@ struct BlockFile {
     history: Draft,
     history_blocks: u32,
     contents_blocks: u32,
+    compiled_blocks: u32,
     /// All later samples depend on a block of history, so each is written again a round later: those of the last
     /// round, and of this one.
     to_repeat: [Vec<u8>; 2],
@@ -223,8 +226,17 @@ struct BlockFile {
 impl BlockFile {
     fn new(out: Box<dyn Write + Send>, capture: u32, latest: u64) -> io::Result<Self> {
         let (packer, history, to_repeat) = (Packer::new(capture)?, Draft::default(), Default::default());
-        let mut file =
-            Self { out, packer, written: 0, latest, history, history_blocks: 0, contents_blocks: 0, to_repeat };
+        let mut file = Self {
+            out,
+            packer,
+            written: 0,
+            latest,
+            history,
+            history_blocks: 0,
+            contents_blocks: 0,
+            compiled_blocks: 0,
+            to_repeat,
+        };
         file.write(&block::file_header())?;
         Ok(file)
     }
@@ -246,15 +258,18 @@ impl BlockFile {
     }
 
     fn note(&mut self, kind: Kind) -> io::Result<()> {
-        if !matches!(kind, Kind::Contents(_)) {
-            self.history.note(kind);
-            return if self.history.bytes.len() > HISTORY_BLOCK_BYTES { self.write_history() } else { Ok(()) };
-        }
+        let (stream, blocks) = match kind {
+            Kind::Contents(_) => (CONTENTS, &mut self.contents_blocks),
+            Kind::Compiled(_) => (COMPILED, &mut self.compiled_blocks),
+            _ => {
+                self.history.note(kind);
+                return if self.history.bytes.len() > HISTORY_BLOCK_BYTES { self.write_history() } else { Ok(()) };
+            }
+        };
+        let sequence = std::mem::replace(blocks, *blocks + 1);
         let mut draft = Draft::default();
         draft.note(kind);
-        self.contents_blocks += 1;
-        self.write_block(Place { stream: CONTENTS, sequence: self.contents_blocks - 1, latest: 0 }, &draft.bytes)
-            .map(drop)
+        self.write_block(Place { stream, sequence, latest: 0 }, &draft.bytes).map(drop)
     }
 
     fn write_history(&mut self) -> io::Result<()> {

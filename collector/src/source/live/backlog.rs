@@ -12,7 +12,7 @@ use super::delta::{Delta, Latest};
 use super::lock;
 use super::record::Record;
 use super::wire::PRESSED_STACK;
-use crate::event::{Event, Sink, StackSlice, Waiting};
+use crate::event::{Event, Script, Sink, StackSlice, Waiting};
 
 /// Past half of this, stacks are shortened; past all of it, samples are dropped.
 const MAX_BYTES: usize = 64 << 20;
@@ -21,10 +21,14 @@ const MAX_ITEMS: usize = 1 << 20;
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
 enum Item {
-    Sample(Delta),
+    Sample(Delta, Option<Box<Script>>),
     Other(Box<Event<'static>>),
     /// An event that another thread is still finding out.
     Awaited(Receiver<Event<'static>>),
+}
+
+fn weight(script: Option<&Script>) -> usize {
+    script.map_or(0, |script| size_of::<Script>() + size_of_val(&*script.frames))
 }
 
 pub struct Backlog<S> {
@@ -79,16 +83,16 @@ impl<S: Sink> Backlog<S> {
                 queue = self.work.wait(queue).unwrap_or_else(|poisoned| poisoned.into_inner());
                 continue;
             };
-            if let Item::Sample(delta) = &item {
-                queue.bytes -= delta.size();
+            if let Item::Sample(delta, script) = &item {
+                queue.bytes -= delta.size() + weight(script.as_deref());
             }
             drop(queue);
             let deliver = |event: &Event<'_>| lock(&self.sink).accept(event, Waiting::Allowed).ok();
             match item {
                 Item::Other(event) => drop(deliver(&event)),
                 Item::Awaited(event) => drop(event.recv_timeout(LONGEST_WAIT).map(|event| deliver(&event))),
-                Item::Sample(delta) => {
-                    let record = Record::parse(unpacked.unpack(delta));
+                Item::Sample(delta, script) => {
+                    let record = Record::parse(unpacked.unpack(delta)).map(|record| record.with(script.as_deref()));
                     if record.and_then(|record| deliver(&record.event(&mut slices))).is_none() {
                         self.dropped.fetch_add(1, Ordering::Relaxed);
                     }
@@ -144,8 +148,8 @@ impl<'a, S: Sink> Batch<'a, S> {
         }
         let delta =
             queue.packed.pack(record.header.tid, if shortened.is_empty() { record.bytes() } else { &shortened });
-        queue.bytes += delta.size();
-        self.push(queue, Item::Sample(delta));
+        queue.bytes += delta.size() + weight(record.script);
+        self.push(queue, Item::Sample(delta, record.script.cloned().map(Box::new)));
     }
 
     pub fn other(&mut self, event: Event<'static>) {

@@ -13,6 +13,7 @@ use super::error::failed;
 use super::parting::Partings;
 use super::record::Record;
 use super::sample_ring::{Next, SampleRing};
+use super::scripts::Scripts;
 use super::wire::Header;
 use super::{LiveError, Shared, lock, now};
 use crate::event::{Event, EventKind, Pid, Sink, StackSlice};
@@ -113,12 +114,13 @@ pub struct Drain {
     /// Side-band events that are later than the samples delivered so far.
     upcoming: VecDeque<Event<'static>>,
     seen: Seen,
+    scripts: Scripts,
     slices: Vec<StackSlice>,
 }
 
 impl Drain {
-    pub fn new(shard: usize, ring: SampleRing, wakeups: Wakeups) -> Self {
-        Self { shard, ring, wakeups, upcoming: VecDeque::new(), seen: Seen::default(), slices: Vec::new() }
+    pub fn new(shard: usize, ring: SampleRing, wakeups: Wakeups, scripts: Scripts) -> Self {
+        Self { shard, ring, wakeups, upcoming: VecDeque::new(), seen: Seen::default(), scripts, slices: Vec::new() }
     }
 
     /// Runs until sampling has stopped and the ring is empty. No event waits much longer than `latency`.
@@ -163,6 +165,7 @@ impl Drain {
                     continue;
                 }
                 Next::Busy => break later = true,
+                Next::Record(bytes) if self.scripts.learn(bytes) => {}
                 Next::Record(bytes) => match Record::parse(bytes) {
                     Some(record) if record.header.time > horizon => {
                         later = true;
@@ -176,7 +179,7 @@ impl Drain {
                             if self.seen.processes.insert(pid) {
                                 batch.wait_for(shared.resync.newcomer(pid, time));
                             }
-                            batch.sample(sample);
+                            batch.sample(sample.with(self.scripts.resolve(sample.links)));
                         }
                     }
                     None => drop(backlog.dropped.fetch_add(1, Ordering::Relaxed)),

@@ -11,6 +11,7 @@ mod delta;
 mod drain;
 mod error;
 pub mod host;
+mod interpreters;
 mod kernel_names;
 mod locate;
 mod opener;
@@ -24,6 +25,7 @@ mod program;
 pub mod record;
 mod resync;
 mod sample_ring;
+mod scripts;
 pub mod side_band;
 mod target;
 mod tracker;
@@ -31,7 +33,7 @@ mod trigger;
 mod waits;
 pub mod wire;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::Receiver;
@@ -46,6 +48,7 @@ use drain::{Drain, Wakeups};
 pub use error::LiveError;
 use error::failed;
 pub use host::now;
+use interpreters::{Interpreters, Notes};
 pub use kernel_names::kernel_names;
 use opener::Opener;
 pub use options::Options;
@@ -54,6 +57,7 @@ use probes::Probes;
 use program::Programs;
 pub use resync::Resync;
 use sample_ring::SampleRing;
+use scripts::Scripts;
 use target::Cgroup;
 pub use target::{Target, TargetSet};
 use tracker::{Interest, Tracker};
@@ -62,6 +66,7 @@ use waits::{Scheduler, Waits};
 pub use wire::Work;
 
 use crate::event::{Pid, Sink};
+use crate::runtime::jit::Jits;
 
 /// A panic on one thread is reported when it is joined, and need not spread to the others.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -76,6 +81,7 @@ struct Shared {
     resync: Resync,
     lifecycle: bool,
     resyncs: AtomicU64,
+    notes: Notes,
     /// No more samples will come.
     stopped: AtomicBool,
     /// All events have been delivered.
@@ -93,6 +99,8 @@ pub struct Counts {
     pub excluded: u64,
     /// The total of the waits that were too short to be taken.
     pub short_waits: Duration,
+    /// Why some interpreters' frames are missing, a line for each.
+    pub notes: BTreeSet<String>,
 }
 
 /// Loaded and attached, but not yet sampling.
@@ -127,6 +135,7 @@ impl Sampler {
             ring_size: sizes.ring,
             shards: sizes.shards,
             cpus_per_shard: sizes.cpus_per_shard,
+            interpreters: (!options.native_only).into(),
             offsets,
             cgroups,
         };
@@ -138,10 +147,16 @@ impl Sampler {
         let mut cpus = Cpus::new(options, &mut programs, cgroup)?;
         let probes = Probes::open(options, &mut programs)?;
         let alarm = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).map_err(failed("eventfd"))?;
+        let generations = Arc::new(Mutex::new(programs.take_map("GENERATIONS")?));
         let drain = |shard| {
             let map = programs.ring(shard)?;
             let ring = SampleRing::map(map, sizes.ring as usize, sizes.largest_record)?;
-            Ok(Drain::new(shard as usize, ring, Wakeups::of([map, alarm.as_fd()])?))
+            Ok(Drain::new(
+                shard as usize,
+                ring,
+                Wakeups::of([map, alarm.as_fd()])?,
+                Scripts::new(shard, generations.clone()),
+            ))
         };
         let drains = (0..sizes.shards).map(drain).collect::<Result<Vec<_>, LiveError>>()?;
 
@@ -166,12 +181,21 @@ impl Sampler {
             resync,
             lifecycle: options.lifecycle,
             resyncs: AtomicU64::new(0),
+            notes: Notes::default(),
             stopped: AtomicBool::new(false),
             finished: AtomicBool::new(false),
         });
+        if !options.native_only {
+            let interpreters =
+                Interpreters::start(programs.take_map("PLANS")?, shared.notes.clone(), shared.resync.clone())?;
+            lock(&shared.tracker).runtimes = Some((interpreters, Jits::new(Some(now))));
+        }
         let targets = Arc::new(TargetSet::map(programs.targets()?)?);
         let processes = target.mark(&targets, lock(&shared.cpus).cgroup())?;
         processes.iter().for_each(|&pid| resync::read(&shared, pid));
+        // So that the interpreters that are running have their frames from the first sample.
+        let settling = lock(&shared.tracker).settling();
+        settling.into_iter().for_each(|wait| wait());
         let waits =
             scheduler.map(|scheduler| Waits::attach(options, &scheduler, &mut programs, processes)).transpose()?;
         Ok(Self {
@@ -267,7 +291,8 @@ impl<S: Sink> Session<S> {
         let lost = lost.into_iter().filter(|&(_, count)| count != 0).collect();
         let resyncs = self.shared.resyncs.load(Ordering::Relaxed);
         let short_waits = Duration::from_nanos(counters.short_wait_time);
-        Ok(Counts { taken: counters.taken, lost, resyncs, excluded: counters.excluded, short_waits })
+        let notes = lock(&self.shared.notes).clone();
+        Ok(Counts { taken: counters.taken, lost, resyncs, excluded: counters.excluded, short_waits, notes })
     }
 
     pub fn cgroups(&mut self) -> &mut Cgroups {

@@ -6,6 +6,7 @@ use super::target::Target;
 use super::trigger::{Pace, Trigger};
 use super::wire::{Header, MAX_KERNEL_FRAMES, MAX_RANGES, MAX_SHARDS, RECORD_SLACK};
 use super::{LiveError, host};
+use crate::runtime::wire::{Link, MAX_LINKS, MAX_TABLE};
 use crate::source::SampledEvent;
 
 pub const DEFAULT_MAX_STACK: u32 = 2 << 20;
@@ -42,6 +43,8 @@ pub struct Options {
     pub lifecycle: bool,
     /// Also tell the cgroup of each sample, and allow for excluding some.
     pub cgroups: bool,
+    /// Leave out interpreted frames, and the names of compiled code.
+    pub native_only: bool,
     /// Sample even on a kernel that is known to lock up.
     pub allow_unsafe_kernel: bool,
 }
@@ -70,6 +73,7 @@ impl Options {
             latency,
             lifecycle: false,
             cgroups: false,
+            native_only: false,
             allow_unsafe_kernel: false,
         }
     }
@@ -135,7 +139,9 @@ impl Options {
             return Err(LiveError::RingTooSmall { ring, stack: max_stack });
         }
         let prefix = size_of::<Header>() + 8 * MAX_KERNEL_FRAMES;
-        let largest_record = prefix + MAX_RANGES * max_stack as usize + RECORD_SLACK as usize;
+        // A function's description is smaller than this too.
+        let links_or_table = MAX_TABLE.max(MAX_LINKS * size_of::<Link>());
+        let largest_record = prefix + MAX_RANGES * max_stack as usize + links_or_table + RECORD_SLACK as usize;
         Ok(Sizes { shards: cpus.div_ceil(cpus_per_shard), cpus_per_shard, ring, max_stack, largest_record })
     }
 }

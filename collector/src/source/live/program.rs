@@ -11,6 +11,7 @@ use aya_log::EbpfLogger;
 
 use super::cgroups::{self, Cgroups};
 use super::error::failed;
+use super::interpreters;
 use super::waits::MAX_WAITS;
 use super::wire::{Config, Counters, EventConfig};
 use super::{LiveError, Options};
@@ -71,6 +72,9 @@ impl Programs {
         }
         if options.counts_waits() {
             loader.map_max_entries("WAITS", MAX_WAITS);
+        }
+        if config.interpreters != 0 {
+            loader.map_max_entries("PLANS", interpreters::MAX_PROCESSES);
         }
         if notices {
             loader.map_max_entries("NOTICES", NOTICE_RING_SIZE);

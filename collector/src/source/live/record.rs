@@ -3,13 +3,19 @@
 use bytes::{BufMut, BytesMut};
 
 use super::wire::{Go, Header, Hole, PRESSED_STACK, REGISTER_WORDS, context, range_end};
-use crate::event::{Arch, Event, EventKind, GoThread, Registers, Sample, SliceEnd, StackSlice, UserContext, UserStack};
+use crate::event::{
+    Arch, Event, EventKind, GoThread, Registers, Sample, Script, SliceEnd, StackSlice, UserContext, UserStack,
+};
+use crate::runtime::wire::Link;
 
 /// A record whose parts are all there.
 #[derive(Clone, Copy)]
 pub struct Record<'a> {
     pub header: &'a Header,
     kernel: &'a [u64],
+    pub links: &'a [Link],
+    /// What the links stand for, once they are named.
+    pub script: Option<&'a Script>,
     /// The whole record, less the slack at its end.
     bytes: &'a [u8],
 }
@@ -21,8 +27,14 @@ impl<'a> Record<'a> {
         let header: &Header = bytemuck::try_from_bytes(header).ok()?;
         let kernel: &[u64] = bytemuck::try_cast_slice(rest.get(..header.kernel_frames as usize * 8)?).ok()?;
         let stack: usize = header.ranges.iter().map(|range| range.len as usize).sum();
-        let bytes = bytes.get(..size_of::<Header>() + size_of_val(kernel) + stack)?;
-        u32::try_from(bytes.len()).is_ok().then_some(Self { header, kernel, bytes })
+        let links_start = size_of::<Header>() + size_of_val(kernel) + stack;
+        let links = bytes.get(links_start..)?.get(..size_of::<Link>().checked_mul(header.links as usize)?)?;
+        let (bytes, links) = (&bytes[..links_start + links.len()], bytemuck::try_cast_slice(links).unwrap_or_default());
+        u32::try_from(bytes.len()).is_ok().then_some(Self { header, kernel, links, script: None, bytes })
+    }
+
+    pub fn with(self, script: Option<&'a Script>) -> Self {
+        Self { script, ..self }
     }
 
     pub fn bytes(&self) -> &'a [u8] {
@@ -46,6 +58,7 @@ impl<'a> Record<'a> {
                     slices,
                     bytes: self.bytes,
                     go: go_thread(header.go),
+                    script: self.script,
                 })
             }
             context::IN_EXEC => UserContext::InExec,
@@ -84,7 +97,7 @@ impl<'a> Record<'a> {
     fn slices(&self, slices: &mut Vec<StackSlice>) {
         slices.clear();
         let mut holes = self.holes().peekable();
-        let mut range_end = self.bytes.len() as u32;
+        let mut range_end = (self.bytes.len() - size_of_val(self.links)) as u32;
         for range in self.header.ranges.iter().rev().filter(|range| range.len != 0) {
             let range_start = range_end - range.len;
             let slice = |from: u32, to: u32, end| StackSlice {
@@ -110,8 +123,8 @@ impl<'a> Record<'a> {
     /// Makes `out` this sample with the stack of `copy`, which has no kernel frames.
     pub fn join(&self, copy: Record<'_>, context: u16, out: &mut Vec<u64>) {
         let moved = |offset| if offset == 0 { 0 } else { offset + size_of_val(self.kernel) as u32 };
-        let Header { ranges, go, last_hole, .. } = *copy.header;
-        let header = Header { context, ranges, go, last_hole: moved(last_hole), ..*self.header };
+        let Header { ranges, go, links, last_hole, .. } = *copy.header;
+        let header = Header { context, ranges, go, links, last_hole: moved(last_hole), ..*self.header };
         let stack = bytemuck::try_cast_slice(&copy.bytes[size_of::<Header>()..]).unwrap_or_default();
         *out = [bytemuck::cast_slice(&[header]), self.kernel, stack].concat();
         for hole in copy.holes() {
@@ -130,6 +143,8 @@ impl<'a> Record<'a> {
         let len = header.ranges[0].len.min(PRESSED_STACK).min(before_hole);
         header.ranges.iter_mut().for_each(|range| range.len = 0);
         (header.ranges[0].len, header.ranges[0].end, header.last_hole) = (len, range_end::PRESSURE, 0);
+        // They are named before a record is set aside.
+        header.links = 0;
         out.put_slice(bytemuck::bytes_of(&header));
         out.put_slice(&self.bytes[size_of::<Header>()..prefix + len as usize]);
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::interpreters::Interpreters;
 use super::opener::Opener;
 use super::perf::SideBandRing;
 use super::procfs::{ProcessState, Region};
@@ -12,6 +13,7 @@ use super::resync::Resync;
 use super::sample_ring::{Next, SampleRing};
 use super::side_band::{self, News, Report};
 use crate::event::{Event, EventKind, Mapping, Pid, Snapshot};
+use crate::runtime::jit::Jits;
 
 /// Events that may wait for one shard. Only a shard that is stuck gets near it.
 const MAX_INBOX: usize = 1 << 20;
@@ -53,6 +55,8 @@ pub struct Tracker {
     /// Records were lost, so every process should be read anew.
     stale: bool,
     resync: Resync,
+    /// `None` if only native frames are wanted.
+    pub runtimes: Option<(Interpreters, Jits)>,
 }
 
 impl Tracker {
@@ -77,6 +81,7 @@ impl Tracker {
             inboxes,
             stale: false,
             resync,
+            runtimes: None,
         }
     }
 
@@ -86,6 +91,12 @@ impl Tracker {
         self.advance(time);
         self.rings.retain(|old| old.cpu != ring.cpu);
         self.rings.push(ring);
+    }
+
+    /// Returns a call that waits until the interpreters seen so far are known to BPF.
+    pub fn settling(&mut self) -> Option<impl FnOnce() + use<>> {
+        self.advance(super::now());
+        Some(self.runtimes.as_ref()?.0.settling())
     }
 
     pub fn adopt(&mut self, pid: Pid) {
@@ -164,7 +175,17 @@ impl Tracker {
         }
     }
 
-    fn digest(&mut self, Report { time, pid, tid, news, .. }: Report) -> Option<EventKind<'static>> {
+    fn digest(&mut self, report: Report) -> Option<EventKind<'static>> {
+        let pid = report.pid;
+        let mut kind = self.translate(report)?;
+        if let Some((interpreters, jits)) = &mut self.runtimes {
+            interpreters.follow(pid, &kind);
+            jits.follow(pid, &mut kind);
+        }
+        Some(kind)
+    }
+
+    fn translate(&mut self, Report { time, pid, tid, news, .. }: Report) -> Option<EventKind<'static>> {
         match news {
             News::Plain(kind @ (EventKind::MapsLost | EventKind::Lost { .. } | EventKind::Throttle { .. })) => {
                 // A ring can also overflow while it is being read, and then only the kernel's own count tells.

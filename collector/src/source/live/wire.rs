@@ -1,6 +1,7 @@
 //! What the BPF programs and userspace exchange. Both compile this file.
 //!
-//! A record in the ring is a [`Header`], the kernel's call chain, and the bytes of each of its ranges in turn.
+//! A record in the ring is a [`Header`], the kernel's call chain, the bytes of each of its ranges in turn, and the
+//! links of an interpreter's frames.
 
 /// Plain data: no padding, and any bytes are a valid value.
 macro_rules! plain {
@@ -110,6 +111,8 @@ plain! {
         pub ring_size: u32,
         pub shards: u32,
         pub cpus_per_shard: u32,
+        /// Zero if their frames are not wanted.
+        pub interpreters: u32,
         pub offsets: Offsets,
         pub cgroups: CgroupOffsets,
     }
@@ -212,6 +215,8 @@ plain! {
         pub ranges: [Range; MAX_RANGES],
         pub registers: [u64; REGISTER_WORDS],
         pub go: Go,
+        /// How many of `runtime::wire::Link` end the record.
+        pub links: u64,
     }
 
     /// The fields of `event::GoThread`. They mean nothing while `system_sp` is zero.

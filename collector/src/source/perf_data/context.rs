@@ -104,6 +104,7 @@ impl Context {
             User::Missing if has_program => UserContext::Chain(&[]),
             User::Missing => UserContext::KernelOnly,
             User::Stack(registers, copy) => UserContext::Stack(UserStack {
+                script: None,
                 registers: (**registers).clone(),
                 // The unwinder looks at the code before it believes this.
                 in_syscall: self.in_kernel,

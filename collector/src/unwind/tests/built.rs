@@ -75,8 +75,15 @@ impl Bench {
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
         let slices = [StackSlice { start: SP, offset: 0, len: bytes.len() as u32, end: self.slice_end }];
         let registers = Registers { arch: self.arch, ip, general };
-        let stack =
-            UserStack { registers, in_syscall: false, before_exec: false, go: None, slices: &slices, bytes: &bytes };
+        let stack = UserStack {
+            registers,
+            in_syscall: false,
+            before_exec: false,
+            go: None,
+            script: None,
+            slices: &slices,
+            bytes: &bytes,
+        };
         let unwound = self.unwinder.unwind(0, &stack, &self.space, self.waiting)?;
         Ok((unwound.frames.iter().map(|frame| frame.address.0).collect(), unwound.end))
     }

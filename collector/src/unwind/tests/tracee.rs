@@ -49,7 +49,15 @@ pub struct Copied {
 
 impl Copied {
     pub fn stack(&self, (registers, in_syscall): (Registers, bool)) -> UserStack<'_> {
-        UserStack { registers, in_syscall, before_exec: false, go: None, slices: &self.slices, bytes: &self.bytes }
+        UserStack {
+            registers,
+            in_syscall,
+            before_exec: false,
+            go: None,
+            script: None,
+            slices: &self.slices,
+            bytes: &self.bytes,
+        }
     }
 }
 

@@ -1,0 +1,226 @@
+//! Walks CPython's chain of frames, from the state of the sampled thread.
+
+use core::ffi::c_void;
+
+use aya_ebpf::helpers::generated::bpf_loop;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::Array;
+
+use crate::memory::{Lent, Memory, kernel};
+use crate::runtime_wire::{Link, MAX_LINKS, Text, link};
+use crate::scratch::Scratch;
+use crate::script::{Chain, describe_once, mix, push};
+
+const MAX_THREADS: u32 = 1 << 12;
+/// A `pthread_t` is the thread pointer on x86_64, and lies just below it on aarch64.
+const THREAD_ID_REACH: u64 = 4096;
+/// From 3.12, a frame with this owner or a higher one stands in the native frame of a call of the interpreter.
+const OWNED_BY_INTERPRETER: u8 = 3;
+/// Some versions keep tags in the low bits of a frame's reference to its code.
+const TAGS: u64 = 3;
+const OBJECT_TYPE: u32 = 8;
+/// Strings and bytes go on with their length and hash, and a string then has its state.
+const OBJECT_LENGTH: u64 = 16;
+const BYTES_DATA: u64 = 32;
+const STRING_IS_COMPACT: u64 = 0x20;
+const STRING_IS_ASCII: u64 = 0x40;
+
+/// A thread's id and the state that it was last found with, by the id's low bits.
+#[map]
+static THREAD_STATES: Array<[u64; 2]> = Array::with_max_entries(MAX_THREADS, 0);
+
+#[repr(C)]
+pub struct Walk {
+    thread_pointer: u64,
+    /// The next to search.
+    interpreter: u64,
+    thread: u64,
+    /// The next to list.
+    frame: u64,
+    /// In 3.11, the `_PyCFrame` of the call of the interpreter that runs that frame, and of the call before.
+    cframe: u64,
+    outer_cframe: u64,
+    outer_frame: u64,
+    /// The code that the chain's description is of.
+    code: u64,
+    /// A copy of a frame or of a code object.
+    words: [u64; 32],
+}
+
+/// Asks the interpreter's own list of threads, which works with any C library, and with or without the GIL.
+#[inline(always)]
+pub fn list_frames<M: Memory>(memory: M, task: u64, scratch: &mut Scratch) -> Option<()> {
+    let tid = scratch.header.tid;
+    let slot = THREAD_STATES.get_ptr_mut(tid % MAX_THREADS)?;
+    // SAFETY: the pointer is into the map, and what is read there is checked before it is believed.
+    let slot = unsafe { &mut *slot };
+    let Chain { plan, python: walk, .. } = &mut scratch.chain;
+    walk.thread_pointer = kernel(task, config!(offsets.task_thread_pointer));
+    (walk.frame, walk.code, walk.thread) = (0, 0, slot[1]);
+    let first_interpreter = field(plan.root, plan.python.runtime_interpreters);
+    let mut lent = Lent { memory, state: scratch };
+    if slot[0] != tid.into() || !enter(memory, &mut lent.state.chain) {
+        let walk = &mut lent.state.chain.python;
+        (walk.interpreter, walk.thread) = (memory.user(first_interpreter), 0);
+        // SAFETY: `search` has the signature that the helper calls, and `lent` outlives the loop.
+        unsafe { bpf_loop(MAX_THREADS, search::<M> as *mut c_void, (&raw mut lent).cast(), 0) };
+        *slot = [lent.state.header.tid.into(), lent.state.chain.python.thread];
+    }
+    if lent.state.chain.python.frame == 0 {
+        return None;
+    }
+    let chain = &mut lent.state.chain;
+    [chain.links[0], chain.links[1]] = chain.plan.interpreter;
+    lent.state.header.links = 2;
+    // SAFETY: `step` has the signature that the helper calls, and `lent` outlives the loop.
+    unsafe { bpf_loop(MAX_LINKS as u32, step::<M> as *mut c_void, (&raw mut lent).cast(), 0) };
+    if lent.state.chain.python.frame != 0 {
+        push(lent.state, Link { value: 0, offset: 0, kind: link::CUT });
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn field(structure: u64, offset: u32) -> u64 {
+    structure.wrapping_add(offset.into())
+}
+
+extern "C" fn search<M: Memory>(_: u64, lent: &mut Lent<'_, M, Scratch>) -> u64 {
+    let (memory, chain) = (lent.memory, &mut lent.state.chain);
+    if chain.python.thread != 0 && enter(memory, chain) {
+        return 1;
+    }
+    let (layout, walk) = (&chain.plan.python, &mut chain.python);
+    if walk.thread != 0 {
+        walk.thread = memory.user(field(walk.thread, layout.thread_next));
+    } else if walk.interpreter != 0 {
+        walk.thread = memory.user(field(walk.interpreter, layout.interpreter_threads));
+        walk.interpreter = memory.user(field(walk.interpreter, layout.interpreter_next));
+    } else {
+        return 1;
+    }
+    0
+}
+
+/// Starts the walk from its thread state, if that is this thread's and has frames. One that was freed has none.
+#[inline(always)]
+fn enter(memory: impl Memory, chain: &mut Chain) -> bool {
+    let (layout, walk) = (&chain.plan.python, &mut chain.python);
+    if walk.thread == 0
+        || walk.thread_pointer.wrapping_sub(memory.user(field(walk.thread, layout.thread_id))) >= THREAD_ID_REACH
+    {
+        return false;
+    }
+    let mut frame = memory.user(field(walk.thread, layout.thread_frame));
+    if layout.cframe_previous != 0 {
+        (walk.cframe, walk.outer_cframe) = (frame, 0);
+        frame = memory.user(field(frame, layout.cframe_frame));
+    }
+    // Where frames have owners, the outermost is the interpreter's own.
+    if frame == 0 || layout.frame_owner != 0 && memory.user::<u64>(field(frame, layout.frame_previous)) == 0 {
+        return false;
+    }
+    walk.frame = frame;
+    true
+}
+
+impl Walk {
+    #[inline(always)]
+    fn load(&mut self, memory: impl Memory, address: u64, size: u16) -> bool {
+        // SAFETY: `words` has room for any length that a byte can give.
+        unsafe { memory.copy(self.words.as_mut_ptr().cast(), (size as u8).into(), address) }
+    }
+
+    /// The loaded field at this offset, with whatever follows it in its word.
+    #[inline(always)]
+    fn get(&self, offset: u32) -> u64 {
+        self.words[offset as usize / 8 % 32] >> (offset % 8 * 8)
+    }
+}
+
+/// Lists one frame. Returns 1 when all are done, or no more can be.
+extern "C" fn step<M: Memory>(_: u64, lent: &mut Lent<'_, M, Scratch>) -> u64 {
+    let (memory, scratch) = (lent.memory, &mut *lent.state);
+    let Chain { plan, python: walk, .. } = &mut scratch.chain;
+    let (layout, frame) = (&plan.python, walk.frame);
+    if frame == 0 || scratch.header.links as usize + 3 > MAX_LINKS || !walk.load(memory, frame, layout.frame_size) {
+        return 1;
+    }
+    let (previous, code) = (walk.get(layout.frame_previous), walk.get(layout.frame_code) & !TAGS);
+    if layout.frame_owner != 0 && walk.get(layout.frame_owner) as u8 >= OWNED_BY_INTERPRETER {
+        walk.frame = previous;
+        push(scratch, Link { value: frame, offset: 0, kind: link::HOST });
+        return 0;
+    }
+    let instruction = walk.get(layout.frame_instruction);
+    let (offset, kind) = match plan.version {
+        9 => (instruction as i32, link::LONE_FRAME),
+        10 => ((instruction as i32).wrapping_mul(2), link::LONE_FRAME),
+        _ => (instruction.wrapping_sub(field(code, layout.code_bytecode)) as i32, link::FRAME),
+    };
+    if code == 0 || code != walk.code && !identify(memory, &mut scratch.chain, code) {
+        return 1;
+    }
+    push(scratch, Link { value: scratch.chain.description.key, offset: offset.max(0) as u32, kind });
+    scratch.chain.python.frame = previous;
+    if scratch.chain.plan.version == 11 {
+        end_run(memory, scratch);
+    }
+    describe_once(memory, &mut scratch.chain);
+    0
+}
+
+/// In 3.11, a run of frames ends where the frames of the interpreter's previous call begin.
+#[inline(always)]
+fn end_run(memory: impl Memory, scratch: &mut Scratch) {
+    let Chain { plan, python: walk, .. } = &mut scratch.chain;
+    if walk.outer_cframe == 0 {
+        walk.outer_cframe = memory.user(field(walk.cframe, plan.python.cframe_previous));
+        walk.outer_frame = memory.user(field(walk.outer_cframe, plan.python.cframe_frame));
+    }
+    if walk.frame == walk.outer_frame || walk.frame == 0 {
+        let host = walk.cframe;
+        (walk.cframe, walk.outer_cframe) = (walk.outer_cframe, 0);
+        push(scratch, Link { value: host, offset: 0, kind: link::HOST });
+    }
+}
+
+/// Makes the chain's description that of a code object, if it is one.
+///
+/// New code often gets the addresses of code that was freed, also for its strings. So their contents go into the key.
+#[inline(always)]
+fn identify(memory: impl Memory, chain: &mut Chain, code: u64) -> bool {
+    let Chain { plan, seed, description, sources, python: walk, .. } = chain;
+    let layout = &plan.python;
+    if !walk.load(memory, code, layout.code_size) || walk.get(OBJECT_TYPE) != plan.code_type {
+        return false;
+    }
+    walk.code = code;
+    description.first_line = (walk.get(layout.code_first_line) as u32).into();
+    description.key = mix(mix(*seed, code), description.first_line);
+    let key = &mut description.key;
+    let string = |object: u64, state: u64| {
+        let data = if state & STRING_IS_ASCII != 0 { layout.ascii_data } else { layout.unicode_data };
+        // An instance of a subclass keeps its characters elsewhere.
+        (field(object, data), if state & STRING_IS_COMPACT != 0 { state as u32 >> 2 & 7 } else { 0 })
+    };
+    (sources[0], description.name) = measure(memory, walk.get(layout.code_name), key, string);
+    (sources[1], description.file) = measure(memory, walk.get(layout.code_file), key, string);
+    let bytes = |object: u64, _| (object.wrapping_add(BYTES_DATA), 1);
+    (sources[2], description.table) = measure(memory, walk.get(layout.code_lines), key, bytes);
+    true
+}
+
+/// Finds the contents of a string or of bytes, and mixes their length, hash and last 32 bytes into `key`.
+#[inline(always)]
+fn measure(memory: impl Memory, object: u64, key: &mut u64, data: impl Fn(u64, u64) -> (u64, u32)) -> (u64, Text) {
+    let [length, hash, state] = memory.user::<[u64; 3]>(object.wrapping_add(OBJECT_LENGTH));
+    let (start, width) = data(object, state);
+    let len = (length as u32).wrapping_mul(width);
+    *key = mix(mix(mix(*key, object), length), hash);
+    // A short one's header stands in, but never its count of references.
+    let tail = field(start, len).wrapping_sub(32).max(field(object, OBJECT_TYPE));
+    let [first, second, third, fourth] = memory.user::<[u64; 4]>(tail);
+    *key = mix(mix(mix(mix(*key, first), second), third), fourth);
+    (start, Text { len, width })
+}

@@ -1,0 +1,91 @@
+//! Puts each run of interpreted frames in the place of the native frame that executes it.
+
+use std::ops::Range;
+
+use crate::event::{Host, Script};
+use crate::unwind::Frame;
+
+/// An index into the native frames, or into the interpreted ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Strand {
+    Native(usize),
+    Interpreted(usize),
+}
+
+/// Fills `woven`, innermost first.
+pub fn weave(native: &[Frame], is_whole: bool, script: &Script, woven: &mut Vec<Strand>) {
+    let is_interpreter = |at: &usize| script.interpreter.iter().any(|part| part.contains(&native[*at].address.0));
+    let mut next = 0;
+    // While the interpreter is being entered or left, it has no frame to run.
+    if script.frames.iter().all(|frame| frame.host == Host::Next)
+        && is_whole
+        && (0..native.len()).filter(is_interpreter).count() == script.frames.len() + 1
+    {
+        next = (0..native.len().min(2)).find(is_interpreter).map_or(0, |idle| idle + 1);
+    }
+    woven.clear();
+    woven.extend((0..next).map(Strand::Native));
+    let mut placed = 0;
+    for (index, frame) in script.frames.iter().enumerate() {
+        let holds = |address, at: usize| Range { start: native[at].sp, end: native[at + 1].sp }.contains(&address);
+        let host = match frame.host {
+            Host::Shared => continue,
+            Host::Next => (next..native.len()).find(is_interpreter),
+            // The extent of the last frame of a cut stack is not known.
+            Host::At(address) => (next..native.len()).find(|&at| match at + 1 < native.len() {
+                true => holds(address, at),
+                false => is_interpreter(&at) && native[at].sp <= address,
+            }),
+        };
+        let Some(host) = host else { break };
+        woven.extend((next..host).map(Strand::Native).chain((placed..=index).map(Strand::Interpreted)));
+        (next, placed) = (host + 1, index + 1);
+    }
+    let (native, left_over) = ((next..native.len()).map(Strand::Native), placed..script.frames.len());
+    match (is_whole, placed) {
+        // Their interpreter's frames were cut off, but they are still the callers.
+        (false, _) => woven.extend(native.chain(left_over.map(Strand::Interpreted))),
+        // They belong to another stack than the one in use, as with fibers.
+        (true, 0) => woven.extend(native),
+        (true, _) => woven.extend(left_over.map(Strand::Interpreted).chain(native)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::address::RunAddress;
+    use crate::event::ScriptFrame;
+
+    /// Native frames are letters, innermost first, of 16 bytes each; `E` is the interpreter. The others are digits.
+    fn woven(letters: &str, is_whole: bool, hosts: &[Host]) -> String {
+        let frame = |(at, letter): (usize, u8)| Frame { address: RunAddress(letter.into()), sp: 16 * at as u64 };
+        let native: Vec<_> = letters.bytes().enumerate().map(frame).collect();
+        let frames = hosts.iter().map(|&host| ScriptFrame { function: Default::default(), line: 0, host }).collect();
+        let (script, mut strands) = (Script { frames, interpreter: [69..70, 0..0].into() }, Vec::new());
+        weave(&native, is_whole, &script, &mut strands);
+        let show = |strand| match strand {
+            Strand::Native(at) => letters[at..=at].to_owned(),
+            Strand::Interpreted(at) => at.to_string(),
+        };
+        strands.into_iter().map(show).collect()
+    }
+
+    #[test]
+    fn a_run_replaces_the_frame_that_holds_its_address_whatever_that_is_called() {
+        assert_eq!(woven("EaEbxm", true, &[Host::Shared, Host::At(40), Host::At(64)]), "Ea01b2m");
+    }
+
+    #[test]
+    fn frames_without_addresses_take_the_interpreters_frames_in_turn_but_not_one_that_is_being_entered() {
+        assert_eq!(woven("aEbEm", true, &[Host::Next; 2]), "a0b1m");
+        assert_eq!(woven("EaEbEm", true, &[Host::Next; 2]), "Ea0b1m");
+    }
+
+    #[test]
+    fn a_cut_stack_keeps_its_outer_interpreted_frames_and_a_foreign_one_gets_none() {
+        assert_eq!(woven("aEb", false, &[Host::At(16), Host::Shared, Host::At(900)]), "a0b12");
+        assert_eq!(woven("aE", false, &[Host::At(16), Host::At(900)]), "a01");
+        assert_eq!(woven("abm", true, &[Host::At(900)]), "abm");
+    }
+}

@@ -1,0 +1,281 @@
+//! What a JIT compiler has put where in one process, and when.
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use foldhash::HashMap;
+
+use super::{Waiting, WouldWait};
+
+const PAGE: u64 = 4096;
+/// A larger piece of code is left out.
+const MAX_LEN: u64 = 16 << 20;
+/// How many pieces are remembered for one page, the present ones and those that they replaced.
+const MAX_IN_PAGE: usize = 1024;
+const MAX_BYTES: usize = 64 << 20;
+/// Once all processes together take this much, each gets only the smaller share.
+const MAX_TOTAL_BYTES: usize = 256 << 20;
+const SMALLER_SHARE: usize = 1 << 20;
+
+static TOTAL_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// One function's code. It came to its place between two times, which differ if its list has no clock.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Piece {
+    pub start: u64,
+    pub len: u64,
+    pub name: Arc<str>,
+    pub earliest: u64,
+    pub latest: u64,
+    /// It may be older yet, so it names an address that nothing else is known to have held.
+    pub may_be_older: bool,
+}
+
+impl Piece {
+    fn end(&self) -> u64 {
+        self.start.saturating_add(self.len)
+    }
+
+    pub fn pages(&self) -> std::ops::Range<u64> {
+        if (1..=MAX_LEN).contains(&self.len) { self.start / PAGE..self.end().div_ceil(PAGE) } else { 0..0 }
+    }
+}
+
+/// Reads the lists that a JIT writes. It may wait.
+pub trait Feed: std::fmt::Debug + Send + Sync {
+    /// Adds what is new to `code`, and returns the time up to which that will do.
+    fn read(self: Arc<Self>, code: &Arc<CompiledCode>, symfs: Option<&Path>) -> u64;
+}
+
+/// Shared by all who see the process, and filled when one of them needs it.
+#[derive(Debug)]
+pub struct CompiledCode {
+    /// Never zero, and never reused.
+    pub id: u64,
+    /// Set if the JIT is a known one.
+    pub runtime: OnceLock<&'static str>,
+    feed: Option<Arc<dyn Feed>>,
+    fresh_until: AtomicU64,
+    /// From this time on, changes were missed.
+    lost_from: AtomicU64,
+    added: AtomicU64,
+    /// Never held during I/O.
+    index: RwLock<Index>,
+}
+
+#[derive(Debug, Default)]
+struct Index {
+    /// In the order in which they came, each with its number.
+    pieces: Vec<(u64, Piece)>,
+    by_page: HashMap<u64, VecDeque<u32>>,
+    bytes: usize,
+    has_forgotten: bool,
+}
+
+impl CompiledCode {
+    pub fn new(feed: Option<Arc<dyn Feed>>) -> Arc<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Arc::new(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            runtime: OnceLock::new(),
+            fresh_until: AtomicU64::new(if feed.is_some() { 0 } else { u64::MAX }),
+            feed,
+            lost_from: AtomicU64::new(u64::MAX),
+            added: AtomicU64::new(0),
+            index: RwLock::default(),
+        })
+    }
+
+    fn index(&self) -> RwLockReadGuard<'_, Index> {
+        self.index.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn index_mut(&self) -> RwLockWriteGuard<'_, Index> {
+        self.index.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Sees that the lists have been read since `time`.
+    pub fn catch_up(self: &Arc<Self>, time: u64, symfs: Option<&Path>, waiting: Waiting) -> Result<(), WouldWait> {
+        if time > self.fresh_until.load(Ordering::Acquire) {
+            if waiting == Waiting::Forbidden {
+                return Err(WouldWait);
+            }
+            self.read_again(symfs);
+        }
+        Ok(())
+    }
+
+    /// For what a JIT writes late, such as at its exit. It may wait.
+    pub fn read_again(self: &Arc<Self>, symfs: Option<&Path>) {
+        if let Some(feed) = &self.feed {
+            self.fresh_until.store(feed.clone().read(self, symfs), Ordering::Release);
+        }
+    }
+
+    /// There is a new list to read.
+    pub fn make_stale(&self) {
+        self.fresh_until.fetch_min(1, Ordering::Release);
+    }
+
+    pub fn was_asked_for(&self) -> bool {
+        self.fresh_until.load(Ordering::Acquire) != 0
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.added.load(Ordering::Relaxed) == 0
+    }
+
+    pub fn add(&self, piece: Piece) {
+        let mut index = self.index_mut();
+        let is_known = |known: &Piece| (known.start, known.len, &known.name) == (piece.start, piece.len, &piece.name);
+        if piece.pages().is_empty() || index.last_over(&piece).is_some_and(|(_, known)| is_known(known)) {
+            return;
+        }
+        index.push(self.added.fetch_add(1, Ordering::Relaxed), piece);
+        let limit = if TOTAL_BYTES.load(Ordering::Relaxed) > MAX_TOTAL_BYTES { SMALLER_SHARE } else { MAX_BYTES };
+        if index.bytes > limit {
+            *index = index.shrunk(limit / 2);
+        }
+    }
+
+    pub fn lose_track(&self, time: u64) {
+        self.lost_from.fetch_min(time, Ordering::Relaxed);
+    }
+
+    pub fn lost_from(&self) -> Option<u64> {
+        Some(self.lost_from.load(Ordering::Relaxed)).filter(|&time| time != u64::MAX)
+    }
+
+    /// Up to `count` pieces from number `next` on, which it advances.
+    pub fn since(&self, next: &mut u64, count: usize) -> Vec<Piece> {
+        let index = self.index();
+        let new = &index.pieces[index.pieces.partition_point(|(number, _)| number < next)..];
+        let new = &new[..count.min(new.len())];
+        *next = new.last().map_or(*next, |(number, _)| number + 1);
+        new.iter().map(|(_, piece)| piece.clone()).collect()
+    }
+
+    /// The last time up to `time` at which an address is known to have changed, or may have.
+    pub fn era(&self, address: u64, time: u64) -> u64 {
+        let index = self.index();
+        let changes = index.at(address).flat_map(|piece| [piece.earliest.saturating_add(1), piece.latest]);
+        changes.chain(self.lost_from()).filter(|&change| change <= time).max().unwrap_or(0)
+    }
+
+    /// The name of the code at an address, if it was the same from `first` to `last` beyond doubt.
+    pub fn name(&self, address: u64, first: u64, last: u64) -> Option<Arc<str>> {
+        if self.lost_from().is_some_and(|lost| lost <= last) {
+            return None;
+        }
+        let index = self.index();
+        let settled = index.at(address).filter(|piece| piece.latest <= first).max_by_key(|piece| piece.latest);
+        let arriving = index.at(address).filter(|piece| piece.latest > first && piece.earliest < last);
+        let mut candidates: Vec<_> = settled.into_iter().chain(arriving).collect();
+        if candidates.is_empty() && !index.has_forgotten && index.at(address).any(|piece| piece.may_be_older) {
+            candidates.extend(index.at(address));
+        }
+        let name = &candidates.first()?.name;
+        candidates.iter().all(|piece| piece.name == *name).then(|| name.clone())
+    }
+}
+
+impl Index {
+    fn in_page(&self, page: u64) -> impl DoubleEndedIterator<Item = &(u64, Piece)> {
+        self.by_page.get(&page).into_iter().flatten().map(|&at| &self.pieces[at as usize])
+    }
+
+    fn at(&self, address: u64) -> impl Iterator<Item = &Piece> {
+        let pieces = self.in_page(address / PAGE).map(|(_, piece)| piece);
+        pieces.filter(move |piece| (piece.start..piece.end()).contains(&address))
+    }
+
+    /// The newest piece that overlaps this one.
+    fn last_over(&self, piece: &Piece) -> Option<&(u64, Piece)> {
+        let overlaps = |(_, other): &&(u64, Piece)| other.start < piece.end() && piece.start < other.end();
+        piece.pages().filter_map(|page| self.in_page(page).rfind(overlaps)).max_by_key(|(number, _)| number)
+    }
+
+    fn weight(piece: &Piece) -> usize {
+        128 + piece.name.len() + 80 * piece.pages().count().saturating_sub(1)
+    }
+
+    fn push(&mut self, number: u64, piece: Piece) {
+        for page in piece.pages() {
+            let list = self.by_page.entry(page).or_default();
+            if list.len() == MAX_IN_PAGE {
+                list.pop_front();
+                self.has_forgotten = true;
+            }
+            list.push_back(self.pieces.len() as u32);
+        }
+        self.bytes += Self::weight(&piece);
+        TOTAL_BYTES.fetch_add(Self::weight(&piece), Ordering::Relaxed);
+        self.pieces.push((number, piece));
+    }
+
+    /// The newest of the pieces that nothing has replaced.
+    fn shrunk(&self, mut room: usize) -> Self {
+        let is_present = |(number, piece): &&(u64, Piece)| self.last_over(piece).is_some_and(|last| last.0 == *number);
+        let fits = |(_, piece): &&(u64, Piece)| room.checked_sub(Self::weight(piece)).map(|left| room = left).is_some();
+        let kept: Vec<_> = self.pieces.iter().rev().filter(is_present).take_while(fits).collect();
+        let mut smaller = Self::default();
+        smaller.has_forgotten = true;
+        kept.into_iter().rev().for_each(|(number, piece)| smaller.push(*number, piece.clone()));
+        smaller
+    }
+}
+
+impl Drop for Index {
+    fn drop(&mut self) {
+        TOTAL_BYTES.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn piece(start: u64, len: u64, name: &str, (earliest, latest): (u64, u64)) -> Piece {
+        Piece { start, len, name: name.into(), earliest, latest, may_be_older: false }
+    }
+
+    fn names<const N: usize>(code: &CompiledCode, address: u64, times: [u64; N]) -> [String; N] {
+        times.map(|time| code.name(address, time, time).as_deref().unwrap_or("?").into())
+    }
+
+    #[test]
+    fn replaced_code_has_the_name_of_its_moment_and_none_while_that_is_in_doubt() {
+        let code = CompiledCode::new(None);
+        code.add(piece(0x1f00, 0x200, "old", (10, 20)));
+        code.add(piece(0x2000, 0x10, "new", (50, 60)));
+        assert_eq!(names(&code, 0x2008, [10, 11, 50, 51, 59, 60]), ["?", "old", "old", "?", "?", "new"]);
+        assert_eq!([20, 50, 51, 59, 60, 99].map(|time| code.era(0x2008, time)), [20, 20, 51, 51, 60, 60]);
+        assert_eq!(code.name(0x2008, 30, 70), None);
+        assert_eq!(names(&code, 0x2100, [70]), ["?"]);
+        code.lose_track(80);
+        assert_eq!(names(&code, 0x2008, [79, 80]), ["new", "?"]);
+    }
+
+    #[test]
+    fn a_snapshot_names_what_ran_before_it_unless_another_disagrees() {
+        let code = CompiledCode::new(None);
+        let listed = |start, name, times| Piece { may_be_older: true, ..piece(start, 16, name, times) };
+        [listed(0, "kept", (10, 20)), listed(16, "old", (10, 20))].into_iter().for_each(|piece| code.add(piece));
+        [listed(0, "kept", (20, 40)), listed(16, "new", (20, 40))].into_iter().for_each(|piece| code.add(piece));
+        assert_eq!(names(&code, 0, [5, 30, 50]), ["kept"; 3]);
+        assert_eq!(names(&code, 16, [5, 30, 50]), ["?", "?", "new"]);
+    }
+
+    #[test]
+    fn at_its_limit_it_forgets_replaced_code_and_keeps_what_is_present() {
+        let (code, long) = (CompiledCode::new(None), "x".repeat(4000));
+        code.add(piece(0, 16, "lasting", (0, 0)));
+        (1..20_000)
+            .for_each(|time| code.add(piece(PAGE * (1 + time % 99), 16, &format!("{time}{long}"), (time, time))));
+        assert!(code.index().bytes <= MAX_BYTES && code.index().has_forgotten);
+        assert_eq!(names(&code, 0, [20_000]), ["lasting"]);
+        assert_eq!(names(&code, PAGE, [100, 20_000]), ["?".into(), format!("19998{long}")]);
+    }
+}

@@ -1,0 +1,187 @@
+//! Follows one process's perf map and jitdump as they grow.
+//!
+//! A perf map has no times. But it is read before each batch of the process's samples, so each line is known to have
+//! come between two readings.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+
+use super::place::Place;
+use super::{Listing, Origin, jitdump, perf_map};
+use crate::binary::{Contents, regular_file, watchdog};
+use crate::event::{CompiledCode, Feed, FileStamp, MappedFile, OpenFile, Pid, Piece};
+use crate::runtime::Runtime;
+
+/// A process without lists is looked at ever less often. In nanoseconds.
+const FIRST_PAUSE: u64 = 100_000_000;
+const LONGEST_PAUSE: u64 = 30_000_000_000;
+/// What one reading takes in at most, in bytes and in pages of code. Past either, the process's code goes unnamed.
+const MAX_NEW_BYTES: u64 = 1 << 30;
+const MAX_NEW_PAGES: usize = 1 << 22;
+/// A map whose last bytes have changed was written anew.
+const TAIL: u64 = 64;
+
+pub struct Lists {
+    pid: Pid,
+    clock: Option<fn() -> u64>,
+    first_seen: SystemTime,
+    pub dump: OnceLock<Arc<MappedFile>>,
+    /// Held during I/O. `None` once a reading has failed.
+    progress: Mutex<Option<Progress>>,
+}
+
+#[derive(Default)]
+struct Progress {
+    place: Option<Place>,
+    map: Cursor,
+    map_tail: Bytes,
+    dump: Cursor,
+    dump_reader: jitdump::Reader,
+    /// When the last reading began.
+    read_at: u64,
+    pause: u64,
+}
+
+#[derive(Default)]
+struct Cursor {
+    stamp: Option<FileStamp>,
+    offset: u64,
+    /// When the last reading that found it changed began.
+    changed_at: u64,
+}
+
+impl std::fmt::Debug for Lists {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "the lists of process {}", self.pid)
+    }
+}
+
+impl Lists {
+    pub fn new(pid: Pid, clock: Option<fn() -> u64>) -> Self {
+        let progress = Mutex::new(Some(Progress::default()));
+        Self { pid, clock, first_seen: SystemTime::now(), dump: OnceLock::new(), progress }
+    }
+
+    /// All that a recording's lists hold came at some time before now.
+    fn now(&self) -> u64 {
+        self.clock.map_or(u64::MAX, |clock| clock())
+    }
+
+    fn place(&self, symfs: Option<&Path>) -> Place {
+        let root = symfs.unwrap_or(Path::new("/"));
+        match self.clock {
+            Some(_) => Place::of_running(self.pid).unwrap_or_else(|| Place::under(root, self.pid, self.first_seen)),
+            None => Place::under(root, self.pid, SystemTime::UNIX_EPOCH),
+        }
+    }
+
+    /// Anew each time, for its present size.
+    fn open_dump(&self, symfs: Option<&Path>) -> Option<Arc<OpenFile>> {
+        let dump = self.dump.get()?;
+        let paths: Vec<PathBuf> = if dump.opening {
+            vec![format!("/proc/self/fd/{}", dump.opened.wait().as_ref().ok()?.file.as_raw_fd()).into()]
+        } else {
+            let parts = [dump.path.strip_prefix("/").ok(), dump.path.file_name().map(Path::new)];
+            parts.into_iter().filter_map(|part| Some(symfs?.join(part?))).chain([dump.path.clone()]).collect()
+        };
+        paths.iter().find_map(|path| regular_file(None, path).ok())
+    }
+
+    fn read_new(&self, progress: &mut Progress, code: &CompiledCode, symfs: Option<&Path>) -> io::Result<()> {
+        let began = self.now();
+        let Progress { place, map, map_tail, dump, dump_reader, read_at, .. } = progress;
+        let place = place.get_or_insert_with(|| self.place(symfs));
+        let (map_file, dump_file) = (place.open(), self.open_dump(symfs));
+        let mut adder = Adder {
+            code,
+            between: (*read_at, self.now()),
+            is_snapshot: false,
+            clock_offset: place.clock_offset,
+            pages_left: MAX_NEW_PAGES,
+        };
+        if let Some(file) = dump_file.filter(|file| dump.stamp != Some(file.stamp)) {
+            dump.stamp = Some(file.stamp);
+            dump.offset += dump_reader.read(rest(&file.into(), dump.offset)?, |listing| adder.add(listing))?;
+        }
+        // In a recording, the map's lack of times would only cast doubt on what a jitdump says.
+        let is_needed = self.clock.is_some() || dump.stamp.is_none();
+        if let Some(file) = map_file.filter(|file| is_needed && map.stamp != Some(file.stamp)) {
+            let compiler = code.runtime.get().and_then(|name| Runtime::named(name)?.compiler());
+            adder.is_snapshot = compiler.is_some_and(|compiler| compiler.lists_snapshots);
+            let is_same_file = map.stamp.replace(file.stamp).is_some_and(|old| old.inode == file.stamp.inode);
+            let contents = Contents::from(file);
+            let tail = |end: u64| contents.read(end.saturating_sub(TAIL), end.min(TAIL)).unwrap_or_default();
+            if adder.is_snapshot || !is_same_file || tail(map.offset) != *map_tail {
+                (map.offset, adder.between.0) = (0, map.changed_at);
+            }
+            map.offset += perf_map::read(rest(&contents, map.offset)?, |listing| adder.add(listing))?;
+            (*map_tail, map.changed_at) = (tail(map.offset), began);
+        }
+        *read_at = began;
+        Ok(())
+    }
+}
+
+fn rest(contents: &Contents, offset: u64) -> io::Result<impl io::BufRead + use<>> {
+    let len = contents.size().checked_sub(offset).filter(|&len| len <= MAX_NEW_BYTES);
+    Ok(contents.range(offset, len.ok_or(io::ErrorKind::FileTooLarge)?).map_err(io::Error::other)?.stream())
+}
+
+impl Feed for Lists {
+    fn read(self: Arc<Self>, code: &Arc<CompiledCode>, symfs: Option<&Path>) -> u64 {
+        let mut slot = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
+        // A recording's lists are read once.
+        let Some(mut progress) = slot.take_if(|progress| progress.read_at != u64::MAX) else { return u64::MAX };
+        let (lists, its_code, symfs) = (self.clone(), code.clone(), symfs.map(Path::to_owned));
+        let last_read = progress.read_at;
+        let outcome = watchdog::watch(None, move || {
+            lists.read_new(&mut progress, &its_code, symfs.as_deref()).map(|()| progress)
+        });
+        match outcome.map_err(io::Error::other).flatten() {
+            Ok(progress) => {
+                let Progress { map, dump, read_at, pause, .. } = slot.insert(progress);
+                let has_list = map.stamp.or(dump.stamp).is_some();
+                *pause = if has_list { 0 } else { (*pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
+                read_at.saturating_add(*pause)
+            }
+            Err(error) => {
+                log::warn!("the perf map or jitdump of process {} cannot be read any further: {error}", self.pid);
+                code.lose_track(if self.clock.is_some() { last_read } else { 0 });
+                u64::MAX
+            }
+        }
+    }
+}
+
+struct Adder<'a> {
+    code: &'a CompiledCode,
+    /// When the listings that have no time were made.
+    between: (u64, u64),
+    is_snapshot: bool,
+    clock_offset: i64,
+    pages_left: usize,
+}
+
+impl Adder<'_> {
+    fn add(&mut self, Listing { start, len, origin, time }: Listing<'_>) -> io::Result<()> {
+        let time = time.map(|time| time.saturating_add_signed(self.clock_offset.saturating_neg()));
+        let (earliest, latest) = time.map_or(self.between, |time| (time, time));
+        let name = match origin {
+            Origin::Named(name) => Some(String::from_utf8_lossy(name).into()),
+            Origin::MovedFrom(old) => self.code.name(old, latest, latest),
+        };
+        // A jitdump lists all code before it runs, so a sample that seems to come first was timed by another clock.
+        let may_be_older = self.is_snapshot || time.is_some();
+        let piece =
+            Piece { start, len, name: name.unwrap_or_else(|| "[moved code]".into()), earliest, latest, may_be_older };
+        let pages = piece.pages().count().max(1);
+        self.pages_left = self.pages_left.checked_sub(pages).ok_or(io::ErrorKind::FileTooLarge)?;
+        self.code.add(piece);
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! Where CPython keeps what we read. Versions up to 3.12 need a table, and later ones describe themselves.
+
+use crate::runtime::wire::PythonLayout;
+
+const V9: PythonLayout = PythonLayout {
+    runtime_interpreters: 32,
+    interpreter_next: 0,
+    interpreter_threads: 8,
+    thread_next: 8,
+    thread_id: 176,
+    thread_frame: 24,
+    cframe_frame: 0,
+    cframe_previous: 0,
+    frame_previous: 24,
+    frame_code: 32,
+    frame_instruction: 104,
+    frame_owner: 0,
+    code_name: 112,
+    code_file: 104,
+    code_first_line: 40,
+    code_lines: 120,
+    code_bytecode: 0,
+    ascii_data: 48,
+    unicode_data: 72,
+    frame_size: 0,
+    code_size: 0,
+};
+const V10: PythonLayout = PythonLayout { frame_instruction: 96, ..V9 };
+const V11: PythonLayout = PythonLayout {
+    runtime_interpreters: 40,
+    interpreter_threads: 16,
+    thread_id: 152,
+    thread_frame: 56,
+    cframe_frame: 8,
+    cframe_previous: 16,
+    frame_previous: 48,
+    frame_instruction: 56,
+    code_name: 128,
+    code_file: 112,
+    code_first_line: 72,
+    code_lines: 136,
+    code_bytecode: 184,
+    ..V9
+};
+const V12: PythonLayout = PythonLayout {
+    interpreter_threads: 72,
+    thread_id: 136,
+    cframe_frame: 0,
+    cframe_previous: 8,
+    frame_previous: 8,
+    frame_code: 0,
+    frame_owner: 70,
+    code_first_line: 68,
+    code_bytecode: 192,
+    ascii_data: 40,
+    unicode_data: 56,
+    ..V11
+};
+
+/// `runtime` is the start of `_PyRuntime`, where `_Py_DebugOffsets` lies from 3.13 on. An error completes "it is".
+pub fn of(version: u32, runtime: &[u8]) -> Result<PythonLayout, &'static str> {
+    let layout = match version {
+        9 => V9,
+        10 => V10,
+        11 => V11,
+        12 => V12,
+        13 => described(runtime, [21, 23, 24, 29, 35])?,
+        14 => described(runtime, [24, 26, 27, 32, 40])?,
+        15 => described(runtime, [24, 26, 30, 40, 48])?,
+        _ => return Err("not one of the versions 3.9 to 3.15"),
+    };
+    // BPF has room for 31 words of each.
+    let size = |fields: [u32; 4]| u8::try_from(fields.into_iter().max()? / 8 * 8).ok()?.checked_add(8).map(u16::from);
+    let frame = size([layout.frame_previous, layout.frame_code, layout.frame_instruction, layout.frame_owner]);
+    let code = size([layout.code_name, layout.code_file, layout.code_first_line, layout.code_lines]);
+    let (frame_size, code_size) = frame.zip(code).ok_or(UNKNOWN)?;
+    Ok(PythonLayout { frame_size, code_size, ..layout })
+}
+
+const UNKNOWN: &str = "an unknown kind of build";
+
+/// The numbers say in which words of the description some fields are. Each version has added some between.
+fn described(runtime: &[u8], [next, current, id, frame, code]: [usize; 5]) -> Result<PythonLayout, &'static str> {
+    let words = runtime.as_chunks::<8>().0;
+    let word = |index: usize| u32::try_from(u64::from_le_bytes(*words.get(index).ok_or(UNKNOWN)?)).or(Err(UNKNOWN));
+    if !runtime.starts_with(b"xdebugpy") {
+        return Err(UNKNOWN);
+    } else if word(2)? != 0 {
+        return Err("a free-threaded build");
+    }
+    Ok(PythonLayout {
+        runtime_interpreters: word(5)?,
+        interpreter_next: word(8)?,
+        interpreter_threads: word(9)?,
+        thread_next: word(next)?,
+        thread_id: word(id)?,
+        thread_frame: word(current)?,
+        cframe_previous: 0,
+        frame_previous: word(frame)?,
+        frame_code: word(frame + 1)?,
+        frame_instruction: word(frame + 2)?,
+        frame_owner: word(frame + 4)?,
+        code_file: word(code)?,
+        code_name: word(code + 2)?,
+        code_lines: word(code + 3)?,
+        code_first_line: word(code + 4)?,
+        code_bytecode: word(code + 8)?,
+        ..V12
+    })
+}

@@ -1,0 +1,74 @@
+//! CPython 3.9 to 3.15. `collector-ebpf/src/python.rs` reads its frames.
+
+mod build;
+mod layout;
+mod lines;
+
+use std::sync::Arc;
+
+use super::wire::{Description, MAX_FILE, MAX_NAME, Text};
+use super::{Code, Interpreter, Kind, Runtime};
+use crate::event::ScriptFunction;
+
+pub const RUNTIME: Runtime = Runtime {
+    name: "python",
+    may_be: |file| file.contains("python") && !is_extension(file),
+    kind: Kind::Interpreter(Interpreter { is_extension, examine: build::examine, decode }),
+};
+
+fn is_extension(file: &str) -> bool {
+    file.ends_with(".so") && file.contains(".cpython-3")
+}
+
+/// `copied` is what follows the description. Any bytes will do.
+pub fn decode(description: &Description, copied: &[u8]) -> Code {
+    let part = |at: usize, room: usize, text: Text| {
+        copied.get(at..).and_then(|rest| rest.get(..room.min(text.len as usize))).unwrap_or_default()
+    };
+    let name = string(part(0, MAX_NAME, description.name), description.name.width);
+    let file = string(part(MAX_NAME, MAX_FILE, description.file), description.file.width);
+    let table = part(MAX_NAME + MAX_FILE, usize::MAX, description.table);
+    // From 3.13, a frame that checks the result of `__init__` stands between it and its caller.
+    let is_shim = description.first_line == 0 && &*name == "__init__" && name == file;
+    let name = if name.is_empty() { "[unreadable]".into() } else { name };
+    Code {
+        function: (!is_shim).then(|| Arc::new(ScriptFunction { runtime: RUNTIME.name.into(), name, file })),
+        // A table that could not be read has no width.
+        lines: match description.table.width {
+            0 => Box::default(),
+            _ => lines::decode(description.version, description.first_line as u32, table),
+        },
+    }
+}
+
+/// A string holds code points, all in one, two or four bytes.
+fn string(bytes: &[u8], width: u32) -> Arc<str> {
+    let point = |unit: &[u8]| unit.iter().rfold(0, |value, &byte| value << 8 | u32::from(byte));
+    let units = bytes.chunks_exact(width.clamp(1, 4) as usize);
+    units.map(|unit| char::from_u32(point(unit)).unwrap_or(char::REPLACEMENT_CHARACTER)).collect::<String>().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strings_of_each_width_are_read_and_lone_surrogates_replaced() {
+        assert_eq!(&*string(b"caf\xe9", 1), "café");
+        assert_eq!(&*string(b"\x70\x65\x80\xdc", 2), "数\u{fffd}");
+        assert_eq!(&*string(b"\x0d\xf4\x01\x00", 4), "🐍");
+    }
+
+    #[test]
+    fn any_bytes_decode_to_lines_in_order() {
+        let mut random = fastrand::Rng::with_seed(7);
+        for _ in 0..3000 {
+            let mut text = || Text { len: random.u32(..2000), width: random.u32(..8) };
+            let (name, file, table) = (text(), text(), text());
+            let (version, first_line) = (random.u32(8..17), random.u64(..));
+            let copied: Vec<_> = (0..random.usize(1500..1700)).map(|_| random.u8(..)).collect();
+            let code = decode(&Description { name, file, table, version, first_line, ..Default::default() }, &copied);
+            assert!(code.lines.is_sorted_by_key(|&(start, _)| start));
+        }
+    }
+}

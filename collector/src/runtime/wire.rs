@@ -1,0 +1,103 @@
+//! What the BPF programs and userspace exchange about interpreters. Both compile this file.
+//!
+//! A sample's record ends in [`Link`]s. The first time that one names a function, a [`Description`] goes before it.
+
+macro_rules! plain {
+    ($($item:item)*) => {$(
+        #[repr(C)]
+        #[derive(Clone, Copy)]
+        #[cfg_attr(not(target_arch = "bpf"), derive(Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable))]
+        $item
+    )*};
+}
+
+/// Room for Python's usual limit of recursion.
+pub const MAX_LINKS: usize = 1152;
+/// In bytes. Both are powers of two.
+pub const MAX_NAME: usize = 512;
+pub const MAX_FILE: usize = 1024;
+pub const MAX_TABLE: usize = 128 << 10;
+/// Stands where a sample has its time.
+pub const DESCRIPTION_MARK: u64 = u64::MAX;
+
+/// Values of [`Link::kind`].
+pub mod link {
+    /// The value is the function's key, and the offset is into its bytecode.
+    pub const FRAME: u32 = 0;
+    /// The same, for a frame that has a frame of the interpreter to itself.
+    pub const LONE_FRAME: u32 = 1;
+    /// The frames since the last such link are run by the native frame that holds this address.
+    pub const HOST: u32 = 2;
+    /// The address and length of a part of the interpreter's main function.
+    #[cfg(not(target_arch = "bpf"))]
+    pub const INTERPRETER: u32 = 3;
+    /// There are more frames, which were not read.
+    pub const CUT: u32 = 4;
+}
+
+plain! {
+    pub struct Link {
+        pub value: u64,
+        pub offset: u32,
+        pub kind: u32,
+    }
+
+    /// How to read one process's frames.
+    pub struct Plan {
+        /// Of the runtime's global state.
+        pub root: u64,
+        /// Of the type that functions' code has.
+        pub code_type: u64,
+        pub interpreter: [Link; 2],
+        /// An index into `runtime::RUNTIMES`.
+        pub runtime: u32,
+        pub version: u32,
+        pub python: PythonLayout,
+    }
+
+    /// Where fields lie in CPython's structures. Those that a version lacks are zero.
+    pub struct PythonLayout {
+        pub runtime_interpreters: u32,
+        pub interpreter_next: u32,
+        pub interpreter_threads: u32,
+        pub thread_next: u32,
+        pub thread_id: u32,
+        /// The current frame, or in 3.11 and 3.12 the `_PyCFrame` that points to it.
+        pub thread_frame: u32,
+        pub cframe_frame: u32,
+        pub cframe_previous: u32,
+        pub frame_previous: u32,
+        pub frame_code: u32,
+        pub frame_instruction: u32,
+        pub frame_owner: u32,
+        pub code_name: u32,
+        pub code_file: u32,
+        pub code_first_line: u32,
+        pub code_lines: u32,
+        pub code_bytecode: u32,
+        /// Where the characters begin, in a string of ASCII and in any other.
+        pub ascii_data: u32,
+        pub unicode_data: u32,
+        /// How much of a frame and of a code object holds the fields above.
+        pub frame_size: u16,
+        pub code_size: u16,
+    }
+
+    /// How much of a string or table was copied, and the size of each character.
+    pub struct Text {
+        pub len: u32,
+        pub width: u32,
+    }
+
+    /// Room for the longest name and the longest file follows, and then the table of lines.
+    pub struct Description {
+        pub mark: u64,
+        pub key: u64,
+        pub runtime: u32,
+        pub version: u32,
+        pub first_line: u64,
+        pub name: Text,
+        pub file: Text,
+        pub table: Text,
+    }
+}

@@ -1,0 +1,73 @@
+//! Interpreted frames to records and back. A function is spelled out once in each block, and numbered from then on.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::{Invalid, messages};
+use crate::event::{Host, Script, ScriptFrame, ScriptFunction};
+
+const MAX_FRAMES: usize = 1 << 16;
+
+/// Those of one block so far. A writer uses the first table, and a reader the second.
+#[derive(Default)]
+pub struct Functions {
+    numbers: HashMap<Arc<ScriptFunction>, u64>,
+    listed: Vec<Arc<ScriptFunction>>,
+}
+
+fn weight(function: &messages::Function) -> usize {
+    192 + function.runtime.len() + function.name.len() + function.file.len()
+}
+
+impl Functions {
+    /// Both directions add what they must remember to `bytes`.
+    pub fn encode(&mut self, script: &Script, sp: u64, bytes: &mut usize) -> messages::Script {
+        let mut message = messages::Script::default();
+        for ScriptFrame { function, line, host } in &script.frames {
+            let next = self.numbers.len() as u64;
+            let number = *self.numbers.entry(function.clone()).or_insert(next);
+            if number == next {
+                let [runtime, name, file] =
+                    [&function.runtime, &function.name, &function.file].map(|it| it.to_string());
+                message.functions.push(messages::Function { runtime, name, file });
+            }
+            let host = match *host {
+                Host::Shared => 0,
+                Host::Next => 1,
+                Host::At(address) => address.wrapping_sub(sp).wrapping_add(2),
+            };
+            message.frames.extend([number, (*line).into(), host]);
+        }
+        message.interpreter.extend(script.interpreter.iter().flat_map(|part| [part.start, part.end]));
+        *bytes += message.functions.iter().map(weight).sum::<usize>();
+        message
+    }
+
+    pub fn decode(&mut self, message: &messages::Script, sp: u64, bytes: &mut usize) -> Result<Script, Invalid> {
+        if message.frames.len() > 3 * MAX_FRAMES || message.functions.len() > MAX_FRAMES {
+            return Err(Invalid);
+        }
+        for function in &message.functions {
+            let [runtime, name, file] = [&function.runtime, &function.name, &function.file].map(|it| it[..].into());
+            self.listed.push(Arc::new(ScriptFunction { runtime, name, file }));
+            *bytes += weight(function);
+        }
+        let frame = |&[number, line, host]: &[u64; 3]| {
+            let host = match host {
+                0 => Host::Shared,
+                1 => Host::Next,
+                _ => Host::At(sp.wrapping_add(host - 2)),
+            };
+            Ok(ScriptFrame {
+                function: self.listed.get(number as usize).ok_or(Invalid)?.clone(),
+                line: line as u32,
+                host,
+            })
+        };
+        Ok(Script {
+            frames: message.frames.as_chunks().0.iter().map(frame).collect::<Result<_, Invalid>>()?,
+            interpreter: message.interpreter.as_chunks().0.iter().take(8).map(|&[start, end]| start..end).collect(),
+        })
+    }
+}

@@ -1,0 +1,178 @@
+"""Runs the scenes that the arguments name, and prints the chain of each as the interpreter itself sees it."""
+
+import _thread
+import gc
+import os
+import sys
+import time
+import zlib
+
+SECONDS = int(os.environ["PACE_MS"]) / 3000
+BLOCK = bytes(4 << 20)
+clock = time.thread_time
+
+
+def note():
+    """The line after the caller's is about to run for a while. Returns until when."""
+    frame, step, chain = sys._getframe(1), 1, []
+    while frame:
+        code = frame.f_code
+        chain.append(f"{getattr(code, 'co_qualname', code.co_name)} {code.co_filename}:{frame.f_lineno + step}")
+        frame, step = frame.f_back, 0
+    os.write(1, f"chain {';'.join(reversed(chain))}\n".encode())
+    return clock() + SECONDS
+
+
+# fmt: off
+def spin(n=0):
+    end = note()
+    while (n := n + 1) % 4096 or clock() < end: pass  # noqa: E701
+
+
+def without_the_gil():
+    end = note()
+    while clock() < end: zlib.crc32(BLOCK)  # noqa: E701
+
+
+def read_zeros(zeros):
+    end = note()
+    while clock() < end: os.readv(zeros, [bytearray(1 << 20)] * 8)  # noqa: E701
+# fmt: on
+
+
+class Größe:
+    def __init__(self, is_hot):
+        if is_hot:
+            数()
+
+
+def 数():
+    spin()
+
+
+def calls():
+    # Often enough for the interpreter to specialise the call.
+    for turn in range(40):
+        Größe(turn == 39)
+
+
+def callback():
+    sorted([0], key=lambda _: spin())
+
+
+def generators():
+    def inner():
+        yield
+        yield spin()
+
+    def outer():
+        yield from inner()
+
+    list(outer())
+
+
+def coroutines():
+    async def inner():
+        await asyncio.sleep(0)
+        spin()
+
+    async def outer():
+        await inner()
+
+    LOOP.run_until_complete(outer())
+
+
+def long_function():
+    far()  # noqa: F821
+
+
+def threads():
+    def run(work, done):
+        work()
+        done.release()
+
+    locks = {work: _thread.allocate_lock() for work in (spin, without_the_gil)}
+    for work, done in locks.items():
+        done.acquire()
+        _thread.start_new_thread(run, (work, done))
+    for done in locks.values():
+        done.acquire()
+
+
+def waits():
+    """One wait ends while it is watched, and the other does not."""
+
+    def sleep(seconds):
+        note()
+        time.sleep(seconds)
+
+    _thread.start_new_thread(sleep, (600,))
+    sleep(0.2)
+
+
+def fork():
+    done, tell = os.pipe()
+    if os.fork() == 0:
+        time.sleep(0.1)
+        spin()
+        os.write(tell, b"!")
+        os.read(0, 1)
+        os._exit(0)
+    os.read(done, 1)
+
+
+def extension():
+    relay.call(lambda: read_zeros(os.open("/dev/zero", os.O_RDONLY)))
+
+
+def recursion(depth=800):
+    return recursion(depth - 1) if depth else spin()
+
+
+def runaway():
+    recursion(3000)
+
+
+def churn():
+    """Functions of two names take turns at the same addresses. Only `run_even` ever calls `even`."""
+
+    def run_even(function):
+        function(clock() + SECONDS / 20)
+
+    def run_odds(function):
+        function(clock() + SECONDS / 20)
+
+    places = {"even": set(), "odds": set()}
+    gc.freeze()
+    for turn in range(60):
+        # In no fixed rhythm, with which the allocator might keep step.
+        name, run = [("even", run_even), ("odds", run_odds)][bin(turn).count("1") % 2]
+        names = {"clock": clock}
+        exec(f"def {name}(end):\n while clock() < end: pass", names)
+        places[name].add(id(names[name].__code__))
+        run(names[name])
+        names.clear()
+        gc.collect()
+    assert places["even"] & places["odds"], "no address was reused"
+
+
+sys.setrecursionlimit(5000)
+# Its table of lines is large, and has long steps in both directions.
+FAR = "def far(n=0):\n" + " n = -n\n" * 900 + " (spin(" + "\n" * 700 + "n))"
+exec(compile(FAR, "<far>", "exec"))
+if "coroutines" in sys.argv:
+    import asyncio
+
+    LOOP = asyncio.new_event_loop()
+if "extension" in sys.argv:
+    import relay
+is_gated = "PACE_GATED" in os.environ
+if is_gated:
+    os.write(1, b"ready\n")
+    os.read(0, 1)
+for scene in sys.argv[1:]:
+    globals()[scene]()
+if is_gated:
+    os.write(1, b"done\n")
+    os.read(0, 1)
+os._exit(0)

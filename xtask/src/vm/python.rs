@@ -1,0 +1,26 @@
+//! Debian's smallest Python, for a guest of another architecture.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use stackslice_tests::machine::Arch;
+use xshell::{Shell, cmd};
+
+use super::kernel::{download_and_unpack, private_apt};
+use crate::places;
+
+const PACKAGES: [&str; 5] = ["python3-minimal", "python3.11-minimal", "libpython3.11-minimal", "libexpat1", "zlib1g"];
+
+/// A folder to lay over the guest's root. It is downloaded unless it is cached.
+pub fn fetch(sh: &Shell, arch: Arch) -> Result<PathBuf> {
+    let home = sh.create_dir(places::cache())?.join(format!("python-{}", arch.name()));
+    if !home.exists() {
+        let scratch = tempfile::tempdir_in(places::cache())?;
+        let _in_scratch = sh.push_dir(scratch.path());
+        download_and_unpack(sh, &private_apt(sh, arch)?, &PACKAGES)?;
+        cmd!(sh, "rm -r unpacked/usr/share").quiet().run()?;
+        fs::rename(scratch.path().join("unpacked"), &home)?;
+    }
+    Ok(home)
+}
