@@ -16,7 +16,9 @@ const ROW: u32 = 18;
 /// The width of a character.
 const CELL: f64 = 6.65;
 const MAX_BOXES: usize = 5000;
-const MAX_ROWS: u32 = 256;
+const MAX_ROWS: usize = 256;
+/// The picture ends at a row that is less full than this, since a few deep stacks would make most of it blank.
+const LEAST_ROW: f64 = 0.02;
 /// Cells of a name in a tooltip.
 const TOOLTIP: usize = 300;
 
@@ -25,20 +27,24 @@ pub fn write(whole: &Graph<'_>, out: &mut impl Write) -> io::Result<()> {
     let span = WIDTH - 2.0 * MARGIN;
     let totals = whole.totals(whole.shown);
     let mut widths: Vec<_> = totals.iter().map(|&total| span * share(total, totals[0])).collect();
-    let mut depth = 0;
-    for (width, node) in widths.iter_mut().zip(&whole.nodes).filter(|(width, _)| **width >= 1.0) {
+    let (mut depth, mut filled) = (0, [0f64; MAX_ROWS]);
+    for (width, node) in widths.iter().zip(&whole.nodes).filter(|(width, _)| **width >= 1.0) {
         depth = depth.max(node.depth + 1);
-        *width = if node.depth < MAX_ROWS { *width } else { 0.0 };
+        if let Some(row) = filled.get_mut(node.depth as usize) {
+            *row += width;
+        }
     }
+    let max_rows = filled.iter().take_while(|&&row| row >= LEAST_ROW * span).count() as u32;
+    widths.iter_mut().zip(&whole.nodes).filter(|(_, node)| node.depth >= max_rows).for_each(|(width, _)| *width = 0.0);
     let graph = whole.keeping(&widths, 1.0, MAX_BOXES);
     let (totals, colouring) = (graph.totals(graph.shown), Colouring::new(&graph));
     let before = graph.compared.map(|_| graph.totals(BEFORE));
-    let is_drawn = |index: usize| span * share(totals[index], totals[0]) >= 0.5 && graph.nodes[index].depth < MAX_ROWS;
+    let is_drawn = |index: usize| span * share(totals[index], totals[0]) >= 0.5 && graph.nodes[index].depth < max_rows;
     let rows = (0..totals.len()).filter(|&index| is_drawn(index)).map(|index| graph.nodes[index].depth + 1).max();
-    let note = match depth.saturating_sub(MAX_ROWS) {
+    let note = match depth.saturating_sub(max_rows) {
         _ if rows.is_none() => Some("No samples.".into()),
         0 => None,
-        more => Some(format!("The stacks go {more} frames deeper. Open the .svg file in a browser to see them.")),
+        more => Some(format!("Some stacks go {more} frames deeper. Open the .svg file in a browser to see them.")),
     };
     let bottom = TOP + ROW * rows.unwrap_or(0);
     let height = bottom + if note.is_some() { 30 } else { 10 };

@@ -98,6 +98,7 @@ fn the_still_picture_has_shapes_and_text_alone() {
 #[test]
 fn the_picture_says_what_it_leaves_out() {
     assert!(still(&profile(&[("", &["f"; 2000], 1)])).contains("1745 frames deeper"));
+    assert!(still(&profile(&[("", &["f"; 30], 1), ("", &["f"], 99)])).contains("29 frames deeper"));
     assert!(still(&profile(&[])).contains("No samples"));
 }
 
