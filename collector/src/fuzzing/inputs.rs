@@ -18,7 +18,8 @@ use crate::symbol::{SymbolLevel, Symbolizer};
 
 pub fn recording(data: &[u8]) {
     let Ok(Opened::Recording(mut recording)) = source::open(input(data)) else { return };
-    let files = Arc::new(Files::new(DebugSearch::default()));
+    // No perf map is found under this root.
+    let files = Arc::new(Files::new(DebugSearch { symfs: Some("/dev/null".into()), ..DebugSearch::default() }));
     let (mut collector, mut history) = (Collector::new(files.clone(), |_| ()), History::new(Mappings::All));
     if data.len().is_multiple_of(2) {
         collector.join_stacks();

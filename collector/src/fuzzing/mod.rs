@@ -3,9 +3,11 @@
 mod binaries;
 mod inputs;
 mod live;
+mod runtimes;
 mod stacks;
 
 pub use binaries::{elf, go_table};
 pub use inputs::{folded, mutate_capture, pprof, recording as capture, recording as perf_data};
 pub use live::{maps, ring};
+pub use runtimes::{jit_lists, python};
 pub use stacks::unwinder;

@@ -7,7 +7,8 @@ use xshell::{Shell, cmd};
 
 use crate::setup::Tool;
 
-pub const TOOLS: &[Tool] = &[Tool::Debian("gcc g++ clang-22 gcc-aarch64-linux-gnu libc6-dev-arm64-cross linux-perf")];
+pub const TOOLS: &[Tool] =
+    &[Tool::Debian("gcc g++ clang-22 gcc-aarch64-linux-gnu libc6-dev-arm64-cross linux-perf"), Tool::Debian("python3")];
 
 pub struct Target {
     pub name: &'static str,
@@ -17,13 +18,15 @@ pub struct Target {
 
 /// In the order of their names.
 pub const TARGETS: &[Target] = &[
-    Target { name: "capture", max_length: 16 << 10, seed: |seeds| seeds.fixtures("slices") },
+    Target { name: "capture", max_length: 16 << 10, seed: captures },
     Target { name: "elf", max_length: 16 << 10, seed: elf_files },
     Target { name: "folded", max_length: 1 << 10, seed: |seeds| seeds.fixtures("folded") },
     Target { name: "go_table", max_length: 8 << 10, seed: go_tables },
+    Target { name: "jit_lists", max_length: 1 << 10, seed: jit_lists },
     Target { name: "maps", max_length: 2 << 10, seed: maps },
     Target { name: "perf_data", max_length: 24 << 10, seed: perf_data },
     Target { name: "pprof", max_length: 4 << 10, seed: pprof },
+    Target { name: "python", max_length: 4 << 10, seed: python },
     Target { name: "ring", max_length: 2 << 10, seed: ring_records },
     Target { name: "unwinder", max_length: 12 << 10, seed: threads },
 ];
@@ -54,6 +57,15 @@ impl Seeds<'_> {
         self.sh.cmd("env").args(command.split(' ')).args(SMALL).arg("-o").arg(&output).quiet().output()?;
         self.write(name, self.sh.read_binary_file(output)?)
     }
+}
+
+fn captures(seeds: &Seeds<'_>) -> Result<()> {
+    const SCRIPT: &str = "def f(n): return n < 2 or f(n - 1) + f(n - 2)\nf(30)";
+    let scratch = seeds.sh.create_temp_dir()?;
+    let file = scratch.path().join("python.slices");
+    cmd!(seeds.sh, "cargo run --quiet -- record -F 49 -o {file} -- /usr/bin/python3 -c {SCRIPT}").output()?;
+    seeds.write("python", seeds.sh.read_binary_file(file)?)?;
+    seeds.fixtures("slices")
 }
 
 fn elf_files(seeds: &Seeds<'_>) -> Result<()> {
@@ -106,6 +118,14 @@ fn threads(seeds: &Seeds<'_>) -> Result<()> {
     Ok(())
 }
 
+fn jit_lists(seeds: &Seeds<'_>) -> Result<()> {
+    seeds.write("map", "1a0 20 JS:*get f file:///a.js:1:2\n0x1b0 0x2000 long a.B.c(int)\n1a0 8 RegExp:a\n")?;
+    let header = [1 << 32 | 0x4a69_5444, 40, 0, 0, 0];
+    let load = [64 << 32, 5, 0, 0x100, 0x100, 3, 1, u64::from(b'f')];
+    let moved = [64 << 32 | 1, 7, 0, 0x200, 0x100, 0x200, 3, 1];
+    seeds.write("dump", bytes_of(&[&header[..], &load, &moved].concat()))
+}
+
 fn maps(seeds: &Seeds<'_>) -> Result<()> {
     seeds.write("own", seeds.sh.read_binary_file("/proc/self/maps")?)?;
     seeds.write("odd", "1000-5000 r-xp 0 0:1 5 /a\\012b (deleted)\n2000-3000 rwxp 10 0:0 0 \n")
@@ -143,6 +163,20 @@ fn pprof(seeds: &Seeds<'_>) -> Result<()> {
     Ok(())
 }
 
+fn python(seeds: &Seeds<'_>) -> Result<()> {
+    for minor in [9, 10, 12, 14] {
+        seeds.compile(
+            &format!("binary-{minor}"),
+            &format!("gcc -O2 -s -shared -fPIC -DMINOR={minor} fuzz/seeds/python.c"),
+        )?;
+        // Each of its three texts has 16 bytes, one for each character.
+        let text = 1 << 32 | 16;
+        let function = [0, 0, minor << 32, 1, text, text, text, 0x02e8_0001_d800_0480, 0x00f8_0402_f080_0102];
+        seeds.write(&format!("function-{minor}"), bytes_of(&function))?;
+    }
+    Ok(())
+}
+
 fn ring_records(seeds: &Seeds<'_>) -> Result<()> {
     // Zeros are a sample with an empty stack.
     seeds.write("sample", [0; 1024])?;
@@ -150,5 +184,9 @@ fn ring_records(seeds: &Seeds<'_>) -> Result<()> {
         let (header, ids) = (104 << 48 | 0x2000 << 32 | kind, 7 << 32 | 7);
         [header, ids, 4096, 4096, 0, 0, 0, 0, 0, u64::from_le_bytes(*b"/a/b\0\0\0\0"), 0, ids, 1]
     };
-    seeds.write("side-band", Vec::from_iter((2..=10).flat_map(side_band).flat_map(u64::to_le_bytes)))
+    seeds.write("side-band", bytes_of(&Vec::from_iter((2..=10).flat_map(side_band))))
+}
+
+fn bytes_of(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
 }

@@ -1,0 +1,60 @@
+//! What runtimes tell of their code: perf maps, jitdumps, and CPython's objects and binaries.
+
+use std::io;
+
+use super::binaries::mapped;
+use crate::binary::{DebugSearch, Files};
+use crate::event::{CompiledCode, Piece, Waiting};
+use crate::runtime::jit::{Listing, Origin, jitdump, perf_map};
+use crate::runtime::wire::{Description, MAX_FILE, MAX_NAME};
+use crate::runtime::{RUNTIMES, Runtime};
+
+/// Reads the bytes as both kinds of list. It must not matter where the writer has paused.
+pub fn jit_lists(data: &[u8]) {
+    let listed = |pause: usize| {
+        let (mut pieces, mut dump) = (Vec::new(), jitdump::Reader::default());
+        let mut note = |Listing { start, len, origin, time }: Listing<'_>| {
+            let name = if let Origin::Named(name) = origin { String::from_utf8_lossy(name) } else { "moved".into() };
+            let latest = time.unwrap_or(pieces.len() as u64);
+            let may_be_older = time.is_some();
+            pieces.push(Piece { start, len, name: name.into(), earliest: latest / 2, latest, may_be_older });
+            io::Result::Ok(())
+        };
+        let _ = perf_map::read(&data[..pause], &mut note)
+            .and_then(|done| perf_map::read(&data[done as usize..], &mut note));
+        let _ = dump.read(&data[..pause], &mut note).and_then(|done| dump.read(&data[done as usize..], &mut note));
+        pieces
+    };
+    let pieces = listed(0);
+    assert_eq!(pieces, listed(data.len() / 2));
+
+    let code = CompiledCode::new(None);
+    pieces.iter().for_each(|piece| code.add(piece.clone()));
+    for Piece { start, name, earliest, latest, .. } in &pieces {
+        std::hint::black_box((code.era(*start, *latest), code.name(*start, *earliest, *latest)));
+        for compiler in RUNTIMES.iter().filter_map(Runtime::compiler) {
+            std::hint::black_box((compiler.parse_name)(name));
+        }
+    }
+}
+
+/// The input is an interpreter's ELF file, or else what BPF copies of a function.
+pub fn python(data: &[u8]) {
+    let interpreter = Runtime::named("python").and_then(Runtime::interpreter).expect("Python is interpreted");
+    if data.starts_with(b"\x7fELF") {
+        if let Ok(Ok(binary)) = Files::new(DebugSearch::default()).binary(&mapped(data), Waiting::Allowed) {
+            let _ = (interpreter.examine)(&binary);
+        }
+    } else if let Some((description, rest)) = data.split_at_checked(size_of::<Description>()) {
+        // The same bytes serve as the name, the file and the table of lines, so that inputs stay short.
+        let mut copied = Vec::new();
+        for end in [MAX_NAME, MAX_NAME + MAX_FILE] {
+            copied.extend(rest);
+            copied.resize(end, 0);
+        }
+        copied.extend(rest);
+        let code = (interpreter.decode)(&bytemuck::pod_read_unaligned(description), &copied);
+        assert!(code.lines.is_sorted_by_key(|&(start, _)| start));
+        std::hint::black_box(code.line_at(data.len() as u32));
+    }
+}
