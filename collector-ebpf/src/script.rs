@@ -2,8 +2,10 @@
 
 use core::ffi::c_void;
 
-use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_RB_NO_WAKEUP};
-use aya_ebpf::helpers::generated::{bpf_get_smp_processor_id, bpf_ringbuf_reserve, bpf_ringbuf_submit};
+use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::helpers::generated::{
+    bpf_get_smp_processor_id, bpf_ringbuf_query, bpf_ringbuf_reserve, bpf_ringbuf_submit,
+};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
 
@@ -110,7 +112,10 @@ fn send<const TABLE: usize>(memory: impl Memory, chain: &mut Chain) -> Option<()
         copy(memory, &mut record.name, &mut record.description.name, chain.sources[0]);
         copy(memory, &mut record.file, &mut record.description.file, chain.sources[1]);
         copy(memory, &mut record.table, &mut record.description.table, chain.sources[2]);
-        bpf_ringbuf_submit((&raw mut *record).cast(), BPF_RB_NO_WAKEUP.into());
+        // They come in bursts, which can take the ring past the marks at which a sample would wake its reader.
+        let is_filling = bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into()) > (config!(ring_size) / 8).into();
+        let wake = if is_filling { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+        bpf_ringbuf_submit((&raw mut *record).cast(), wake.into());
     }
     Some(())
 }

@@ -44,6 +44,8 @@ pub fn tests() -> Vec<Test> {
         test!(deep_recursion_is_whole_and_past_the_limit_is_marked, Privileges, debian),
         test!(waits_have_the_frames_also_if_they_outlast_the_recording, Privileges, debian),
         test!(the_agent_has_the_frames, Privileges, Cgroups, debian),
+        test!(functions_that_were_forgotten_are_described_again, Privileges, debian),
+        test!(a_stored_capture_keeps_its_python_and_jit_frames, Need::Host),
         test!(a_cut_native_stack_keeps_its_python_callers, Privileges, debian),
         test!(a_capture_carries_the_frames_and_native_only_leaves_them_out, Privileges, debian),
         test!(an_unknown_build_gets_native_stacks_and_a_line_that_says_why, Privileges, Unpacked(FREE_THREADED)),
@@ -145,6 +147,11 @@ fn exact_with_layout(python: &Path) -> Result<()> {
                     gcc -w -I"$I" -I"$I/internal" layout.c; ./a.out"#;
     let fields = run(&mut shell(script, &[python, scratch.path()]))?.success()?.stdout_text();
     ensure!(fields.lines().count() >= 15, "{fields}");
+    // It is found without symbols, and only these builds still have one to check it against.
+    let symbols = run(Command::new("nm").arg(python))?.stdout_text();
+    if let Some(address) = symbols.lines().find_map(|line| line.strip_suffix(" t _PyEval_EvalFrameDefault.cold")) {
+        ensure!(layout.contains(&format!("Some({}..", address.trim_start_matches('0'))), "{address}: {layout}");
+    }
     for field in fields.lines() {
         ensure!(layout.contains(&format!(" {field}")), "the headers say {field} but {layout}");
     }
@@ -229,6 +236,29 @@ fn the_agent_has_the_frames() -> Result<()> {
     let mut command = cgroup.command("app", known.command(DEBIAN, &["callback", "fork"]).env("PACE_MS", "900"))?;
     let printed = run(&mut command)?.success()?.stdout_text();
     check_each(&agent.all_samples()?, &printed, 2)
+}
+
+fn functions_that_were_forgotten_are_described_again() -> Result<()> {
+    let profile = record(Recorder::new()?.rate(199), &mut Known::new()?.command(DEBIAN, &["crowd"]))?.0.profile;
+    let (deep, _) = profile.partition(|sample| sample.names().contains(&"f600"));
+    let turns: BTreeSet<_> =
+        deep.samples.iter().filter_map(|sample| Some(chain(sample).rsplit_once('<')?.1.to_owned())).collect();
+    let is_whole = |sample: &Sample| ["<module>", "crowd", "f0"].iter().all(|name| sample.names().contains(name));
+    ensure!(turns.len() >= 12 && deep.samples.iter().all(is_whole), "{}", describe(&profile.samples));
+    ensure!(profile.count(|sample| sample.names().contains(&"[unknown]")) == 0, "{}", describe(&profile.samples));
+    Ok(())
+}
+
+/// It holds no binaries, so what it gives of native frames depends on the machine.
+fn a_stored_capture_keeps_its_python_and_jit_frames() -> Result<()> {
+    let (profile, _) =
+        offline::report(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/v1-runtimes.slices"), &[])?;
+    let count = |name| profile.count(|sample| sample.names().contains(&name));
+    let expected = "<module> /tmp/fixture/known.py:184;callback /tmp/fixture/known.py:61;\
+                    callback.<locals>.<lambda> /tmp/fixture/known.py:61;spin /tmp/fixture/known.py:30";
+    let exact = profile.count(|sample| chain(sample) == expected);
+    ensure!([exact, count("first"), count("second")] == [33, 29, 30], "{exact}:{}", describe(&profile.samples));
+    Ok(())
 }
 
 fn is_native(profile: &Profile) -> Result<()> {

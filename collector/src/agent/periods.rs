@@ -1,5 +1,6 @@
 //! Cuts the one stream of samples into periods: the intervals, and those that clients ask for.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ use super::request::{self, Narrowing, Request};
 use super::schedule::{Open, Schedule};
 use crate::aggregate::{Collector, Tally};
 use crate::source::live::{Presence, Session};
+use crate::text::printable;
 
 /// How often the metrics and the exclusions are brought up to date, and the kernel's table of cgroups is emptied.
 const TICK: Duration = Duration::from_secs(5);
@@ -41,7 +43,7 @@ impl Periods {
     pub fn run(mut self, commands: &Receiver<Command>, target: &Presence) -> Result<()> {
         let has_rules = !self.exclusions.rules.is_empty();
         let tick = if has_rules { TICK_WITH_RULES } else { TICK };
-        let mut harvested = Tally::default();
+        let (mut harvested, mut told) = (Tally::default(), BTreeSet::new());
         let loss = loop {
             let next_end = self.schedule.next_end();
             let asked = match commands.recv_timeout(tick.min(next_end.saturating_duration_since(Instant::now()))) {
@@ -60,6 +62,9 @@ impl Periods {
                 self.learn_cgroups();
             }
             self.count(harvested.clone());
+            let notes = self.session.notes();
+            notes.difference(&told).for_each(|note| log::warn!("{}", printable(note)));
+            told = notes;
             self.schedule.requests.retain(|(_, request)| !request.reply.is_closed());
             self.answer(|open| open.ends <= now)?;
             self.schedule.requests.extend(asked.map(|request| (Open::new(request.length), request)));

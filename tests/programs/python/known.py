@@ -1,4 +1,5 @@
 """Runs the scenes that the arguments name, and prints the chain of each as the interpreter itself sees it."""
+# ruff: noqa: S102, FURB161
 
 import _thread
 import gc
@@ -26,17 +27,17 @@ def note():
 # fmt: off
 def spin(n=0):
     end = note()
-    while (n := n + 1) % 4096 or clock() < end: pass  # noqa: E701
+    while (n := n + 1) % 4096 or clock() < end: pass
 
 
 def without_the_gil():
     end = note()
-    while clock() < end: zlib.crc32(BLOCK)  # noqa: E701
+    while clock() < end: zlib.crc32(BLOCK)
 
 
 def read_zeros(zeros):
     end = note()
-    while clock() < end: os.readv(zeros, [bytearray(1 << 20)] * 8)  # noqa: E701
+    while clock() < end: os.readv(zeros, [bytearray(1 << 20)] * 8)
 # fmt: on
 
 
@@ -154,6 +155,15 @@ def churn():
         names.clear()
         gc.collect()
     assert places["even"] & places["odds"], "no address was reused"
+
+
+def crowd():
+    """More functions than the profiler remembers at once."""
+    for turn in range(12):
+        names = {"clock": clock}
+        links = "".join(f"def f{n}(end): f{n + 1}(end)\n" for n in range(600))
+        exec(compile(links + "def f600(end):\n while clock() < end: pass", f"<{turn:1000}>", "exec"), names)
+        names["f0"](clock() + SECONDS / 4)
 
 
 sys.setrecursionlimit(5000)

@@ -40,6 +40,7 @@ struct Progress {
     place: Option<Place>,
     map: Cursor,
     map_tail: Bytes,
+    had_dump: bool,
     dump: Cursor,
     dump_reader: jitdump::Reader,
     /// When the last reading began.
@@ -135,10 +136,15 @@ fn rest(contents: &Contents, offset: u64) -> io::Result<impl io::BufRead + use<>
 impl Feed for Lists {
     fn read(self: Arc<Self>, code: &Arc<CompiledCode>, symfs: Option<&Path>) -> u64 {
         let mut slot = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
-        // A recording's lists are read once.
-        let Some(mut progress) = slot.take_if(|progress| progress.read_at != u64::MAX) else { return u64::MAX };
+        // A recording's lists do not grow, but its jitdump may be heard of late.
+        let has_dump = self.dump.get().is_some();
+        let Some(mut progress) = slot.take_if(|progress| progress.read_at != u64::MAX || progress.had_dump != has_dump)
+        else {
+            return u64::MAX;
+        };
         let (lists, its_code, symfs) = (self.clone(), code.clone(), symfs.map(Path::to_owned));
         let last_read = progress.read_at;
+        progress.had_dump = has_dump;
         let outcome = watchdog::watch(None, move || {
             lists.read_new(&mut progress, &its_code, symfs.as_deref()).map(|()| progress)
         });

@@ -63,7 +63,7 @@ pub fn examine(binary: &Binary) -> Result<Option<Plan>, String> {
     let hot = eval.address..eval.address.saturating_add(eval.size.min(MAX_INTERPRETER));
     let cold = read(Some(eval), hot.end - hot.start).and_then(|code| cold_part(binary, &hot, &code));
     let part = |Range { start, end }| Link { value: start, offset: (end - start) as u32, kind: link::INTERPRETER };
-    log::debug!("{} is CPython 3.{minor}: {python:?}", binary.path().display());
+    log::debug!("{} is CPython 3.{minor}: {python:?}, cold part {cold:x?}", binary.path().display());
     Ok(Some(Plan {
         root: runtime.address,
         code_type: code_type.address,

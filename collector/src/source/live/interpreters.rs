@@ -184,7 +184,6 @@ impl Examiner {
     fn note(&self, note: String) {
         let mut notes = lock(&self.notes);
         if notes.len() < MAX_NOTES {
-            log::info!("{}", crate::text::printable(&note));
             notes.insert(note);
         }
     }

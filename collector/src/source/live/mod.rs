@@ -291,8 +291,13 @@ impl<S: Sink> Session<S> {
         let lost = lost.into_iter().filter(|&(_, count)| count != 0).collect();
         let resyncs = self.shared.resyncs.load(Ordering::Relaxed);
         let short_waits = Duration::from_nanos(counters.short_wait_time);
-        let notes = lock(&self.shared.notes).clone();
+        let notes = self.notes();
         Ok(Counts { taken: counters.taken, lost, resyncs, excluded: counters.excluded, short_waits, notes })
+    }
+
+    /// Those of [`Counts`].
+    pub fn notes(&self) -> BTreeSet<String> {
+        lock(&self.shared.notes).clone()
     }
 
     pub fn cgroups(&mut self) -> &mut Cgroups {
