@@ -28,6 +28,7 @@ pub fn tests() -> Vec<Test> {
         test!(huge_or_misplaced_sections_cost_only_their_file, Privileges, Host, PROGRAM),
         test!(bad_dwarf_costs_only_lines, Privileges, Host, PROGRAM),
         test!(a_malformed_huge_zip_costs_only_its_frames, Privileges, Program("archived"), Program("first.so")),
+        test!(a_malformed_or_huge_perf_map_costs_only_its_frames, Privileges, Host, Program("twice")),
         test!(a_file_that_keeps_being_cut_short_does_no_harm, Privileges, Program("archived"), Program("first.so")),
         test!(a_debug_file_that_would_block_is_passed_over, Privileges, Tool("objcopy"), PROGRAM),
         test!(links_do_not_lead_out_of_a_root, Privileges, Tool("objcopy"), Tool("chroot"), Program("chain-static")),
@@ -37,7 +38,12 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// A recording of a suspect process and a healthy one, by a profiler with a cap on its memory.
+/// It aborts if it asks for more than 200 MB.
+fn capped_recorder() -> Result<Recorder> {
+    Recorder::with_command(wrapped(&["sh", "-c", r#"ulimit -d 200000 && exec "$@""#, "sh"], &profiler::command()))
+}
+
+/// A recording of a suspect process and a healthy one.
 struct Trial {
     suspect: Target,
     healthy: Target,
@@ -50,9 +56,8 @@ struct Verdict(Profile, String);
 impl Trial {
     fn start(suspect: Target) -> Result<Self> {
         let healthy = Target::start(&mut programs::command("impostor")?)?;
-        let capped = wrapped(&["sh", "-c", r#"ulimit -d 200000 && exec "$@""#, "sh"], &profiler::command());
         let pids = format!("{},{}", suspect.pid(), healthy.pid());
-        Ok(Self { session: Recorder::with_command(capped)?.args(["--pid", &pids]).start()?, suspect, healthy })
+        Ok(Self { session: capped_recorder()?.args(["--pid", &pids]).start()?, suspect, healthy })
     }
 
     fn work(&mut self) -> Result<()> {
@@ -199,6 +204,23 @@ fn a_malformed_huge_zip_costs_only_its_frames() -> Result<()> {
     zip.write_all_at(&[b"PK\x01\x02", &noise(1 << 18)[..]].concat(), 1 << 20)?;
     zip.write_all_at(&end, 3 * GIB + (1 << 20))?;
     try_out(&mut running_from(&path, 1 << 16)?)?.check_unnamed("first_low", "base.apk: it is not a little-endian ELF")
+}
+
+fn a_malformed_or_huge_perf_map_costs_only_its_frames() -> Result<()> {
+    for plant in ["truncate -s 64G $map", "truncate -s 900M $map", "echo 0 ffffffffffffff planted > $map"] {
+        let script = format!(r#"map=/tmp/perf-$$.map; {plant}; exec "$1" none"#);
+        let recording =
+            capped_recorder()?.launch(shell(&script, &[&programs::path("twice")?]).env("PACE_MS", "200"))?;
+        fs::remove_file(format!("/tmp/perf-{}.map", recording.stdout.trim()))?;
+        let having = |name| recording.profile.count(|sample| sample.names().contains(&name));
+        ensure!(
+            having("run_first") > 100 && having("planted") == 0,
+            "{plant}:{}",
+            describe(&recording.profile.samples)
+        );
+        ensure!(recording.stderr.contains("cannot be read any further"), "{plant}: {}", recording.stderr);
+    }
+    Ok(())
 }
 
 fn a_file_that_keeps_being_cut_short_does_no_harm() -> Result<()> {

@@ -3,12 +3,13 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::agent::{self, Agent};
 use stackslice_tests::cases::CHAIN;
 use stackslice_tests::cgroup::Cgroup;
-use stackslice_tests::harness::Need::{Cgroups, Host, OncePerArch, Privileges, Program};
+use stackslice_tests::harness::Need::{Cgroups, Host, OncePerArch, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Process, shell, wait_until};
 use stackslice_tests::profiler::{self, Recorder};
@@ -29,6 +30,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(record_gives_them_up_and_its_command_does_not, Privileges, OncePerArch),
         test!(the_agent_gives_them_up_and_still_reads_other_users_files, Privileges, Cgroups, Host, Program("chain")),
+        test!(top_gives_them_up, Privileges, Tool("script")),
         test!(the_user_behind_sudo_still_gets_the_output_and_the_signal, Privileges, Host),
     ]
 }
@@ -65,6 +67,16 @@ fn record_gives_them_up_and_its_command_does_not() -> Result<()> {
         ensure!(field(&theirs, name)? == field(&ours, name)?, "the command's {name} changed:\n{theirs}");
     }
     Ok(())
+}
+
+fn top_gives_them_up() -> Result<()> {
+    let target = Process::spawn(Command::new("sleep").arg("1000"))?;
+    let top = format!("stty rows 40 cols 130; exec {:?} top --pid {}", profiler::path(), target.pid());
+    let mut terminal = Process::spawn(Command::new("script").args(["-qefc", &top, "/dev/null"]).env("TERM", "xterm"))?;
+    terminal.wait_for("quit")?;
+    check_threads(terminal.child()?, &OF_COMMANDS)?;
+    terminal.send("q")?;
+    terminal.finish()?.success().map(drop)
 }
 
 fn private_folder() -> Result<TempDir> {
