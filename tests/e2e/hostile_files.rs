@@ -207,7 +207,12 @@ fn a_malformed_huge_zip_costs_only_its_frames() -> Result<()> {
 }
 
 fn a_malformed_or_huge_perf_map_costs_only_its_frames() -> Result<()> {
-    for plant in ["truncate -s 64G $map", "truncate -s 900M $map", "echo 0 ffffffffffffff planted > $map"] {
+    for (plant, reason) in [
+        ("truncate -s 64G $map", "cannot be read any further"),
+        ("truncate -s 900M $map", "cannot be read any further"),
+        // One absurd line is passed over, as if it were not there.
+        ("echo 0 ffffffffffffff planted > $map", "frames have no name in //anon"),
+    ] {
         let script = format!(r#"map=/tmp/perf-$$.map; {plant}; exec "$1" none"#);
         let recording =
             capped_recorder()?.launch(shell(&script, &[&programs::path("twice")?]).env("PACE_MS", "200"))?;
@@ -218,7 +223,7 @@ fn a_malformed_or_huge_perf_map_costs_only_its_frames() -> Result<()> {
             "{plant}:{}",
             describe(&recording.profile.samples)
         );
-        ensure!(recording.stderr.contains("cannot be read any further"), "{plant}: {}", recording.stderr);
+        ensure!(recording.stderr.contains(reason), "{plant}: {}", recording.stderr);
     }
     Ok(())
 }
