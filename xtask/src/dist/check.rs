@@ -24,7 +24,8 @@ pub fn check(sh: &Shell) -> Result<()> {
             cmd!(sh, "dpkg --root={root} --log=dpkg.log --force-not-root,script-chrootless,architecture,bad-path")
                 .ignore_stdout()
         };
-        dpkg().args(["--install", &package]).run()?;
+        // Slim images tell dpkg to leave manuals out.
+        dpkg().args(["--path-include=*", "--install", &package]).run()?;
         check_prefix(sh, arch, &root.join("usr"), "/usr")?;
         dpkg().args(["--purge", "stackslice"]).run()?;
         ensure!(!root.join("usr").exists(), "{package} leaves files behind");
