@@ -17,8 +17,8 @@ use crate::bench::report::{Report, Table};
 use crate::bench::{Bench, RATE};
 use crate::setup;
 
-/// In Hz. py-spy stops its target to unwind it, and falls behind at much more.
-const PYTHON_RATE: u32 = 199;
+/// In Hz. py-spy stops its target to unwind it. Once it falls behind, it prolongs the run and so takes more samples.
+const PYTHON_RATE: u32 = 99;
 /// Two shares agree if they are within this many standard errors.
 const ERRORS: f64 = 3.5;
 /// Runs a script, and says how long it took from within, without either profiler's start.
