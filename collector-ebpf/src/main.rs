@@ -103,7 +103,10 @@ fn on_leave(_: PerfEventContext) -> u32 {
 
 #[raw_tracepoint(tracepoint = "sched_exit_tp")]
 fn on_return(context: RawTracePointContext) -> u32 {
-    wait::end(&context);
+    let has_switched = context.arg::<u64>(0) as u8 != 0;
+    if has_switched {
+        wait::end(&context);
+    }
     0
 }
 

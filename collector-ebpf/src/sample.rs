@@ -51,8 +51,8 @@ pub fn take(program: &impl EbpfContext, cookie: Cookie, period: u64, in_kernel: 
         count(|counters| &mut counters.excluded, 1);
         return None;
     }
-    // A reservation in an NMI that interrupts another can spin for 250 ms on Linux 6.15 to 6.18.
-    let Some(scratch) = Scratch::claim(cookie.is_nmi()) else {
+    // A reservation within another can deadlock before Linux 6.15, and spin for 250 ms up to 6.18.
+    let Some(scratch) = Scratch::claim(cookie.alone()) else {
         account(None);
         return None;
     };

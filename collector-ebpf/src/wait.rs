@@ -12,8 +12,8 @@ use crate::scratch::Scratch;
 use crate::target;
 use crate::wire::{Header, NO_EVENT, Wait};
 
-/// A tracepoint puts at most this many frames of its own on top of the scheduler's.
-const MAX_TRACER_FRAMES: usize = 6;
+/// The scheduler's frames, and a tracepoint's on top of them, lie among the first so many.
+const SCHEDULER_REACH: usize = 12;
 
 /// By thread, while it is off the CPU. The loader sets the size.
 #[map]
@@ -50,8 +50,9 @@ pub fn end(program: &impl EbpfContext) -> Option<()> {
     let scratch = prepare(Own, task, tid, wait)?;
     kernel_chain(program, scratch);
     let in_scheduler = |&address: &u64| (events!(scheduler_start)..events!(scheduler_end)).contains(&address);
-    let first = scratch.kernel_frames[..MAX_TRACER_FRAMES].iter().position(in_scheduler);
-    scratch.header.kernel_skip = first.unwrap_or(0) as u8;
+    // Every wait has them, so they would hide what was waited for. A sleeping thread's chain lacks them too.
+    let outermost = scratch.kernel_frames[..SCHEDULER_REACH].iter().rposition(in_scheduler);
+    scratch.header.kernel_skip = outermost.map_or(0, |outermost| outermost + 1) as u8;
     report(Own, scratch, wait, |_| true);
     Some(())
 }

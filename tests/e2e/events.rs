@@ -19,6 +19,13 @@ pub fn tests() -> Vec<Test> {
         test!(a_uprobe_takes_the_name_that_a_profile_shows, Privileges, Host, Program("traits")),
         test!(a_capture_keeps_every_column, Privileges, Host, Program("counted")),
         test!(hardware_counters_have_whole_stacks, Privileges, Guest, Arch(Aarch64), Program("chain")),
+        test!(
+            a_counter_that_fires_within_another_sample_is_a_counted_loss,
+            Privileges,
+            Guest,
+            Arch(Aarch64),
+            Program("counted")
+        ),
         test!(a_machine_without_counters_says_so, Privileges, Guest, Arch(X86_64)),
         test!(a_wrong_event_is_refused_with_its_cure, Privileges, Host, Program("counted")),
     ]
@@ -112,6 +119,13 @@ fn hardware_counters_have_whole_stacks() -> Result<()> {
     }
     ensure!(profile.samples.iter().all(|sample| sample.values[2] % 5_000_000 == 0), "the period is not kept");
     Ok(())
+}
+
+fn a_counter_that_fires_within_another_sample_is_a_counted_loss() -> Result<()> {
+    let recorder = Recorder::new()?.args(["-e", &uprobe()?, "-e", "cycles@1000000", "--ring-size=128M"]);
+    let recording = recorder.attach(&mut programs::command("counted")?)?;
+    ensure!(recording.stats.lost.keys().eq(["reentered"]), "{}", recording.stats.json);
+    ensure_calls(&recording.profile, 1)
 }
 
 fn ensure_refused(events: &[&str], words: &[&str]) -> Result<()> {

@@ -46,7 +46,7 @@ fn wall_time_is_shared_between_work_sleep_and_a_lock() -> Result<()> {
     let sleep = profile.samples.iter().filter(|sample| sample.names().contains(&"doze"));
     let sleep = sleep.max_by_key(|sample| sample.values[1]).context("no sleep")?;
     let kernel: Vec<_> = sleep.kernel.iter().map(|frame| frame.name()).collect();
-    ensure!(kernel.contains(&"do_nanosleep") && !kernel.iter().any(|name| name.contains("bpf")), "{kernel:?}");
+    ensure!(kernel.last() == Some(&"hrtimer_nanosleep"), "{kernel:?}");
     Ok(())
 }
 

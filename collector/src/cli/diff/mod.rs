@@ -79,7 +79,8 @@ pub fn run(args: Args) -> Result<u8> {
         table::write([&before, &after], &comparison, args.limit, &mut out)?;
         out.flush()
     })?;
-    Ok(args.fail_above.map_or(0, |allowed| judge(&comparison, allowed, args.min_percent)))
+    let has_waits = matches!(&*after.sample_types[after.default_sample_type].name, "off-cpu" | "wall");
+    Ok(args.fail_above.map_or(0, |allowed| judge(&comparison, allowed, args.min_percent, has_waits)))
 }
 
 /// A file, or the runs in a folder added together.
@@ -141,7 +142,7 @@ fn choose_column(name: Option<&str>, before: &mut Profile, after: &mut Profile) 
 }
 
 /// Gives the verdict, and returns the exit status.
-fn judge(comparison: &Comparison, allowed: f64, min_percent: f64) -> u8 {
+fn judge(comparison: &Comparison, allowed: f64, min_percent: f64, has_waits: bool) -> u8 {
     let fails =
         |change: &Change| change.is_real && 100.0 * change.growth > allowed && 100.0 * change.shares[1] >= min_percent;
     let regressions = comparison.functions.iter().filter_map(|function| {
@@ -155,9 +156,8 @@ fn judge(comparison: &Comparison, allowed: f64, min_percent: f64) -> u8 {
         say!("Passed: no function grew by more than {allowed}%, beyond noise.");
         if allowed > 0.0 && 100.0 * comparison.resolution > allowed {
             let least = 100.0 * comparison.resolution;
-            say!(
-                "stackslice: warning: with so few samples, growth below {least:.0}% goes unseen; raise -F or run longer"
-            );
+            let cure = if has_waits { "--ignore the stacks of idle threads" } else { "raise -F or run longer" };
+            say!("stackslice: warning: with so few samples, growth below {least:.0}% goes unseen; {cure}");
         }
         return 0;
     }

@@ -75,7 +75,7 @@ pub fn of(profile: &Profile) -> Vec<Track<'_>> {
         let is_time = is_time(profile, track.column);
         if profile.lacks_times() {
             lay_end_to_end(&mut track.moments, if is_time { 1 } else { MILLISECOND });
-        } else if is_time {
+        } else if is_time && profile.sample_types[track.column].name != "cpu" {
             track.moments = track.moments.iter().flat_map(|&long| cut(long, piece.max(interval(profile)))).collect();
         }
         track.moments.sort_by_key(|moment| moment.time);

@@ -41,8 +41,10 @@ impl Probes {
                 }
                 _ => continue,
             };
+            // Some tracepoints fire within the ring's own lock, or in an NMI.
+            let alone = matches!(trigger, Trigger::Tracepoint { .. });
             for event in events.map_err(refuse)? {
-                probes.push((event, programs.loaded(program)?, Cookie::new(index as u8, false, 1)));
+                probes.push((event, programs.loaded(program)?, Cookie::new(index as u8, alone, 1)));
             }
         }
         Ok(Self(probes))
@@ -128,14 +130,24 @@ fn find_function(file: &Arc<OpenFile>, wanted: &str) -> Result<BTreeSet<FileOffs
         table.for_each(|symbol| {
             let is_defined = symbol.kind == object::elf::STT_FUNC && symbol.section != object::elf::SHN_UNDEF;
             let Some(name) = is_defined.then(|| table.name(&symbol)).flatten().map(Arc::<str>::from) else { return };
-            let readable = demangler.demangle(&name);
-            let parameters = readable.strip_prefix(wanted);
-            if &*name == wanted || parameters.is_some_and(|rest| rest.is_empty() || rest.starts_with('(')) {
+            if &*name == wanted || is_entry_of(wanted, &demangler.demangle(&name)) {
                 found.extend(elf.file_offset(LinkAddress(symbol.address)));
             }
         })?;
     }
     Ok(found)
+}
+
+/// Parameters may be left out. A lambda within the function, or a part that was split from it, is not its entry.
+fn is_entry_of(wanted: &str, readable: &str) -> bool {
+    let Some(rest) = readable.strip_prefix(wanted) else { return false };
+    let mut depth = 0;
+    let outside_parameters = rest.chars().filter(|&c| {
+        depth += i32::from(c == '(') - i32::from(c == ')');
+        depth == 0
+    });
+    let after: String = outside_parameters.collect();
+    rest.is_empty() || rest.starts_with('(') && !["::", ".cold", ".part"].iter().any(|mark| after.contains(mark))
 }
 
 fn tracepoint(group: &str, name: &str) -> Result<PerfEvent, Refusal> {
@@ -171,5 +183,18 @@ fn private_tracefs() -> io::Result<OwnedFd> {
             return Err(io::Error::last_os_error());
         }
         owned(libc::syscall(libc::SYS_fsmount, context.as_raw_fd(), CLOEXEC, NONE))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_function_is_known_without_its_parameters_and_apart_from_its_pieces() {
+        for entry in ["a::f", "a::f(std::string, void (*)(b::c)) const", "a::f(int) [clone .isra.0]"] {
+            assert!(super::is_entry_of("a::f", entry), "{entry}");
+        }
+        for other in ["a::fun", "a::f::g()", "a::f()::{lambda()#1}::operator()() const", "a::f(int) [clone .cold]"] {
+            assert!(!super::is_entry_of("a::f", other), "{other}");
+        }
     }
 }

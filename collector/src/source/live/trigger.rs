@@ -134,7 +134,8 @@ impl Trigger {
     pub(super) fn sampled(&self, clock_period: u64) -> SampledEvent {
         let (unit, period) = match (self, self.pace(1)) {
             (Self::CpuClock, _) => return SampledEvent::cpu_clock(clock_period),
-            (Self::OffCpu | Self::Wall, _) => ("nanoseconds", 0),
+            (Self::OffCpu, _) => ("nanoseconds", 0),
+            (Self::Wall, _) => ("nanoseconds", clock_period),
             (_, Some(Pace::Rate(_))) => ("count", 0),
             (_, Some(Pace::Period(period))) => ("count", period),
             (_, None) => ("count", 1),

@@ -44,9 +44,9 @@ pub struct Cookie(pub u64);
 
 #[cfg(not(target_arch = "bpf"))]
 impl Cookie {
-    /// `period` is zero where the kernel chooses it.
-    pub fn new(event: u8, is_nmi: bool, period: u64) -> Self {
-        Self(period << 9 | u64::from(is_nmi) << 8 | u64::from(event))
+    /// `alone` is for an event that can fire while the ring is locked. `period` is zero where the kernel chooses it.
+    pub fn new(event: u8, alone: bool, period: u64) -> Self {
+        Self(period << 9 | u64::from(alone) << 8 | u64::from(event))
     }
 }
 
@@ -56,7 +56,7 @@ impl Cookie {
         self.0 as u8
     }
 
-    pub fn is_nmi(self) -> bool {
+    pub fn alone(self) -> bool {
         self.0 >> 8 & 1 != 0
     }
 
@@ -207,7 +207,7 @@ plain! {
         /// Where in the record the last [`Hole`] lies, or zero.
         pub last_hole: u32,
         pub event: u8,
-        /// How many of the innermost kernel frames are those of a tracepoint that ran the program.
+        /// How many of the innermost kernel frames are the scheduler's, or the tracepoint's that ran the program.
         pub kernel_skip: u8,
         pub context: u16,
         pub kernel_frames: u32,
