@@ -42,7 +42,7 @@ pub const PODMAN: Tool = Debian("podman runc");
 pub const MUSL_TARGET: Tool =
     RustTarget(if cfg!(target_arch = "aarch64") { "aarch64-unknown-linux-musl" } else { "x86_64-unknown-linux-musl" });
 
-const fn python(folder: &'static str, package: &'static str) -> Tool {
+pub const fn python(folder: &'static str, package: &'static str) -> Tool {
     Conda { folder, command: "python", package }
 }
 

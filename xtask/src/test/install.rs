@@ -16,7 +16,7 @@ use crate::setup::Lacks;
 /// Commands that an installation must do without.
 const BUILD_TOOLS: [&str; 5] = ["bpf-linker", "clang", "llc", "bpftool", "protoc"];
 /// Cargo must compile the package anew each time.
-const UNOPTIMISED: &str = "--config=profile.dev.package.stackslice.opt-level=0";
+pub const UNOPTIMISED: &str = "--config=profile.dev.package.stackslice.opt-level=0";
 
 pub fn check(sh: &Shell) -> Result<()> {
     let scratch = tempfile::tempdir()?;
@@ -61,7 +61,7 @@ fn path_without_build_tools(sh: &Shell, scratch: &Path) -> Result<std::ffi::OsSt
 }
 
 /// A repository that holds the working tree as it is now. Its place is fixed, since cargo keeps a clone of each URL.
-fn snapshot(sh: &Shell) -> Result<PathBuf> {
+pub fn snapshot(sh: &Shell) -> Result<PathBuf> {
     let repository = places::target().join("snapshot.git");
     cmd!(sh, "git init --quiet --bare {repository}").run()?;
     let git = || cmd!(sh, "git --git-dir {repository} --work-tree . -c user.name=xtask -c user.email=xtask@localhost");

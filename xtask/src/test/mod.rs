@@ -2,7 +2,7 @@
 
 mod deny;
 mod install;
-mod wheel;
+pub mod wheel;
 
 use std::env;
 use std::time::Instant;
@@ -131,7 +131,15 @@ fn unit(sh: &Shell, test_arguments: &[String]) -> Result<()> {
         let _in_package = sh.push_dir(&binary.folder);
         outcome = outcome.and(sh.cmd(&binary.path).arg("--quiet").args(test_arguments).run());
     }
-    Ok(outcome.and(cmd!(sh, "cargo test --doc").args(TESTED_PACKAGES).arg("--").args(test_arguments).run())?)
+    outcome.and(cmd!(sh, "cargo test --doc").args(TESTED_PACKAGES).arg("--").args(test_arguments).run())?;
+    run_example(sh, &Built(binaries))
+}
+
+fn run_example(sh: &Shell, built: &Built) -> Result<()> {
+    let output = sh.cmd(built.path("hottest")?).arg("tests/fixtures/v1-x86_64.slices").read()?;
+    let is_right = output.contains(r#""child", "run", "_start"]"#) && output.contains(r#"nanoseconds in "leaf""#);
+    ensure!(is_right, "the library's example printed:\n{output}");
+    Ok(())
 }
 
 fn end_to_end(sh: &Shell, test_arguments: &[String]) -> Result<()> {

@@ -1,0 +1,48 @@
+"""Events and profiles with whole stacks: live with `record`, or from a capture or a perf.data file with `open`."""
+
+from ._native import (
+    CommEvent,
+    Event,
+    Events,
+    ExitEvent,
+    ForkEvent,
+    Frame,
+    LostEvent,
+    MmapEvent,
+    Profile,
+    ReadEvent,
+    Recording,
+    SampleEvent,
+    Session,
+    Stack,
+    SwitchEvent,
+    ThrottleEvent,
+    __version__,
+    open,
+    record,
+)
+from ._rows import FunctionTotal, Process
+
+__all__ = [
+    "CommEvent",
+    "Event",
+    "Events",
+    "ExitEvent",
+    "ForkEvent",
+    "Frame",
+    "FunctionTotal",
+    "LostEvent",
+    "MmapEvent",
+    "Process",
+    "Profile",
+    "ReadEvent",
+    "Recording",
+    "SampleEvent",
+    "Session",
+    "Stack",
+    "SwitchEvent",
+    "ThrottleEvent",
+    "__version__",
+    "open",
+    "record",
+]
