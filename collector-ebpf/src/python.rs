@@ -12,6 +12,10 @@ use crate::scratch::Scratch;
 use crate::script::{Chain, describe_once, mix, push};
 
 const MAX_THREADS: u32 = 1 << 12;
+/// New states come first in the list. So a thread that had no frames is looked for only among the first few, and among
+/// all once in so many samples.
+const NEWEST_THREADS: u32 = 16;
+const MISSES_PER_SEARCH: u64 = 32;
 /// A `pthread_t` is the thread pointer on x86_64, and lies just below it on aarch64.
 const THREAD_ID_REACH: u64 = 4096;
 /// From 3.12, a frame with this owner or a higher one stands in the native frame of a call of the interpreter.
@@ -25,13 +29,15 @@ const BYTES_DATA: u64 = 32;
 const STRING_IS_COMPACT: u64 = 0x20;
 const STRING_IS_ASCII: u64 = 0x40;
 
-/// A thread's id and the state that it was last found with, by the id's low bits.
+/// By the low bits of a thread's id: that id, its last known state, and how often in a row it has had no frames.
 #[map]
-static THREAD_STATES: Array<[u64; 2]> = Array::with_max_entries(MAX_THREADS, 0);
+static THREAD_STATES: Array<[u64; 3]> = Array::with_max_entries(MAX_THREADS, 0);
 
 #[repr(C)]
 pub struct Walk {
     thread_pointer: u64,
+    /// The last state that was seen to be the thread's, with or without frames.
+    own: u64,
     /// The next to search.
     interpreter: u64,
     thread: u64,
@@ -56,19 +62,25 @@ pub fn list_frames<M: Memory>(memory: M, task: u64, scratch: &mut Scratch) -> Op
     let slot = unsafe { &mut *slot };
     let Chain { plan, python: walk, .. } = &mut scratch.chain;
     walk.thread_pointer = kernel(task, config!(offsets.task_thread_pointer));
-    (walk.frame, walk.code, walk.thread) = (0, 0, slot[1]);
+    if slot[0] != tid.into() {
+        *slot = [tid.into(), 0, 0];
+    }
+    (walk.frame, walk.code, walk.own, walk.thread) = (0, 0, 0, slot[1]);
     let first_interpreter = field(plan.root, plan.python.runtime_interpreters);
     let mut lent = Lent { memory, state: scratch };
-    if slot[0] != tid.into() || !enter(memory, &mut lent.state.chain) {
+    if !enter(memory, &mut lent.state.chain) {
         let walk = &mut lent.state.chain.python;
         (walk.interpreter, walk.thread) = (memory.user(first_interpreter), 0);
+        let steps = if slot[2].is_multiple_of(MISSES_PER_SEARCH) { MAX_THREADS } else { NEWEST_THREADS };
         // SAFETY: `search` has the signature that the helper calls, and `lent` outlives the loop.
-        unsafe { bpf_loop(MAX_THREADS, search::<M> as *mut c_void, (&raw mut lent).cast(), 0) };
-        *slot = [lent.state.header.tid.into(), lent.state.chain.python.thread];
+        unsafe { bpf_loop(steps, search::<M> as *mut c_void, (&raw mut lent).cast(), 0) };
+        slot[1] = lent.state.chain.python.own;
     }
     if lent.state.chain.python.frame == 0 {
+        slot[2] = slot[2].wrapping_add(1);
         return None;
     }
+    slot[2] = 0;
     let chain = &mut lent.state.chain;
     [chain.links[0], chain.links[1]] = chain.plan.interpreter;
     lent.state.header.links = 2;
@@ -111,6 +123,7 @@ fn enter(memory: impl Memory, chain: &mut Chain) -> bool {
     {
         return false;
     }
+    walk.own = walk.thread;
     let mut frame = memory.user(field(walk.thread, layout.thread_frame));
     if layout.cframe_previous != 0 {
         (walk.cframe, walk.outer_cframe) = (frame, 0);
@@ -196,8 +209,8 @@ fn identify(memory: impl Memory, chain: &mut Chain, code: u64) -> bool {
         return false;
     }
     walk.code = code;
-    description.first_line = (walk.get(layout.code_first_line) as u32).into();
-    description.key = mix(mix(*seed, code), description.first_line);
+    description.first_line = walk.get(layout.code_first_line) as u32;
+    description.key = mix(mix(*seed, code), description.first_line.into());
     let key = &mut description.key;
     let string = |object: u64, state: u64| {
         let data = if state & STRING_IS_ASCII != 0 { layout.ascii_data } else { layout.unicode_data };

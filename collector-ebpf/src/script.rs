@@ -84,8 +84,8 @@ pub fn describe_once(memory: impl Memory, chain: &mut Chain) -> Option<()> {
     }
     // The verifier wants a reservation of constant size.
     match chain.description.table.len {
-        ..1024 => send::<1024>(memory, chain),
-        len if len < 8192 || (config!(ring_size) as usize) < 16 * MAX_TABLE => send::<8192>(memory, chain),
+        ..=1020 => send::<1024>(memory, chain),
+        len if len <= 8188 || (config!(ring_size) as usize) < 16 * MAX_TABLE => send::<8192>(memory, chain),
         _ => send::<MAX_TABLE>(memory, chain),
     }?;
     *set = [chain.description.key, set[0], set[1], set[2]];
@@ -108,7 +108,8 @@ fn send<const TABLE: usize>(memory: impl Memory, chain: &mut Chain) -> Option<()
         let record =
             bpf_ringbuf_reserve(ring, size_of::<Record<TABLE>>() as u64, 0).cast::<Record<TABLE>>().as_mut()?;
         let Plan { runtime, version, .. } = chain.plan;
-        record.description = Description { mark: DESCRIPTION_MARK, runtime, version, ..chain.description };
+        let whole_table = chain.description.table.len;
+        record.description = Description { mark: DESCRIPTION_MARK, runtime, version, whole_table, ..chain.description };
         copy(memory, &mut record.name, &mut record.description.name, chain.sources[0]);
         copy(memory, &mut record.file, &mut record.description.file, chain.sources[1]);
         copy(memory, &mut record.table, &mut record.description.table, chain.sources[2]);

@@ -57,10 +57,14 @@ fn record(command: &mut Command, then: impl FnOnce(u32) -> Result<()>) -> Result
     Ok((recording, report(&capture, &[])?.0))
 }
 
-/// Of the samples in the last of `chain`, 99% have the one before as its caller, the rest in order, and a root.
+/// Of the samples in compiled code that is the last of `chain` or has no name, 99% are that function under the one
+/// before, with the rest in order and a root. Few are in other compiled code.
 fn check(profile: &Profile, chain: &[&str]) -> Result<()> {
-    let (hot, _) = profile.partition(|sample| sample.names().last() == chain.last());
-    ensure!(hot.total() >= 250, "{}", describe(&profile.samples));
+    let (compiled, _) =
+        profile.partition(|sample| sample.user.last().is_some_and(|leaf| ["[jit]", "//anon"].contains(&leaf.path())));
+    let (hot, other) = compiled
+        .partition(|sample| sample.names().last().is_some_and(|leaf| *leaf == "?" || Some(leaf) == chain.last()));
+    ensure!(hot.total() >= 250 && other.total() * 20 <= hot.total(), "{}", describe(&profile.samples));
     let (_, wrong) = hot.partition(|sample| {
         let (names, (outer, inner)) = (sample.names(), chain.split_at(chain.len() - 2));
         let mut rest = names.iter();
@@ -183,6 +187,7 @@ fn a_stale_foreign_or_planted_map_names_nothing() -> Result<()> {
         (format!("{write} perf-1.map; touch -d yesterday perf-1.map"), false),
         (format!("{write} perf-1.map; chown nobody perf-1.map"), false),
         (format!("ln -s {} perf-1.map", target.display()), false),
+        (format!("{write} other; ln -s other perf-1.map"), false),
         ("mkfifo perf-1.map".into(), false),
     ] {
         fs::write(&target, "70000000 b planted\n")?;

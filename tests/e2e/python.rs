@@ -46,6 +46,9 @@ pub fn tests() -> Vec<Test> {
         test!(the_agent_has_the_frames, Privileges, Cgroups, debian),
         test!(functions_that_were_forgotten_are_described_again, Privileges, debian),
         test!(a_stored_capture_keeps_its_python_and_jit_frames, Need::Host),
+        test!(loading_a_second_interpreter_changes_nothing, Privileges, debian),
+        test!(a_cut_is_blamed_on_native_code, Privileges, debian, Need::Arch(machine::Arch::X86_64)),
+        test!(stubs_for_perf_are_left_out, Privileges, Unpacked(VERSIONS[3])),
         test!(a_cut_native_stack_keeps_its_python_callers, Privileges, debian),
         test!(a_capture_carries_the_frames_and_native_only_leaves_them_out, Privileges, debian),
         test!(an_unknown_build_gets_native_stacks_and_a_line_that_says_why, Privileges, Unpacked(FREE_THREADED)),
@@ -259,6 +262,28 @@ fn a_stored_capture_keeps_its_python_and_jit_frames() -> Result<()> {
     let exact = profile.count(|sample| chain(sample) == expected);
     ensure!([exact, count("first"), count("second")] == [33, 29, 30], "{exact}:{}", describe(&profile.samples));
     Ok(())
+}
+
+fn loading_a_second_interpreter_changes_nothing() -> Result<()> {
+    let (recording, printed) = record(Recorder::new()?, &mut Known::new()?.command(DEBIAN, &["second_copy"]))?;
+    check_each(&recording.profile, &printed, 1)
+}
+
+fn a_cut_is_blamed_on_native_code() -> Result<()> {
+    let (recording, printed) = record(Recorder::new()?, &mut Known::new()?.command(DEBIAN, &["without_tables"]))?;
+    let summary = &recording.stderr;
+    ensure!(summary.contains("of stacks end in //anon") && !summary.contains("[python]"), "{summary}");
+    check_each(&recording.profile, &printed, 1)
+}
+
+fn stubs_for_perf_are_left_out() -> Result<()> {
+    let known = Known::new()?;
+    let mut command = known.command(machine::unpacked_tool(VERSIONS[3]), &["callback"]);
+    let (Recording { profile, .. }, printed) = record(Recorder::new()?, command.env("PYTHONPERFSUPPORT", "1"))?;
+    fs::remove_file(format!("/tmp/perf-{}.map", profile.samples.first().context("no samples")?.label("pid")))?;
+    let has_stub = |sample: &Sample| sample.names().iter().any(|name| name.starts_with("py::"));
+    ensure!(profile.count(has_stub) == 0, "{}", describe(&profile.samples));
+    check_each(&profile, &printed, 1)
 }
 
 fn is_native(profile: &Profile) -> Result<()> {

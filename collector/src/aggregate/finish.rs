@@ -14,7 +14,6 @@ use super::tally::Tally;
 use crate::address::{FileOffset, RunAddress};
 use crate::profile::{
     FrameKind, Function, FunctionId, Label, LabelValue, Line, Location, Mapping, MappingId, Profile, ProgramLayout,
-    StackId,
 };
 use crate::symbol::{FileSymbols, SourceFrame, Symbolizer};
 
@@ -152,16 +151,22 @@ fn weigh(profile: &Profile, sites: &[Site]) -> Vec<Weight> {
         let count = &mut through[sample.stack.index()];
         *count = count.saturating_add(sample.values[0].try_into().unwrap_or(u32::MAX));
     }
-    let blames_callee = |stack| {
-        let root = profile.stacks.pop(stack).filter(|&(caller, _)| caller == StackId::EMPTY);
-        root.is_some_and(|(_, site)| matches!(sites[site as usize], Site::Truncated(end) if end.blames_last_file()))
-    };
+    // The interpreted callers of a cut stack stand between its mark and the frame at which it was cut.
+    let mut blames_callee = vec![false; through.len()];
+    for (stack, caller, site) in profile.stacks.nodes() {
+        blames_callee[stack.index()] = match sites[site as usize] {
+            Site::Truncated(end) => end.blames_last_file(),
+            Site::Interpreted(..) => blames_callee[caller.index()],
+            _ => false,
+        };
+    }
     let mut weights = vec![Weight::default(); sites.len()];
     for (stack, caller, site) in profile.stacks.nodes().rev() {
         let (count, weight) = (through[stack.index()], &mut weights[site as usize]);
         through[caller.index()] = through[caller.index()].saturating_add(count);
         weight.frames += u64::from(count);
-        weight.cut_stacks += if blames_callee(caller) { count.into() } else { 0 };
+        weight.cut_stacks +=
+            if blames_callee[caller.index()] && !blames_callee[stack.index()] { count.into() } else { 0 };
     }
     weights
 }

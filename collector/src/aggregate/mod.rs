@@ -137,6 +137,7 @@ impl Collector {
             for &strand in self.woven.iter().rev() {
                 let location = match strand {
                     Strand::Interpreted(at) => sites.interpreted(&script.frames[at]),
+                    Strand::Native(at) if scene.is_stub(frames[at].address) => continue,
                     Strand::Native(at) => {
                         let locate = |address| sites.user(address, scene, &self.files, waiting);
                         self.recent.addresses.locate(scene.epoch(), frames[at].address, locate)?.0

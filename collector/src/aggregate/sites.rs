@@ -11,6 +11,7 @@ use crate::binary::{Binary, BinaryId, Files, Unusable};
 use crate::event::{CompiledCode, Mapping, Pid, ScriptFrame, ScriptFunction, Waiting, WouldWait};
 use crate::process::AddressSpace;
 use crate::profile::{LocationId, StackId, StackTree};
+use crate::runtime;
 use crate::unwind::EndReason;
 
 pub type RegionId = u32;
@@ -64,6 +65,12 @@ pub struct Scene<'a> {
 }
 
 impl Scene<'_> {
+    pub fn is_stub(&self, address: RunAddress) -> bool {
+        let listed =
+            self.compiled.filter(|_| self.is_listed).and_then(|code| code.name(address.0, self.time, self.time));
+        listed.is_some_and(|name| runtime::is_stub(&name))
+    }
+
     /// What lasting locations may be remembered under.
     pub fn epoch(&self) -> u64 {
         self.space.epoch() | u64::from(self.is_listed) << 63

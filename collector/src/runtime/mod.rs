@@ -30,6 +30,8 @@ pub enum Kind {
 pub struct Interpreter {
     /// Whether a file of this name is loaded only by the interpreter, which may be linked into a program of any name.
     pub is_extension: fn(&str) -> bool,
+    /// How the names begin of the stubs that it can list in a perf map, one for each function.
+    pub stub_prefix: &'static str,
     /// What BPF must know, by link-time addresses. `None` for some other file; an error is a clause for the user.
     pub examine: fn(&Binary) -> Result<Option<wire::Plan>, String>,
     /// From what BPF copied of a function, and the table of lines that follows it.
@@ -71,6 +73,11 @@ impl Runtime {
     pub fn compiler(&self) -> Option<&Compiler> {
         if let Kind::Compiler(compiler) = &self.kind { Some(compiler) } else { None }
     }
+}
+
+/// Whether listed code only stands for a function that its interpreter's own frames show.
+pub fn is_stub(listed: &str) -> bool {
+    RUNTIMES.iter().filter_map(Runtime::interpreter).any(|interpreter| listed.starts_with(interpreter.stub_prefix))
 }
 
 /// The last part of a mapped file's path, or nothing if that is not text.

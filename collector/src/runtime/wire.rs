@@ -95,7 +95,9 @@ plain! {
         pub key: u64,
         pub runtime: u32,
         pub version: u32,
-        pub first_line: u64,
+        pub first_line: u32,
+        /// The length of the table, of which less may have been copied.
+        pub whole_table: u32,
         pub name: Text,
         pub file: Text,
         pub table: Text,

@@ -122,6 +122,21 @@ def fork():
     os.read(done, 1)
 
 
+def second_copy():
+    """Another interpreter's library is loaded, and never run."""
+    ctypes.CDLL("libpython3.11.so.1.0")
+    spin()
+
+
+def without_tables():
+    """Calls back through x86_64 code that has no unwind tables and no frame pointer."""
+    code = mmap.mmap(-1, 4096, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+    # push rbp; xor ebp, ebp; call rdi; pop rbp; ret
+    code.write(bytes.fromhex("55 31ed ffd7 5d c3"))
+    plain = ctypes.CFUNCTYPE(None)
+    ctypes.CFUNCTYPE(None, plain)(ctypes.addressof(ctypes.c_char.from_buffer(code)))(plain(spin))
+
+
 def extension():
     relay.call(lambda: read_zeros(os.open("/dev/zero", os.O_RDONLY)))
 
@@ -174,6 +189,9 @@ if "coroutines" in sys.argv:
     import asyncio
 
     LOOP = asyncio.new_event_loop()
+if {"second_copy", "without_tables"} & {*sys.argv}:
+    import ctypes
+    import mmap
 if "extension" in sys.argv:
     import relay
 is_gated = "PACE_GATED" in os.environ

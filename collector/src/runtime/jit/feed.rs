@@ -20,9 +20,12 @@ use crate::runtime::Runtime;
 /// A process without lists is looked at ever less often. In nanoseconds.
 const FIRST_PAUSE: u64 = 100_000_000;
 const LONGEST_PAUSE: u64 = 30_000_000_000;
-/// What one reading takes in at most, in bytes and in pages of code. Past either, the process's code goes unnamed.
-const MAX_NEW_BYTES: u64 = 1 << 30;
-const MAX_NEW_PAGES: usize = 1 << 22;
+/// Other processes' samples wait while we read, so each process may have this many bytes read at once, and earns them
+/// back at 16 MiB a second. Past that, its code goes unnamed.
+const BUDGET: u64 = 1 << 30;
+const NANOSECONDS_PER_BYTE: u64 = 60;
+/// What each page of listed code counts for.
+const PAGE_COST: u64 = 256;
 /// A map whose last bytes have changed was written anew.
 const TAIL: u64 = 64;
 
@@ -46,6 +49,7 @@ struct Progress {
     /// When the last reading began.
     read_at: u64,
     pause: u64,
+    spent: u64,
 }
 
 #[derive(Default)]
@@ -74,10 +78,9 @@ impl Lists {
     }
 
     fn place(&self, symfs: Option<&Path>) -> Place {
-        let root = symfs.unwrap_or(Path::new("/"));
         match self.clock {
-            Some(_) => Place::of_running(self.pid).unwrap_or_else(|| Place::under(root, self.pid, self.first_seen)),
-            None => Place::under(root, self.pid, SystemTime::UNIX_EPOCH),
+            Some(_) => Place::of_running(self.pid).unwrap_or_else(|| Place::of_ended(self.pid, self.first_seen)),
+            None => Place::of_recorded(symfs.unwrap_or(Path::new("/")), self.pid),
         }
     }
 
@@ -95,7 +98,8 @@ impl Lists {
 
     fn read_new(&self, progress: &mut Progress, code: &CompiledCode, symfs: Option<&Path>) -> io::Result<()> {
         let began = self.now();
-        let Progress { place, map, map_tail, dump, dump_reader, read_at, .. } = progress;
+        let Progress { place, map, map_tail, dump, dump_reader, read_at, spent, .. } = progress;
+        *spent = spent.saturating_sub(began.saturating_sub(*read_at) / NANOSECONDS_PER_BYTE);
         let place = place.get_or_insert_with(|| self.place(symfs));
         let (map_file, dump_file) = (place.open(), self.open_dump(symfs));
         let mut adder = Adder {
@@ -103,11 +107,11 @@ impl Lists {
             between: (*read_at, self.now()),
             is_snapshot: false,
             clock_offset: place.clock_offset,
-            pages_left: MAX_NEW_PAGES,
+            spent,
         };
         if let Some(file) = dump_file.filter(|file| dump.stamp != Some(file.stamp)) {
             dump.stamp = Some(file.stamp);
-            dump.offset += dump_reader.read(rest(&file.into(), dump.offset)?, |listing| adder.add(listing))?;
+            dump.offset += dump_reader.read(adder.rest(&file.into(), dump.offset)?, |listing| adder.add(listing))?;
         }
         // In a recording, the map's lack of times would only cast doubt on what a jitdump says.
         let is_needed = self.clock.is_some() || dump.stamp.is_none();
@@ -120,17 +124,12 @@ impl Lists {
             if adder.is_snapshot || !is_same_file || tail(map.offset) != *map_tail {
                 (map.offset, adder.between.0) = (0, map.changed_at);
             }
-            map.offset += perf_map::read(rest(&contents, map.offset)?, |listing| adder.add(listing))?;
+            map.offset += perf_map::read(adder.rest(&contents, map.offset)?, |listing| adder.add(listing))?;
             (*map_tail, map.changed_at) = (tail(map.offset), began);
         }
         *read_at = began;
         Ok(())
     }
-}
-
-fn rest(contents: &Contents, offset: u64) -> io::Result<impl io::BufRead + use<>> {
-    let len = contents.size().checked_sub(offset).filter(|&len| len <= MAX_NEW_BYTES);
-    Ok(contents.range(offset, len.ok_or(io::ErrorKind::FileTooLarge)?).map_err(io::Error::other)?.stream())
 }
 
 impl Feed for Lists {
@@ -170,10 +169,21 @@ struct Adder<'a> {
     between: (u64, u64),
     is_snapshot: bool,
     clock_offset: i64,
-    pages_left: usize,
+    spent: &'a mut u64,
 }
 
 impl Adder<'_> {
+    fn spend(&mut self, bytes: u64) -> io::Result<()> {
+        *self.spent = self.spent.saturating_add(bytes);
+        if *self.spent > BUDGET { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(()) }
+    }
+
+    fn rest(&mut self, contents: &Contents, offset: u64) -> io::Result<Box<dyn io::BufRead>> {
+        let len = contents.size().checked_sub(offset).ok_or(io::ErrorKind::UnexpectedEof)?;
+        self.spend(len)?;
+        Ok(Box::new(contents.range(offset, len).map_err(io::Error::other)?.stream()))
+    }
+
     fn add(&mut self, Listing { start, len, origin, time }: Listing<'_>) -> io::Result<()> {
         let time = time.map(|time| time.saturating_add_signed(self.clock_offset.saturating_neg()));
         let (earliest, latest) = time.map_or(self.between, |time| (time, time));
@@ -185,9 +195,23 @@ impl Adder<'_> {
         let may_be_older = self.is_snapshot || time.is_some();
         let piece =
             Piece { start, len, name: name.unwrap_or_else(|| "[moved code]".into()), earliest, latest, may_be_older };
-        let pages = piece.pages().count().max(1);
-        self.pages_left = self.pages_left.checked_sub(pages).ok_or(io::ErrorKind::FileTooLarge)?;
+        self.spend(PAGE_COST * piece.pages().count().max(1) as u64)?;
         self.code.add(piece);
         Ok(())
     }
+}
+
+#[test]
+fn a_record_that_never_ends_uses_up_the_budget_over_several_readings() {
+    use std::io::Write;
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(bytemuck::cast_slice(&[0x4a69_5444, 40, 0, 0, 0, u64::from(u32::MAX) << 32, 0])).unwrap();
+    let lists = Lists::new(Pid::MAX, Some(|| 1));
+    lists.dump.get_or_init(|| Arc::new(MappedFile { path: file.path().into(), ..MappedFile::default() }));
+    let (code, mut progress) = (CompiledCode::new(None), Progress { spent: BUDGET - 2500, ..Progress::default() });
+    let outcomes = [1000, 1001, 1002].map(|size| {
+        file.as_file().set_len(size).unwrap();
+        lists.read_new(&mut progress, &code, None).is_ok()
+    });
+    assert_eq!(outcomes, [true, true, false]);
 }

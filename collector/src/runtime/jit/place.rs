@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::binary::regular_file;
 use crate::binary::watchdog::blocking;
 use crate::event::{OpenFile, Pid};
+use crate::invoker::Invoker;
 
 /// Times of files and of processes are both coarse.
 const SLACK: Duration = Duration::from_millis(50);
@@ -21,7 +22,7 @@ pub struct Place {
     /// Held open, as the map may be written just before the process and its mounts go.
     folder: Option<Arc<OwnedFd>>,
     name: PathBuf,
-    /// Anyone may make a file in `/tmp`. `None` if we cannot tell whose it should be.
+    /// Anyone may make a file in `/tmp`. `None` if it may be anyone's.
     owners: Option<Vec<u32>>,
     /// A file from before this was left by another process with the same pid.
     born: SystemTime,
@@ -30,9 +31,22 @@ pub struct Place {
 }
 
 impl Place {
-    /// For a process that is no longer there to be asked.
-    pub fn under(root: &Path, pid: Pid, born: SystemTime) -> Self {
-        Self { folder: tmp_under(root), name: map_name(pid), owners: None, born, clock_offset: 0 }
+    /// For a process of a recording, whose files may have been copied here by anyone.
+    pub fn of_recorded(root: &Path, pid: Pid) -> Self {
+        Self {
+            folder: tmp_under(root),
+            name: map_name(pid),
+            owners: None,
+            born: SystemTime::UNIX_EPOCH,
+            clock_offset: 0,
+        }
+    }
+
+    /// For a process that can no longer be asked whose it was. Only those whom we trust anyway will do.
+    pub fn of_ended(pid: Pid, born: SystemTime) -> Self {
+        let invoker = Invoker::through_sudo().map(|invoker| invoker.uid.as_raw());
+        let owners = [0, rustix::process::geteuid().as_raw()].into_iter().chain(invoker).collect();
+        Self { owners: Some(owners), born, ..Self::of_recorded(Path::new("/"), pid) }
     }
 
     pub fn of_running(pid: Pid) -> Option<Self> {
@@ -64,7 +78,13 @@ impl Place {
     }
 
     pub fn open(&self) -> Option<Arc<OpenFile>> {
-        let map = regular_file(Some(self.folder.as_ref()?), &self.name).ok()?;
+        let folder = self.folder.as_ref()?;
+        // A link would pass for its target, which may be root's.
+        let entry = blocking(|| rustix::fs::statat(folder, &self.name, AtFlags::SYMLINK_NOFOLLOW)).ok()?;
+        if FileType::from_raw_mode(entry.st_mode) != FileType::RegularFile {
+            return None;
+        }
+        let map = regular_file(Some(folder), &self.name).ok().filter(|map| map.stamp.inode == entry.st_ino)?;
         let metadata = blocking(|| map.file.metadata()).ok()?;
         let is_its_own = self.owners.as_ref().is_none_or(|owners| owners.contains(&metadata.uid()));
         (is_its_own && metadata.modified().ok()?.checked_add(SLACK)? >= self.born).then_some(map)

@@ -1,7 +1,7 @@
 //! CPython's three forms of a table from offsets in bytecode to lines.
 
 /// Each line, after the offset in bytes at which it begins. Zero stands for none.
-pub fn decode(version: u32, first_line: u32, table: &[u8]) -> Box<[(u32, u32)]> {
+pub fn decode(version: u32, first_line: u32, table: &[u8], is_cut: bool) -> Box<[(u32, u32)]> {
     let mut lines = Lines { starts: vec![(0, first_line)], offset: 0, line: first_line, has_begun: false };
     let pairs = table.as_chunks::<2>().0.iter().map(|&[len, change]| (u32::from(len), i32::from(change as i8)));
     match version {
@@ -12,7 +12,6 @@ pub fn decode(version: u32, first_line: u32, table: &[u8]) -> Box<[(u32, u32)]> 
                 lines.line = lines.line.wrapping_add_signed(change);
             }
             lines.add(2, Some(0));
-            return lines.starts.into();
         }
         10 => pairs.for_each(|(len, change)| lines.add(len, (change != -128).then_some(change))),
         // An entry begins with the only one of its bytes that has the top bit.
@@ -28,8 +27,9 @@ pub fn decode(version: u32, first_line: u32, table: &[u8]) -> Box<[(u32, u32)]> 
             }
         }
     }
-    // The table may have been cut.
-    lines.add(2, None);
+    if is_cut {
+        lines.add(2, None);
+    }
     lines.starts.into()
 }
 

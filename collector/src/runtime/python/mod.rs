@@ -13,7 +13,7 @@ use crate::event::ScriptFunction;
 pub const RUNTIME: Runtime = Runtime {
     name: "python",
     may_be: |file| file.contains("python") && !is_extension(file),
-    kind: Kind::Interpreter(Interpreter { is_extension, examine: build::examine, decode }),
+    kind: Kind::Interpreter(Interpreter { is_extension, stub_prefix: "py::", examine: build::examine, decode }),
 };
 
 fn is_extension(file: &str) -> bool {
@@ -28,6 +28,7 @@ pub fn decode(description: &Description, copied: &[u8]) -> Code {
     let name = string(part(0, MAX_NAME, description.name), description.name.width);
     let file = string(part(MAX_NAME, MAX_FILE, description.file), description.file.width);
     let table = part(MAX_NAME + MAX_FILE, usize::MAX, description.table);
+    let is_cut = table.len() < description.whole_table as usize;
     // From 3.13, a frame that checks the result of `__init__` stands between it and its caller.
     let is_shim = description.first_line == 0 && &*name == "__init__" && name == file;
     let name = if name.is_empty() { "[unreadable]".into() } else { name };
@@ -36,7 +37,7 @@ pub fn decode(description: &Description, copied: &[u8]) -> Code {
         // A table that could not be read has no width.
         lines: match description.table.width {
             0 => Box::default(),
-            _ => lines::decode(description.version, description.first_line as u32, table),
+            _ => lines::decode(description.version, description.first_line, table, is_cut),
         },
     }
 }
@@ -60,12 +61,18 @@ mod tests {
     }
 
     #[test]
+    fn instructions_past_a_cut_table_have_no_line() {
+        let lines = |is_cut| lines::decode(9, 7, &[4, 1], is_cut).into_vec();
+        assert_eq!((lines(false), lines(true)), (vec![(0, 7), (4, 8)], vec![(0, 7), (4, 8), (6, 0)]));
+    }
+
+    #[test]
     fn any_bytes_decode_to_lines_in_order() {
         let mut random = fastrand::Rng::with_seed(7);
         for _ in 0..3000 {
             let mut text = || Text { len: random.u32(..2000), width: random.u32(..8) };
             let (name, file, table) = (text(), text(), text());
-            let (version, first_line) = (random.u32(8..17), random.u64(..));
+            let (version, first_line) = (random.u32(8..17), random.u32(..));
             let copied: Vec<_> = (0..random.usize(1500..1700)).map(|_| random.u8(..)).collect();
             let code = decode(&Description { name, file, table, version, first_line, ..Default::default() }, &copied);
             assert!(code.lines.is_sorted_by_key(|&(start, _)| start));

@@ -30,8 +30,14 @@ pub type Notes = Arc<Mutex<BTreeSet<String>>>;
 unsafe impl aya::Pod for Plan {}
 
 enum Job {
-    /// A file that may be the runtime with this index.
-    Examine(Pid, Box<Mapping>, usize),
+    /// A file that may be the runtime with this index. Unless it is the process's first, an earlier plan stands: an
+    /// interpreter that loads the library of another, or of itself, goes on running its own.
+    Examine {
+        pid: Pid,
+        mapping: Box<Mapping>,
+        runtime: usize,
+        is_first: bool,
+    },
     Inherit {
         parent: Pid,
         child: Pid,
@@ -74,11 +80,16 @@ impl Interpreters {
                 self.follow_extension(pid, mapping, None);
             }
             EventKind::Snapshot(snapshot) => {
+                // An exec may have been missed.
+                let was_candidate = self.candidates.remove(&pid);
                 snapshot.mappings.iter().for_each(|mapping| self.examine_if_named(pid, mapping));
                 snapshot
                     .mappings
                     .iter()
                     .for_each(|mapping| self.follow_extension(pid, mapping, snapshot.mappings.first()));
+                if was_candidate && !self.candidates.contains(&pid) {
+                    self.send(Job::Forget(pid));
+                }
             }
             &EventKind::Fork { parent_pid, .. } if parent_pid == pid => {}
             &EventKind::Fork { parent_pid, .. } if self.candidates.contains(&parent_pid) => {
@@ -112,8 +123,8 @@ impl Interpreters {
 
     fn examine(&mut self, pid: Pid, mapping: &Mapping, runtime: usize) {
         if mapping.file.opening {
-            self.candidates.insert(pid);
-            self.send(Job::Examine(pid, Box::new(mapping.clone()), runtime));
+            let is_first = self.candidates.insert(pid);
+            self.send(Job::Examine { pid, mapping: Box::new(mapping.clone()), runtime, is_first });
         }
     }
 
@@ -140,18 +151,20 @@ impl Examiner {
         drain::raise_priority();
         for job in jobs {
             let (pid, plan) = match job {
-                Job::Examine(pid, mapping, runtime) => (pid, self.plan(&mapping, runtime)),
+                Job::Examine { pid, is_first: false, .. } if self.plans.get(&pid, 0).is_ok() => continue,
+                Job::Examine { pid, mapping, runtime, .. } => (pid, self.plan(&mapping, runtime)),
                 Job::Inherit { parent, child } => (child, self.plans.get(&parent, 0).ok()),
-                Job::Forget(pid) => {
-                    let _ = self.plans.remove(&pid);
-                    continue;
-                }
+                Job::Forget(pid) => (pid, None),
                 Job::Signal(signal) => {
                     drop(signal);
                     continue;
                 }
             };
-            if plan.is_some_and(|plan| self.plans.insert(pid, plan, 0).is_err()) {
+            let Some(plan) = plan else {
+                let _ = self.plans.remove(&pid);
+                continue;
+            };
+            if self.plans.insert(pid, plan, 0).is_err() {
                 self.note(format!("Some processes have native frames only: over {MAX_PROCESSES} run an interpreter"));
             }
         }
