@@ -1,7 +1,6 @@
 //! File and offset to functions, lines and inlined calls; kernel symbols.
 
 mod advice;
-mod demangle;
 mod dwarf;
 mod go;
 mod index;
@@ -21,7 +20,6 @@ use std::sync::Arc;
 
 use self::lookup::Settings;
 use self::memory::Memory;
-pub use demangle::Demangler;
 
 use crate::address::{FileOffset, RunAddress};
 use crate::binary::{Binary, Debuginfod, Files};

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::demangle::Demangler;
 use super::index::Index;
-use crate::binary::Elf;
+use crate::binary::{Demangler, Elf};
 use crate::event::FileStamp;
 
 #[derive(Default)]

@@ -1,9 +1,8 @@
 //! Names from the symbols that a recorder stored, for a file that is not at hand.
 
-use super::demangle::Demangler;
 use super::{FileSymbols, Resolved, SourceFrame, SymbolLevel, Symbolizer};
 use crate::address::FileOffset;
-use crate::binary::{Binary, Unusable};
+use crate::binary::{Binary, Demangler, Unusable};
 use crate::event::Mapping;
 
 impl Symbolizer {

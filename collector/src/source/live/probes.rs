@@ -18,9 +18,8 @@ use super::trigger::Trigger;
 use super::wire::Cookie;
 use super::{LiveError, Options, cpus};
 use crate::address::{FileOffset, LinkAddress};
-use crate::binary::{self, Contents, Elf, SymbolTable, Unusable};
+use crate::binary::{self, Contents, Demangler, Elf, SymbolTable, Unusable};
 use crate::event::OpenFile;
-use crate::symbol::Demangler;
 
 /// Overloads, instances of a generic function and local functions can share a name.
 const MAX_NAMESAKES: usize = 256;

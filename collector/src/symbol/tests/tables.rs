@@ -73,19 +73,6 @@ fn a_file_that_is_asked_about_again_is_indexed_and_gives_the_same_names() {
 }
 
 #[test]
-fn cpp_and_both_rust_manglings_are_undone_within_a_bound() {
-    let demangle = |name: &str| demangle::Demangler::default().demangle(&name.into()).to_string();
-    assert_eq!(demangle("_ZN5shape4areaEi"), "shape::area(int)");
-    assert_eq!(demangle("_ZN5shape4areaEi@plt"), "shape::area(int)@plt");
-    assert_eq!(demangle("_ZN5shape4area17h0123456789abcdefE.llvm.42"), "shape::area");
-    assert_eq!(demangle("_RNvCs1234_5shape4area"), "shape::area");
-    assert_eq!(demangle("_Zounds"), "_Zounds");
-    let doubling: String = "0123456789ABCDEFGHIJKLMNOPQRSTUV".chars().map(|n| format!("S_IS{n}_S{n}_E")).collect();
-    let cut = demangle(&format!("_Z1f1pIiiE{doubling}"));
-    assert!(cut.ends_with('…') && cut.len() < 5000, "{cut}");
-}
-
-#[test]
 fn a_file_rewritten_or_cut_after_it_was_opened_gives_no_names() {
     for change in ["touch -d 2001-01-01 a", "truncate -s 100 a"] {
         let fixture = Fixture::new("$CC a.c -o a", "");

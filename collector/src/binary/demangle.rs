@@ -53,3 +53,19 @@ impl Write for Bounded {
         if self.is_full { Err(fmt::Error) } else { self.text.write_str(text) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn cpp_and_both_rust_manglings_are_undone_within_a_bound() {
+        let demangle = |name: &str| super::Demangler::default().demangle(&name.into()).to_string();
+        assert_eq!(demangle("_ZN5shape4areaEi"), "shape::area(int)");
+        assert_eq!(demangle("_ZN5shape4areaEi@plt"), "shape::area(int)@plt");
+        assert_eq!(demangle("_ZN5shape4area17h0123456789abcdefE.llvm.42"), "shape::area");
+        assert_eq!(demangle("_RNvCs1234_5shape4area"), "shape::area");
+        assert_eq!(demangle("_Zounds"), "_Zounds");
+        let doubling: String = "0123456789ABCDEFGHIJKLMNOPQRSTUV".chars().map(|n| format!("S_IS{n}_S{n}_E")).collect();
+        let cut = demangle(&format!("_Z1f1pIiiE{doubling}"));
+        assert!(cut.ends_with('…') && cut.len() < 5000, "{cut}");
+    }
+}
