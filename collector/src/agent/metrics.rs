@@ -12,7 +12,8 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::recent::Recent;
 use crate::aggregate::Tally;
-use crate::source::live::{Counts, now};
+use crate::source::Counts;
+use crate::source::live::now;
 use crate::unwind::EndReason;
 
 /// Longer than any file can hold sampling up.

@@ -6,7 +6,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::summary::share;
 use crate::aggregate::Tally;
-use crate::source::live::Counts;
+use crate::source::Counts;
 
 /// Draws nothing unless standard error is a terminal.
 pub struct Progress(ProgressBar);

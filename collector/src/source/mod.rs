@@ -1,13 +1,14 @@
 //! Where events come from. Each source yields them in time order.
 
 pub mod capture;
+mod counts;
 mod input;
 pub mod live;
 mod perf_data;
 mod recording;
 
+pub use counts::Counts;
 pub use input::Input;
-pub use live::Counts;
 pub use recording::{Facts, KernelNames, PerfFields, ReadError, Recording, SampledEvent};
 
 use crate::event::Event;

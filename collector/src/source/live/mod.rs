@@ -33,7 +33,7 @@ mod trigger;
 mod waits;
 pub mod wire;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::Receiver;
@@ -65,6 +65,7 @@ pub use trigger::Trigger;
 use waits::{Scheduler, Waits};
 pub use wire::Work;
 
+use super::Counts;
 use crate::event::{Pid, Sink};
 use crate::runtime::jit::Jits;
 
@@ -86,21 +87,6 @@ struct Shared {
     stopped: AtomicBool,
     /// All events have been delivered.
     finished: AtomicBool,
-}
-
-/// What became of the samples before they reached a sink.
-#[derive(Clone, Debug, Default)]
-pub struct Counts {
-    pub taken: u64,
-    pub lost: BTreeMap<&'static str, u64>,
-    /// How often `/proc` was read to make up for missing side-band records.
-    pub resyncs: u64,
-    /// Not taken, by way of [`Cgroups::exclude`].
-    pub excluded: u64,
-    /// The total of the waits that were too short to be taken.
-    pub short_waits: Duration,
-    /// Why some interpreters' frames are missing, a line for each.
-    pub notes: BTreeSet<String>,
 }
 
 /// Loaded and attached, but not yet sampling.

@@ -1,0 +1,19 @@
+//! The counts that every source keeps of its samples.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+/// What became of the samples before they reached a sink.
+#[derive(Clone, Debug, Default)]
+pub struct Counts {
+    pub taken: u64,
+    pub lost: BTreeMap<&'static str, u64>,
+    /// How often `/proc` was read to make up for missing side-band records.
+    pub resyncs: u64,
+    /// Not taken, because the kernel was told to leave that work out.
+    pub excluded: u64,
+    /// The total of the waits that were too short to be taken.
+    pub short_waits: Duration,
+    /// Why some interpreters' frames are missing, a line for each.
+    pub notes: BTreeSet<String>,
+}
