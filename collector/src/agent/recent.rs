@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
@@ -10,6 +10,7 @@ use flate2::bufread::GzDecoder;
 
 use super::request::Narrowing;
 use crate::import::{self, ImportError, Merger};
+use crate::mutex::lock;
 use crate::profile::{Label, LabelValue, Profile};
 use crate::source::Input;
 
@@ -30,10 +31,6 @@ pub struct Recent {
     kept: Mutex<VecDeque<(Interval, Bytes)>>,
     /// A decoded profile is many times larger, so requests take turns.
     decoding: Mutex<()>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Recent {

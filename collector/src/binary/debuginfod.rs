@@ -1,12 +1,13 @@
 //! Fetches debug files from debuginfod servers, into the cache folder that gdb and other clients share.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, io};
 
 use super::{DebugFinder, Located};
 use crate::event::BuildId;
+use crate::mutex::lock;
 
 /// What is asked for, which is also its name in the cache.
 const DEBUG_FILE: &str = "debuginfo";
@@ -134,7 +135,7 @@ impl Server {
         if self.needs_signatures {
             return Err(FetchFailure::Unverifiable);
         }
-        let failed = || self.failed.lock().unwrap_or_else(PoisonError::into_inner);
+        let failed = || lock(&self.failed);
         if let Some((_, failure)) = failed().as_ref().filter(|(when, _)| when.elapsed() < RETRY_AFTER) {
             return Err(failure.clone());
         }

@@ -7,11 +7,12 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::{Unusable, open};
+use crate::mutex::lock;
 
 /// A call is given up on after one to two of these.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -65,7 +66,7 @@ pub fn blocking_at<T>(place: Place, call: impl FnOnce() -> Result<T, Unusable>) 
 fn marked<T>(place: Option<Place>, call: impl FnOnce() -> T) -> T {
     PROGRESS.with(|progress| {
         let Some(progress) = progress.get() else { return call() };
-        *progress.place.lock().unwrap_or_else(PoisonError::into_inner) = place;
+        *lock(&progress.place) = place;
         progress.calls.fetch_add(1, Ordering::Relaxed);
         let result = call();
         progress.calls.fetch_add(1, Ordering::Relaxed);
@@ -112,7 +113,7 @@ fn watch_with<T: Send + 'static>(
             Err(RecvTimeoutError::Timeout) => {
                 let now = progress.calls.load(Ordering::Relaxed);
                 if now == seen && now % 2 == 1 {
-                    let place = *progress.place.lock().unwrap_or_else(PoisonError::into_inner);
+                    let place = *lock(&progress.place);
                     still_stuck().push((place.or(device), thread));
                     return Err(Unusable::Stalled);
                 }
@@ -127,7 +128,7 @@ fn is_stuck(place: Place) -> bool {
 }
 
 fn still_stuck() -> MutexGuard<'static, Stuck> {
-    let mut stuck = STUCK.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut stuck = lock(&STUCK);
     stuck.retain(|(_, thread)| !thread.is_finished());
     stuck
 }

@@ -5,7 +5,7 @@ mod pod;
 mod tests;
 mod watch;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
@@ -30,7 +30,7 @@ struct Entry {
 
 impl Pods {
     fn lock(&self) -> MutexGuard<'_, HashMap<String, Entry>> {
-        self.by_uid.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::mutex::lock(&self.by_uid)
     }
 
     pub fn get(&self, uid: &str) -> Option<Arc<Pod>> {

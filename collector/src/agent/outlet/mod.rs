@@ -28,6 +28,7 @@ use prometheus_client::registry::Registry;
 
 use super::recent::Recent;
 use crate::export::Format;
+use crate::mutex::lock;
 use crate::profile::Profile;
 use directory::Directory;
 use folder::Bounds;
@@ -125,7 +126,7 @@ struct Inlet {
 impl Inlet {
     fn add(&self, profile: &Profile) {
         match (self.protocol.encode)(profile) {
-            Ok(bodies) => sender::lock(&self.spool).add(UNIX_EPOCH + profile.start, bodies),
+            Ok(bodies) => lock(&self.spool).add(UNIX_EPOCH + profile.start, bodies),
             Err(error) => {
                 log::warn!("{}: dropped a profile: {error}", self.protocol.name);
                 self.metrics.dropped(Loss::Unencodable, 1);

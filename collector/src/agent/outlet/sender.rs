@@ -1,13 +1,14 @@
 //! Empties a spool into its server, pausing longer after each failure.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::metrics::{Loss, Metrics};
 use super::server::{Next, Server};
 use super::spool::Spool;
 use super::trouble::Trouble;
+use crate::mutex::lock;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -18,10 +19,6 @@ pub struct Sender {
     pub metrics: Metrics,
     /// Tells of new requests, and closes when no more will come.
     pub news: Receiver<()>,
-}
-
-pub fn lock(spool: &Mutex<Spool>) -> MutexGuard<'_, Spool> {
-    spool.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Sender {

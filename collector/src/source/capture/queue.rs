@@ -1,12 +1,13 @@
 //! The bounded queue from the sinks to the thread that writes. Its lock is never held during I/O.
 
 use std::collections::VecDeque;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::block::Place;
 use super::messages::{Record, Totals};
 use crate::event::{Event, Waiting, WouldWait};
+use crate::mutex::lock;
 
 /// Past this, sinks wait, and the source's own backlog takes the strain and counts what it drops.
 const MAX_BYTES: usize = 32 << 20;
@@ -41,10 +42,6 @@ struct State {
     bytes: usize,
     /// Nobody takes jobs any more.
     closed: bool,
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Queue {

@@ -8,10 +8,11 @@ use foldhash::HashSet;
 use super::block::{Place, SAMPLES};
 use super::history;
 use super::messages::{Draft, Kind, Record};
-use super::queue::{Job, Queue, lock};
+use super::queue::{Job, Queue};
 use super::sample::{self, EarlierStacks};
 use super::sieve::Sieve;
 use crate::event::{Event, EventKind, Pid, Sample, Sink, Waiting, WouldWait};
+use crate::mutex::lock;
 
 /// A block is closed once its records, or the stacks that reading them must remember, take this much.
 const BLOCK_BYTES: usize = 2 << 20;

@@ -9,12 +9,13 @@ use super::block::{self, COMPILED, CONTENTS, HISTORY, Packer, Place};
 use super::catalog::Catalog;
 use super::history;
 use super::messages::{self, Draft, Kind};
-use super::queue::{Job, Queue, lock};
+use super::queue::{Job, Queue};
 use super::sieve::Sieve;
 use super::sink::{CaptureSink, OpenBlock, OpenBlocks};
 use crate::address::RunAddress;
 use crate::binary::Files;
 use crate::event::{Pid, Waiting};
+use crate::mutex::lock;
 use crate::source::{Counts, Facts};
 
 /// All blocks are closed this often, which bounds what a killed recording loses.

@@ -67,12 +67,8 @@ pub use wire::Work;
 
 use super::Counts;
 use crate::event::{Pid, Sink};
+use crate::mutex::lock;
 use crate::runtime::jit::Jits;
-
-/// A panic on one thread is reported when it is joined, and need not spread to the others.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
-}
 
 struct Shared {
     calm_pause: Duration,
