@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rustix::process::{Resource, Rlimit};
 
 use super::output::SymbolArgs;
 use super::sampling::{LimitArgs, TargetArgs};
@@ -133,9 +132,7 @@ impl Args {
 
 pub fn run(args: Args) -> Result<u8> {
     let settings = args.settings()?;
-    // Every mapped file is held open. Raising the limit may be refused.
-    let open_files = rustix::process::getrlimit(Resource::Nofile);
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
+    super::open_files::raise_limit();
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut signals = Signals::new()?;
         let agent = Agent::start(settings)?;

@@ -18,6 +18,7 @@ mod examples;
 mod inspect;
 mod launch;
 mod manual;
+mod open_files;
 mod output;
 mod progress;
 mod record;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
-use rustix::process::{PidfdFlags, Resource, Rlimit, Signal};
+use rustix::process::{PidfdFlags, Signal};
 use tokio::io::unix::AsyncFd;
 use tokio::time::{MissedTickBehavior, sleep};
 
@@ -77,7 +77,7 @@ async fn record(args: Args) -> Result<u8> {
     let files = Arc::new(Files::new(args.symbols.search()?));
     let named = options.target.named_processes()?.into_iter().filter_map(watch).collect();
 
-    let open_files = raise_open_file_limit();
+    let open_files = super::open_files::raise_limit();
     let mut signals = Signals::new()?;
     let sampler = Sampler::attach(&options)?;
     let began = Instant::now();
@@ -158,13 +158,6 @@ async fn record(args: Args) -> Result<u8> {
         Some(launched) => see_out(launched, signal, &mut signals).await,
         None => Ok(0),
     }
-}
-
-/// Every mapped file is held open. Returns the limit as it was; raising it may be refused.
-pub fn raise_open_file_limit() -> Rlimit {
-    let limit = rustix::process::getrlimit(Resource::Nofile);
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-    limit
 }
 
 /// Becomes readable when the process has ended, and cannot be misled by a reused pid.

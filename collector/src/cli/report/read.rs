@@ -76,7 +76,7 @@ pub struct Totals {
 impl<'a> Reader<'a> {
     /// `format` is what the profile will be written as.
     pub fn new(args: &'a ReadArgs, format: Format) -> Result<Self> {
-        crate::cli::record::raise_open_file_limit();
+        crate::cli::open_files::raise_limit();
         let files = Arc::new(Files::new(args.symbols.search_under(args.symfs.as_deref())?));
         let symbolizer = Symbolizer::new(files.clone(), args.symbols.symbols);
         Ok(Self { args, format, files, symbolizer, merger: Merger::default(), totals: Totals::default() })
