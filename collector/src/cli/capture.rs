@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::destination::{Destination, Unpublished};
 use super::output::{Kind, Output};
 use crate::aggregate::Collector;
 use crate::binary::Files;
+use crate::destination::{Destination, Unpublished};
 use crate::event::{Event, Sink, Waiting, WouldWait};
 use crate::source::Facts;
 use crate::source::capture::{CaptureSink, Options, Writer};

@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::Result;
 use rustix::thread::CapabilitySet;
 
-use super::cure;
-use super::destination::Destination;
+use crate::cure;
+use crate::destination::Destination;
 use crate::source::live::host::{self, KernelVersion};
 use crate::source::live::{LiveError, Options, Sampler, Target, btf};
 use crate::text::printable;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::quantity;
+use crate::quantity;
 use crate::source::live::options::DEFAULT_MIN_WAIT;
 use crate::source::live::{Options, Trigger};
 

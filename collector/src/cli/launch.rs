@@ -9,9 +9,9 @@ use std::sync::Arc;
 use rustix::process::{Resource, Rlimit, Signal};
 use tokio::process::{Child, Command};
 
-use super::invoker::Invoker;
-pub use crate::cure::NotLaunched;
+use crate::cure::NotLaunched;
 use crate::event::Pid;
+use crate::invoker::Invoker;
 use crate::source::live::TargetSet;
 
 /// Where the command reads and writes.

@@ -32,9 +32,8 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::quantity;
+use crate::cure::{self, NotLaunched};
 use crate::text::printable;
-use crate::{cure, destination, invoker};
 
 /// A sampling profiler for Linux that gets whole stacks from unmodified binaries.
 #[derive(Parser)]
@@ -111,7 +110,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     };
     outcome.unwrap_or_else(|error| {
         say!("stackslice: {}", printable(&cure::explain(&error)));
-        error.downcast_ref::<launch::NotLaunched>().map_or(failure, launch::NotLaunched::status)
+        error.downcast_ref::<NotLaunched>().map_or(failure, NotLaunched::status)
     })
 }
 

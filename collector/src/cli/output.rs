@@ -8,9 +8,8 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 
-use super::destination::Destination;
-pub use crate::aggregate::outline;
 use crate::binary::DebugSearch;
+use crate::destination::Destination;
 use crate::export::Format;
 use crate::profile::Profile;
 use crate::symbol::SymbolLevel;

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::quantity::size_within;
 use crate::event::Pid;
+use crate::quantity::size_within;
 use crate::source::live::options::{DEFAULT_MAX_STACK, MAX_STACK_RANGE, RING_SIZE_RANGE};
 use crate::source::live::{Options, Target};
 

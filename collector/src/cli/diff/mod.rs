@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::destination::Destination;
 use super::report::{ReadArgs, Reader, percentage};
+use crate::destination::Destination;
 use crate::export::{Format, flame};
 use crate::import::Merger;
 use crate::profile::Profile;

@@ -13,13 +13,13 @@ use anyhow::{Context, Result, bail, ensure};
 
 use self::rows::{Row, Rows, row};
 use self::view::View;
-use super::destination::Destination;
 use super::output::SymbolArgs;
-use super::quantity;
 use crate::address::RunAddress;
 use crate::binary::Files;
+use crate::destination::Destination;
 use crate::event::{Event, Pid, Waiting};
 use crate::process::{History, Mappings, PastMapping, ProcessTable};
+use crate::quantity;
 use crate::source::{self, Facts, Input, Opened, Recording};
 use crate::symbol::{FileSymbols, SourceFrame, Symbolizer};
 use crate::text::printable;

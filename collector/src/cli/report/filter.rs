@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use super::views::pattern;
-use crate::cli::quantity;
 use crate::event::{Event, EventKind, Pid};
 use crate::process::ProcessTable;
 use crate::profile::{Label, LabelValue, Profile};
+use crate::quantity;
 use crate::source::Facts;
 use crate::text::printable;
 use crate::view::{Focus, Pattern};

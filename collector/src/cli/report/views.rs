@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use anyhow::{Result, bail, ensure};
 
 use super::source_text::SourceText;
-use crate::cli::destination::Destination;
+use crate::destination::Destination;
 use crate::profile::Profile;
 use crate::view::text::{self, Extent};
 use crate::view::{CallGraph, FunctionCost, Pattern};

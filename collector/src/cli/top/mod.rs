@@ -20,11 +20,11 @@ use self::screen::Screen;
 use super::events::EventArgs;
 use super::launch::{Launched, Streams};
 use super::output::SymbolArgs;
-use super::quantity;
 use super::sampling::{LimitArgs, TargetArgs};
 use super::signals::Signals;
 use crate::binary::Files;
 use crate::privileges::{self, Role};
+use crate::quantity;
 use crate::source::live::Target;
 use crate::text::printable;
 
