@@ -11,7 +11,8 @@ use pyo3::types::PyString;
 use stackslice::{SymbolLevel, Symbols};
 
 /// Raises `ValueError` where PyO3 would raise `OverflowError` and not say of what.
-pub fn in_range<T: TryFrom<i64>>(name: &str, value: i64) -> PyResult<T> {
+pub fn in_range<T: TryFrom<i128>>(name: &str, value: impl Into<i128>) -> PyResult<T> {
+    let value = value.into();
     T::try_from(value).map_err(|_| PyValueError::new_err(format!("{name}={value} is out of range")))
 }
 
@@ -26,7 +27,7 @@ pub fn one_or_many<'py, T: FromPyObjectOwned<'py>>(value: Option<&Bound<'py, PyA
 }
 
 pub fn ids(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
-    one_or_many(Some(value))?.into_iter().map(|id| in_range(name, id)).collect()
+    one_or_many::<i64>(Some(value))?.into_iter().map(|id| in_range::<u32>(name, id)).collect()
 }
 
 /// Seconds, or a `timedelta`.

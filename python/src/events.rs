@@ -4,10 +4,12 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::vec;
 
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use stackslice::Worker;
 
 use crate::error::{exception, warn_of_damage};
+use crate::session::Held;
 use crate::{event, waiting};
 
 /// Signals are looked for, and other threads let run, after this many events at most.
@@ -21,7 +23,7 @@ pub enum Source {
     File(Arc<stackslice::Recording>),
     /// Held so that sampling goes on.
     Live {
-        _session: Arc<stackslice::Session>,
+        _session: Held,
     },
 }
 
@@ -32,6 +34,8 @@ pub struct Events {
     /// `None` at the end.
     producer: Option<(Mutex<Receiver<Chunk>>, Worker)>,
     source: Source,
+    /// A child of `fork` has no producer.
+    owner: u32,
 }
 
 impl Events {
@@ -46,7 +50,12 @@ impl Events {
             }
             let _ = sender.send(Chunk::new());
         })?;
-        Ok(Self { ready: vec::IntoIter::default(), producer: Some((Mutex::new(receiver), worker)), source })
+        Ok(Self {
+            ready: vec::IntoIter::default(),
+            producer: Some((Mutex::new(receiver), worker)),
+            source,
+            owner: std::process::id(),
+        })
     }
 }
 
@@ -60,6 +69,9 @@ impl Events {
         if self.ready.len() == 0
             && let Some((receiver, _)) = &mut self.producer
         {
+            if self.owner != std::process::id() {
+                return Err(PyRuntimeError::new_err("these events belong to the process that asked for them"));
+            }
             self.ready = waiting::receive(py, receiver.get_mut().unwrap_or_else(PoisonError::into_inner))?.into_iter();
             if self.ready.len() == 0 {
                 self.producer = None;

@@ -82,8 +82,9 @@ impl Recording {
     ///
     /// Without a time, the last mapping that held the address counts.
     #[pyo3(signature = (pid, address, time = None))]
-    fn resolve(&self, py: Python<'_>, pid: i64, address: u64, time: Option<u64>) -> PyResult<Vec<Py<Frame>>> {
-        let pid = in_range("pid", pid)?;
+    fn resolve(&self, py: Python<'_>, pid: i64, address: i128, time: Option<i128>) -> PyResult<Vec<Py<Frame>>> {
+        let (pid, address) = (in_range("pid", pid)?, in_range("address", address)?);
+        let time = time.map(|time| in_range("time", time)).transpose()?;
         Frame::all(py, self.read(py, move |recording| recording.resolve(pid, address, time))?.iter())
     }
 

@@ -1,10 +1,11 @@
 //! `stackslice.record`, and what it returns.
 
+use std::ops::Deref;
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -19,7 +20,7 @@ use crate::waiting;
 #[pyfunction]
 #[pyo3(signature = (
     *, pid = None, tid = None, command = None, cgroup = None, all = false, events = None, frequency = 99,
-    duration = None, children = true, symbols = "lines", debug_dirs = None, max_stack = None,
+    duration = None, children = true, keep_profile = true, symbols = "lines", debug_dirs = None, max_stack = None,
     allow_unsafe_kernel = false,
 ))]
 #[expect(clippy::too_many_arguments, reason = "they are keywords")]
@@ -34,6 +35,7 @@ pub fn record(
     frequency: i64,
     duration: Option<&Bound<'_, PyAny>>,
     children: bool,
+    keep_profile: bool,
     symbols: &str,
     debug_dirs: Option<&Bound<'_, PyAny>>,
     max_stack: Option<i64>,
@@ -51,11 +53,16 @@ pub fn record(
     if targets.next().is_some() {
         return Err(PyValueError::new_err("pass only one of pid, tid, command, cgroup and all"));
     }
-    let is_caller = matches!(&target, Target::Processes(pids) if pids.contains(&own_pid));
+    let is_caller = match &target {
+        Target::Processes(pids) => pids.contains(&own_pid),
+        Target::Threads(tids) => tids.iter().any(|tid| Path::new(&format!("/proc/self/task/{tid}")).exists()),
+        _ => false,
+    };
 
     let mut recorder = Recorder::new(target)
         .frequency(in_range("frequency", frequency)?)
         .children(children)
+        .keep_profile(keep_profile)
         .allow_unsafe_kernel(allow_unsafe_kernel)
         .symbols(arguments::symbols(symbols, debug_dirs)?);
     for name in arguments::one_or_many::<String>(events)? {
@@ -68,9 +75,10 @@ pub fn record(
         recorder = recorder.max_stack(in_range("max_stack", bytes)?);
     }
     Ok(Session {
-        session: Arc::new(waiting::run(py, || recorder.start())?),
+        session: Held(Some(Arc::new(waiting::run(py, || recorder.start())?))),
         events: OnceLock::new(),
         is_caller,
+        was_stopped: AtomicBool::new(false),
         is_awaited: AtomicBool::new(!is_caller && (command.is_some() || duration.is_some())),
     })
 }
@@ -81,11 +89,42 @@ pub fn record(
 /// unless the target is the caller, its events were asked for, or an exception was raised.
 #[pyclass(frozen, module = "stackslice")]
 pub struct Session {
-    session: Arc<stackslice::Session>,
+    session: Held,
     events: OnceLock<Py<Events>>,
     is_caller: bool,
     /// Whether the end of its block waits for it.
     is_awaited: AtomicBool,
+    was_stopped: AtomicBool,
+}
+
+/// Keeps sampling going. The last to be dropped may wait for a command to end, which it does without the GIL.
+#[derive(Clone)]
+pub struct Held(Option<Arc<stackslice::Session>>);
+
+impl Deref for Held {
+    type Target = stackslice::Session;
+
+    fn deref(&self) -> &Self::Target {
+        self.0.as_ref().expect("it is taken only by `drop`")
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if let Some(last) = self.0.take().and_then(Arc::into_inner) {
+            Python::try_attach(|py| py.detach(|| drop(last)));
+        }
+    }
+}
+
+impl Session {
+    fn wait_for_command(&self, py: Python<'_>) -> PyResult<()> {
+        waiting::until(py, |patience| {
+            let is_running = self.pid().is_some() && self.returncode().is_none();
+            std::thread::sleep(if is_running { patience } else { Duration::ZERO });
+            (!is_running).then_some(())
+        })
+    }
 }
 
 #[pymethods]
@@ -123,6 +162,7 @@ impl Session {
 
     /// Ends sampling. Its events and its profile can still be read.
     fn stop(&self, py: Python<'_>) -> PyResult<()> {
+        self.was_stopped.store(true, Ordering::Relaxed);
         self.session.stop();
         self.wait(py, None).map(drop)
     }
@@ -158,6 +198,9 @@ impl Session {
     ) -> PyResult<()> {
         let is_awaited = kind.is_none() && self.is_awaited.load(Ordering::Relaxed);
         let waited = if is_awaited { self.wait(py, None).map(drop) } else { Ok(()) };
+        // As with `--duration`, a command that outlasts the sampling is left to finish.
+        let ran_out = kind.is_none() && !self.was_stopped.load(Ordering::Relaxed) && self.session.wait(Duration::ZERO);
+        let waited = waited.and_then(|()| if ran_out { self.wait_for_command(py) } else { Ok(()) });
         let stopped = self.stop(py);
         py.detach(|| self.session.end_command());
         waited.and(stopped)

@@ -56,6 +56,7 @@ def record(
     frequency: int = 99,
     duration: float | timedelta | None = None,
     children: bool = True,
+    keep_profile: bool = True,
     symbols: _Symbols = "lines",
     debug_dirs: StrPath | Iterable[StrPath] | None = None,
     max_stack: int | None = None,

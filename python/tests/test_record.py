@@ -102,10 +102,42 @@ def test_the_end_of_the_target_ends_it(target):
     assert [event.pid for event in session if event.type == "exit"] == [cat.pid]
 
 
-def test_a_command_that_outlasts_the_block_is_ended():
-    with stackslice.record(command=["sleep", "600"], duration=0.1) as session:
-        assert session.returncode is None
+def test_a_command_is_ended_if_its_sampling_is_cut_off():
+    with stackslice.record(command=["sleep", "600"]) as session:
+        session.stop()
     assert session.returncode == -signal.SIGTERM
+
+
+def test_a_command_that_outlasts_the_duration_is_left_to_finish():
+    with stackslice.record(command=["sleep", "1"], duration=0.1) as session:
+        pass
+    assert session.returncode == 0
+
+
+def test_the_callers_own_thread_is_not_waited_for():
+    with stackslice.record(tid=threading.get_native_id(), frequency=999) as session:
+        compute(0.1)
+        assert session.profile().samples > 0
+
+
+def test_a_session_without_a_profile_still_has_events():
+    with stackslice.record(command=["true"], keep_profile=False) as session:
+        assert "exit" in [event.type for event in session]
+    with pytest.raises(ValueError, match="no profile"):
+        session.profile()
+
+
+def test_a_forked_child_is_refused_the_events():
+    with stackslice.record(children=False) as session:
+        events = session.events()
+        if (child := os.fork()) == 0:
+            try:
+                next(events)
+            except RuntimeError:
+                os._exit(7)
+            finally:
+                os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
 def test_other_events_get_columns_of_their_own():

@@ -35,7 +35,9 @@ pub fn run(sh: &Shell, arguments: &[OsString]) -> Result<()> {
 fn samples(arguments: &[OsString]) -> bool {
     let is_one_of = |argument: &OsString, words: &[&str]| words.iter().any(|word| argument == word);
     let mut own = arguments.iter().take_while(|argument| *argument != "--");
-    arguments.first().is_some_and(|first| !is_one_of(first, &["report", "diff", "inspect", "help"]))
+    arguments
+        .first()
+        .is_some_and(|first| !is_one_of(first, &["report", "diff", "inspect", "completions", "manual", "help"]))
         && !own.any(|argument| is_one_of(argument, &["-h", "--help", "-V", "--version"]))
 }
 

@@ -28,7 +28,7 @@ const OUTLETS: [&str; 2] = ["pyroscope", "otlp"];
 const ANSWERS: [(&str, usize); 6] = [("200", 6), ("503", 1), ("429", 1), ("200", 6), ("slow", 1), ("200", 6)];
 /// In each minute, the seconds for which the server is frozen.
 const OUTAGE: std::ops::Range<u64> = 30..40;
-/// By how much each may rise from the third quarter of the run to the last. Caches fill in the first minute.
+/// By how much each may rise from the second quarter of the run to the last. Caches fill in the first minute.
 const GAUGES: [(&str, f64); 3] = [("Resident memory, MiB", 2.0), ("Open files", 32.0), ("BPF map entries", 16.0)];
 
 #[derive(clap::Args)]
@@ -93,8 +93,13 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let mut checks = Checks::default();
     for (index, (name, allowed)) in GAUGES.into_iter().enumerate() {
         let [first, second, third, last] = quarters(readings.iter().map(|reading| reading[index]).collect());
-        let result = format!("{first:.0}, {second:.0}, {third:.1}, {last:.1} by quarter");
-        checks.add(name, result, &format!("up by at most {allowed} in the last"), last <= third + allowed);
+        let result = format!("{first:.1}, {second:.1}, {third:.1}, {last:.1} by quarter");
+        checks.add(
+            name,
+            result,
+            &format!("up by at most {allowed} since the second"),
+            last <= second.min(third) + allowed,
+        );
     }
     let result = format!("{} answers, {} bad", scraped.good + scraped.bad.len(), scraped.bad.len());
     checks.add("Concurrent scrapes", result, "all valid", scraped.good > 0 && scraped.bad.is_empty());

@@ -84,7 +84,8 @@ impl Slot {
     }
 
     fn is_due_for_retry(&self, now: u64) -> bool {
-        matches!(self.outcome.get(), Some(Err(Unusable::Stalled | Unusable::Io(_)))) && self.idle(now) > RETRY_AFTER
+        matches!(self.outcome.get(), Some(Err(Unusable::Stalled | Unusable::NoRoom | Unusable::Io(_))))
+            && self.idle(now) > RETRY_AFTER
     }
 }
 

@@ -54,6 +54,7 @@ pub struct Recorder {
     frequency: u64,
     duration: Option<Duration>,
     children: bool,
+    keep_profile: bool,
     max_stack: Option<u32>,
     allow_unsafe_kernel: bool,
     symbols: Symbols,
@@ -68,6 +69,7 @@ impl Recorder {
             frequency: 99,
             duration: None,
             children: true,
+            keep_profile: true,
             max_stack: None,
             allow_unsafe_kernel: false,
             symbols: Symbols::default(),
@@ -94,6 +96,12 @@ impl Recorder {
     /// Whether the descendants of processes or of a command are sampled too, as they are by default.
     pub fn children(self, children: bool) -> Self {
         Self { children, ..self }
+    }
+
+    /// Whether [`Session::profile`] will be asked for; by default it may be. Without it, a session that only yields
+    /// events does not grow, and lets go of the files of programs that have ended.
+    pub fn keep_profile(self, keep_profile: bool) -> Self {
+        Self { keep_profile, ..self }
     }
 
     /// The most bytes that are copied of one stack: from 1 KiB to 64 MiB, and 2 MiB by default.
@@ -191,7 +199,7 @@ impl Recorder {
             threads: if let live::Target::Threads { tids, .. } = options.target { Some(tids) } else { None },
         };
         let symbolizer = self.symbols.level.symbolizer(&files);
-        Ok((Arc::new(Shared::new(sampling, facts, symbolizer, child, alarm)), ending))
+        Ok((Arc::new(Shared::new(sampling, facts, symbolizer, child, alarm, self.keep_profile)), ending))
     }
 }
 

@@ -24,7 +24,8 @@ const GRACE: Duration = Duration::from_secs(2);
 
 /// Sampling that a [`Recorder`](super::Recorder) began.
 ///
-/// Dropping it stops the sampling, and ends a launched command as [`end_command`](Self::end_command) does.
+/// Dropping it while it samples stops that, and ends a launched command as [`end_command`](Self::end_command) does.
+/// A command that has outlasted the sampling is left to finish.
 pub struct Session {
     shared: Arc<Shared>,
     /// A child of `fork` has a copy of the session, but none of its threads.
@@ -46,8 +47,8 @@ struct Live {
     sampling: Option<live::Session<Shard>>,
     failure: Option<Error>,
     facts: Facts,
-    /// All that has been taken from the shards.
-    total: Aggregate,
+    /// All that has been taken from the shards, if a profile is kept.
+    total: Option<Aggregate>,
     /// The last batch of each shard, until someone asks for events.
     unnamed: Vec<Batch>,
 }
@@ -71,8 +72,8 @@ impl Session {
     /// Some tens of thousands can wait. Any more are counted in a [`Lost`](super::EventKind::Lost) event, though
     /// their samples still reach the profile.
     pub fn events(&self) -> Events {
-        let shared = self.shared.clone();
-        Events::new(move || shared.next_batch())
+        let (shared, owner) = (self.shared.clone(), self.owner);
+        Events::new(move || check_owner(owner).and_then(|()| shared.next_batch()))
     }
 
     /// Asks for sampling to end, and returns at once.
@@ -89,13 +90,12 @@ impl Session {
 
     /// Waits until sampling has ended, and adds up all the samples, whether or not their events were read.
     pub fn profile(&self) -> Result<Profile> {
-        if !self.is_ours() {
-            return Err(Error::invalid("the recording belongs to the process that began it"));
-        }
+        check_owner(self.owner)?;
         while !self.wait(Duration::MAX) {}
         let (mut stream, live) = (lock(&self.shared.stream), lock(&self.shared.live));
         live.failure.clone().map_or(Ok(()), Err)?;
-        let (total, facts) = (Aggregate::default().merge(&live.total), live.facts.clone());
+        let total = live.total.as_ref().ok_or_else(|| Error::invalid("this recording was asked to keep no profile"))?;
+        let (total, facts) = (Aggregate::default().merge(total), live.facts.clone());
         drop(live);
         Ok(Profile::new(total, &mut stream.symbolizer, &facts))
     }
@@ -134,14 +134,24 @@ impl Session {
     }
 
     fn is_ours(&self) -> bool {
-        self.owner == std::process::id()
+        check_owner(self.owner).is_ok()
+    }
+}
+
+fn check_owner(owner: u32) -> Result<()> {
+    if owner == std::process::id() {
+        Ok(())
+    } else {
+        Err(Error::invalid("the recording belongs to the process that began it"))
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.stop();
-        self.end_command();
+        if !self.wait(Duration::ZERO) {
+            self.stop();
+            self.end_command();
+        }
     }
 }
 
@@ -158,8 +168,10 @@ impl Shared {
         symbolizer: Symbolizer,
         command: Option<Child>,
         alarm: OwnedFd,
+        keep_profile: bool,
     ) -> Self {
-        let (total, unnamed, held, told_lost) = Default::default();
+        let (unnamed, held, told_lost) = Default::default();
+        let total = keep_profile.then(Aggregate::default);
         Self {
             alarm,
             live: Mutex::new(Live { sampling: Some(sampling), failure: None, facts, total, unnamed }),
@@ -220,7 +232,7 @@ impl Shared {
 
 impl Live {
     fn keep(&mut self, batch: Batch) {
-        self.total.accumulate(&batch.aggregate, MAX_MOMENTS);
+        self.total.iter_mut().for_each(|total| total.accumulate(&batch.aggregate, MAX_MOMENTS));
         self.unnamed.push(batch);
     }
 

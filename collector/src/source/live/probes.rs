@@ -104,7 +104,7 @@ fn uprobes(path: &Path, symbol: &str, target: &Target) -> Result<Vec<PerfEvent>,
         0 => {
             return Err(("the file defines no function of that name".into(), "`nm -C` or `nm -D` lists its functions"));
         }
-        ..=MAX_NAMESAKES => {}
+        1..=MAX_NAMESAKES => {}
         count => return Err((format!("{count} functions have that name"), "give one as `nm` spells it")),
     }
     // The kernel cannot pass a probe on to a child, so unless the processes are known it goes into all that map the file.
