@@ -19,7 +19,7 @@ use stackslice_tests::target::Target;
 use stackslice_tests::{offline, programs, test};
 use tempfile::TempDir;
 
-/// These depend on the kernel but not on the architecture, and only this one's guests have a second CPU.
+/// These depend on the kernel but not on the architecture.
 const X86_64: Need = Need::Arch(Arch::X86_64);
 const PROGRAM: Need = Program("chain");
 
@@ -39,7 +39,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_low_memlock_limit_does_not_matter_or_is_named, Guest, X86_64, Alone, PROGRAM),
         test!(a_ring_beyond_the_memory_limit_is_named, Guest, X86_64, Alone, PROGRAM),
         test!(a_rate_above_the_limit_is_refused_and_throttling_is_told, Guest, X86_64, Alone, PROGRAM),
-        test!(cpus_come_and_go, Guest, X86_64, Alone, PROGRAM),
+        test!(cpus_come_and_go, Need::SpareCpu, Alone, PROGRAM),
         test!(times_stay_ordered_across_clock_steps_and_a_freeze, Guest, X86_64, Alone, PROGRAM),
         test!(lockdown_allows_sampling_or_is_named, Last, X86_64, Alone, PROGRAM),
     ]
@@ -206,23 +206,25 @@ fn a_rate_above_the_limit_is_refused_and_throttling_is_told() -> Result<()> {
 }
 
 fn cpus_come_and_go() -> Result<()> {
-    const SECOND_CPU: &str = "/sys/devices/system/cpu/cpu1/online";
+    // This guest runs in real time, where a sample takes the emulator milliseconds.
+    const RATE: u32 = 49;
     // So that the profiler has to do without CAP_SYS_ADMIN.
     let _upstreams = Setting::change("/proc/sys/kernel/perf_event_paranoid", "2")?;
-    let _offline = Setting::change(SECOND_CPU, "0")?;
-    let session = Recorder::new()?.args(["--all"]).start()?;
+    let _offline = Setting::change(machine::SPARE_CPU, "0")?;
+    let session = Recorder::new()?.args(["--all"]).rate(RATE).start()?;
     let mut runs = Vec::new();
     for (what, changes, cpus) in [("new", "1", "2"), ("back at once", "01", "2"), ("gone", "0", "1")] {
-        changes.chars().try_for_each(|state| fs::write(SECOND_CPU, state.to_string()))?;
+        changes.chars().try_for_each(|state| fs::write(machine::SPARE_CPU, state.to_string()))?;
         thread::sleep(Duration::from_secs(3));
         // Started there, so that its maps too are reported by that CPU.
-        let mut target = Target::start(&mut wrapped(&["taskset", cpus], &programs::command("chain")?))?;
+        let mut target =
+            Target::start(wrapped(&["taskset", cpus], &programs::command("chain")?).env("PACE_MS", "3000"))?;
         target.work()?;
         runs.push((what, target));
     }
     let profile = session.interrupt()?.profile;
-    // The two emulated CPUs take turns on one clock, so each misses some of its ticks.
-    let least = machine::least_samples(machine::run_time() / 2, machine::rate());
+    // A CPU that is not sampled gives none. One that the host keeps waiting misses some of its ticks.
+    let least = machine::least_samples(Duration::from_secs(1), RATE);
     runs.iter().try_for_each(|(what, target)| {
         let pid = target.pid().to_string();
         let (own, _) = profile.partition(|sample| sample.label("pid") == pid && sample.names().contains(&"leaf"));

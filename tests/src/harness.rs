@@ -1,5 +1,6 @@
 //! Runs tests that state their needs. One whose needs are not met is reported as ignored, with the reason.
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::{PoisonError, RwLock};
 
@@ -34,6 +35,8 @@ pub enum Need {
     OncePerArch,
     /// No other test may run meanwhile.
     Alone,
+    /// A guest with a second CPU, to take offline and bring back.
+    SpareCpu,
     /// It leaves its guest unfit for other tests, so it runs after them all.
     Last,
 }
@@ -70,6 +73,9 @@ impl Need {
                 elsewhere(!machine::in_guest() || machine::is_foreign(), "one kernel per architecture")
             }
             Self::Alone => None,
+            Self::SpareCpu => {
+                elsewhere(machine::in_guest() && Path::new(machine::SPARE_CPU).exists(), "a guest with a spare CPU")
+            }
             Self::Last => Self::Guest.unmet(),
         }
     }

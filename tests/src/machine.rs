@@ -23,6 +23,9 @@ impl Arch {
     }
 }
 
+/// Says whether the second CPU is online.
+pub const SPARE_CPU: &str = "/sys/devices/system/cpu/cpu1/online";
+
 /// Whether this is a throwaway kernel, whose settings and other processes are ours.
 pub fn in_guest() -> bool {
     env::var_os("STACKSLICE_GUEST").is_some_and(|value| value == "1")

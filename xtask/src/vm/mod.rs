@@ -24,13 +24,24 @@ struct Guest {
     arch: Arch,
     /// The Debian package that depends on the current build of this kernel.
     metapackage: &'static str,
+    /// It has a second CPU, offline at first, and runs just the tests that need one.
+    has_spare_cpu: bool,
 }
 
-const GUESTS: [Guest; 3] = [
-    Guest { name: "x86_64-6.1", arch: Arch::X86_64, metapackage: "linux-image-cloud-amd64" },
-    Guest { name: "x86_64-6.12", arch: Arch::X86_64, metapackage: "linux-image-6.12-cloud-amd64" },
-    Guest { name: "aarch64-6.1", arch: Arch::Aarch64, metapackage: "linux-image-cloud-arm64" },
+impl Guest {
+    const fn new(name: &'static str, arch: Arch, metapackage: &'static str) -> Self {
+        Self { name, arch, metapackage, has_spare_cpu: false }
+    }
+}
+
+const GUESTS: [Guest; 4] = [
+    Guest { has_spare_cpu: true, ..Guest::new("x86_64-6.1-hotplug", Arch::X86_64, "linux-image-cloud-amd64") },
+    Guest::new("x86_64-6.1", Arch::X86_64, "linux-image-cloud-amd64"),
+    Guest::new("x86_64-6.12", Arch::X86_64, "linux-image-6.12-cloud-amd64"),
+    Guest::new("aarch64-6.1", Arch::Aarch64, "linux-image-cloud-arm64"),
 ];
+/// In the names of the tests that need a spare CPU.
+const SPARE_CPU_TESTS: &str = "cpus_come_and_go";
 
 /// What a guest prints last, before the status of its command.
 const RESULT: &str = "guest command ended with status";
@@ -66,8 +77,11 @@ impl Options {
         }
     }
 
-    fn shell_command(&self) -> String {
-        let quoted = self.test_arguments.iter().map(|argument| format!(" '{}'", argument.replace('\'', r"'\''")));
+    fn shell_command(&self, guest: &Guest) -> String {
+        let own = [SPARE_CPU_TESTS.to_owned()];
+        let arguments =
+            if guest.has_spare_cpu && self.test_arguments.is_empty() { &own } else { &*self.test_arguments };
+        let quoted = arguments.iter().map(|argument| format!(" '{}'", argument.replace('\'', r"'\''")));
         self.command
             .clone()
             .unwrap_or_else(|| format!("e2e --test-threads=1 --color=never{}", String::from_iter(quoted)))
@@ -81,7 +95,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     for guest in GUESTS.iter().filter(chosen) {
         let kernel = kernel::fetch(sh, guest)?;
         let image = places::target().join("guests").join(guest.name).join("initramfs");
-        initramfs::build(sh, guest.arch, &kernel, &options.shell_command(), &image)?;
+        initramfs::build(sh, guest.arch, &kernel, &options.shell_command(guest), &image)?;
         ready.push((guest, kernel.image, image));
     }
 
@@ -111,18 +125,19 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
 fn boot(guest: &Guest, kernel: &Path, initramfs: &Path, timeout: u32) -> Result<()> {
     let (machine, console): (&[&str], _) = match guest.arch {
         // With fast string instructions on offer, the kernel copies a byte at a time, which is emulated as just that.
-        Arch::X86_64 => (&["-cpu", "max,erms=off,la57=off", "-smp", "2"], "ttyS0"),
+        Arch::X86_64 => (&["-cpu", "max,erms=off,la57=off"], "ttyS0"),
         // Scalable vectors, and the architected algorithm for signing pointers, are very slow to emulate.
         Arch::Aarch64 => (&["-M", "virt", "-cpu", "max,pauth-impdef=on,sve=off"], "ttyAMA0"),
     };
+    // As a rule the clock counts instructions, 4 ns each, and skips idle time. So a busy host costs the guest no samples,
+    // and an interrupt can strike any instruction rather than only the target of a jump. But in that mode QEMU 7 lets a
+    // busy CPU starve the others.
+    let clock = if guest.has_spare_cpu { ["-smp", "2"] } else { ["-icount", "shift=2,sleep=off"] };
     let mut qemu = Command::new("timeout")
         .args(["--foreground", &timeout.to_string(), &format!("qemu-system-{}", guest.arch.name())])
         .args(machine)
         .args("-accel tcg -m 1024 -nic none -no-reboot -display none -monitor none -serial stdio".split(' '))
-        // The guest's clock counts instructions, 4 ns each, and skips idle time. So a busy host costs it no samples,
-        // and an interrupt can strike any instruction rather than only the target of a jump. One CPU is
-        // online, since in this mode QEMU 7 lets a busy one starve the others. On x86_64 a test can bring up a second.
-        .args(["-icount", "shift=2,sleep=off"])
+        .args(clock)
         .args(["-kernel".as_ref(), kernel, "-initrd".as_ref(), initramfs])
         // A kernel fault ends the guest at once, without a result.
         .args(["-append", &format!("console={console} quiet maxcpus=1 oops=panic panic=-1 mitigations=off")])
