@@ -1,5 +1,5 @@
 """Runs the scenes that the arguments name, and prints the chain of each as the interpreter itself sees it."""
-# ruff: noqa: S102, FURB161
+# ruff: noqa: S102
 
 import _thread
 import gc
