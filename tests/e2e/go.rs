@@ -90,7 +90,10 @@ const SCENARIOS: &[Scenario] = &[
         name: "fault",
         programs: PURE,
         chains: &["GO main.fault main.load runtime.sigpanic PANIC main.rescue main.spin"],
-        others: &["GO main.fault main.load runtime.sigpanic ...", "GO main.fault runtime.deferreturn"],
+        others: &[
+            "GO main.fault main.load runtime.sigpanic|runtime.sigpanic0 ...",
+            "GO main.fault runtime.deferreturn",
+        ],
     },
     Scenario {
         name: "neighbours",
@@ -168,7 +171,8 @@ impl Scenario {
         let expand =
             |pattern: &&str| PARTS.iter().fold(pattern.to_string(), |text, (part, long)| text.replace(part, long));
         let chains: Vec<_> = self.chains.iter().map(expand).collect();
-        let mut right: Vec<_> = self.others.iter().chain(&["GO main.cpuTime ..."]).map(expand).collect();
+        let mut right: Vec<_> =
+            self.others.iter().chain(&["GO main.cpuTime|runtime.mapaccess*|strconv.* ..."]).map(expand).collect();
         right.extend(chains.iter().cloned());
         let right: Vec<_> = right.iter().flat_map(|pattern| beginnings(pattern)).collect();
 
