@@ -48,7 +48,7 @@ def test_the_manuals_examples_pass_the_type_checker(examples, tmp_path):
 def test_the_manuals_examples_run(examples, capture, programs, tmp_path):
     shutil.copy(capture, tmp_path / "app.slices")
     shutil.copy(programs / "chain", tmp_path / "app")
-    expected = ["burn", "exec app", "deflate", "in_library", "in_library"]
+    expected = ["burn", "exec app", "libz", "in_library", "in_library"]
     assert len(examples) == len(expected)
     for example, text in zip(examples, expected):
         run = [sys.executable, "-c", example]
