@@ -179,14 +179,24 @@ impl Scenario {
         let (complete, cut): (Vec<_>, Vec<_>) = profile.samples.iter().partition(|sample| sample.end() == "complete");
         let wrong: Vec<_> = complete.iter().copied().filter(|sample| !is_right(sample, &right)).collect();
         ensure!(wrong.is_empty(), "complete, yet none of {right:#?}:{}", describe(wrong));
-        let missed: u64 = cut.iter().map(|sample| sample.count()).sum();
-        ensure!(missed * 100 <= profile.total(), "{missed} of {} are cut:{}", profile.total(), describe(cut));
+        let (mixed, cut): (Vec<_>, Vec<_>) = cut.into_iter().partition(|sample| may_have_mixed_registers(sample));
+        for (cut, percent) in [(cut, 1), (mixed, 3)] {
+            let (missed, total) = (cut.iter().map(|sample| sample.count()).sum::<u64>(), profile.total());
+            ensure!(missed * 100 <= total * percent, "{missed} of {total} are cut:{}", describe(cut));
+        }
         for chain in &chains {
             let shown = complete.iter().any(|sample| matches(chain, &sample.names()));
             ensure!(shown, "no sample is {chain}:{}", describe(&profile.samples));
         }
         Ok(())
     }
+}
+
+/// On aarch64, the kernel replaces the saved registers one by one as it enters or leaves a handler. In between they describe
+/// no stack, and a program that does nothing but signal itself spends about 1% of its time there.
+fn may_have_mixed_registers(sample: &Sample) -> bool {
+    let is_switching = |name| ["do_notify_resume", "__arm64_sys_rt_sigreturn"].contains(&name);
+    sample.end() == "corrupt-stack" && sample.kernel.iter().any(|frame| is_switching(frame.name()))
 }
 
 /// The pattern, and each part of it from the root.
