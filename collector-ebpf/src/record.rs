@@ -28,7 +28,7 @@ pub enum Delivery {
 
 /// Fills in the user registers and the ranges to copy, or why there are none.
 #[inline(always)]
-pub fn describe_user(memory: impl Memory, task: u64, scratch: &mut Scratch) {
+pub fn describe_native(memory: impl Memory, task: u64, scratch: &mut Scratch) {
     let header = &mut scratch.header;
     for range in &mut header.ranges {
         range.len = 0;
@@ -55,6 +55,14 @@ pub fn describe_user(memory: impl Memory, task: u64, scratch: &mut Scratch) {
     };
     if header.context == context::USER && !arch::is_32_bit(&header.registers) {
         stack::find_ranges(memory, task, scratch);
+    }
+}
+
+/// The same, and an interpreter's frames.
+#[inline(always)]
+pub fn describe_user(memory: impl Memory, task: u64, scratch: &mut Scratch) {
+    describe_native(memory, task, scratch);
+    if scratch.header.context == context::USER && !arch::is_32_bit(&scratch.header.registers) {
         script::list_frames(memory, task, scratch);
     }
 }

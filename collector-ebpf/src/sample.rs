@@ -8,7 +8,7 @@ use aya_log_ebpf::debug;
 
 use crate::cgroup::Cgroup;
 use crate::memory::{Own, kernel};
-use crate::record::{Delivery, PF_EXITING, deliver, describe_user, record_size};
+use crate::record::{Delivery, PF_EXITING, deliver, describe_native, describe_user, record_size};
 use crate::scratch::Scratch;
 use crate::target;
 use crate::wire::{Cookie, Counters, context};
@@ -101,7 +101,8 @@ pub fn copy_before_parting() -> Option<()> {
     let scratch = Scratch::claim(false)?;
     (scratch.header.pid, scratch.header.tid) = (pid, tid);
     (scratch.header.kernel_frames, scratch.header.kernel_skip) = (0, 0);
-    describe_user(Own, task, scratch);
+    // Verifying the walk of an interpreter's frames a second time would add a fifth to every start.
+    describe_native(Own, task, scratch);
     if scratch.header.context == context::USER && record_size(&scratch.header) <= MAX_PARTING_RECORD {
         scratch.header.context = if exiting { context::BEFORE_EXIT } else { context::BEFORE_EXEC };
         deliver(Own, scratch, |_| true);

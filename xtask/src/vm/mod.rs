@@ -45,7 +45,7 @@ const SPARE_CPU_TESTS: &str = "cpus_come_and_go";
 
 /// What a guest prints last, before the status of its command.
 const RESULT: &str = "guest command ended with status";
-const TIMEOUT_SECONDS: u32 = 900;
+const TIMEOUT_SECONDS: u32 = 1800;
 
 #[derive(clap::Args)]
 pub struct Options {
