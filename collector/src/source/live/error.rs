@@ -49,8 +49,9 @@ pub enum LiveError {
 impl LiveError {
     /// For a BPF program or map that the kernel would not have. `summary` is the end of `log`.
     pub(super) fn of_loading(code: Option<i32>, log: &str, summary: String) -> Self {
-        // Lockdown makes this helper seem not to exist. Linux 6.9 changed the words.
-        let lacks_helper = |words| log.contains(&format!("{words} bpf_probe_read_kernel#"));
+        // Lockdown makes `bpf_probe_read_kernel` seem not to exist, so aya may ask for its forerunner.
+        // Linux 6.9 changed the words.
+        let lacks_helper = |words| log.contains(&format!("{words} bpf_probe_read"));
         match code {
             Some(libc::EPERM) => Self::Privileges(summary),
             Some(libc::ENOMEM) => Self::NoMemory { locked: false },
