@@ -28,6 +28,11 @@ pub struct Usage {
 
 /// Runs a command that must succeed.
 pub fn measure(command: &mut Command) -> Result<Usage> {
+    measure_excusing(command, None)
+}
+
+/// The same, but it may fail with `excuse` in its errors.
+pub fn measure_excusing(command: &mut Command, excuse: Option<&str>) -> Result<Usage> {
     let (output, errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
     command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(errors.try_clone()?);
     // Tracing stops the main thread as it exits, the last moment at which its memory can be read.
@@ -49,7 +54,14 @@ pub fn measure(command: &mut Command) -> Result<Usage> {
     })?;
     let own_cpu = cpu_time(pid)?;
     let (status, all_cpu) = reap(pid)?;
-    ensure!(status.success(), "{} ended with {status}: {}", command.get_program().display(), head(errors)?.trim());
+    let errors = head(errors)?;
+    let is_excused = excuse.is_some_and(|excuse| errors.contains(excuse));
+    ensure!(
+        status.success() || is_excused,
+        "{} ended with {status}: {}",
+        command.get_program().display(),
+        errors.trim()
+    );
     let peak_memory = memory.lock().expect("no reader panics").peak;
     Ok(Usage { wall, own_cpu, launched_cpu: (all_cpu - own_cpu).max(0.0), peak_memory, output: head(output)? })
 }

@@ -11,7 +11,7 @@ use stackslice_tests::profiler::append_command;
 
 use crate::bench::figures::{Figures, times};
 use crate::bench::jobs::Job;
-use crate::bench::meter::{Usage, measure};
+use crate::bench::meter::{Usage, measure_excusing};
 use crate::bench::profilers::{Profiler, STACKSLICE};
 use crate::bench::report::{Report, Table};
 use crate::bench::{Bench, RATE};
@@ -48,7 +48,9 @@ fn spy(bench: &Bench<'_>, py_spy: &Path, options: &[&str], seconds: u32) -> Resu
     let (mut command, output) = (Command::new(py_spy), bench.scratch.join("py-spy.txt"));
     command.args(["record", "--format", "raw", "--rate", &PYTHON_RATE.to_string()]).args(options);
     append_command(command.arg("-o").arg(&output).arg("--"), &workload(seconds));
-    Ok((measure(&mut command)?, fs::read_to_string(output)?))
+    // Once its profile is written, py-spy sometimes waits for a child that it has already reaped.
+    bench.sh.remove_path(&output)?;
+    Ok((measure_excusing(&mut command, Some("No child processes"))?, fs::read_to_string(output)?))
 }
 
 /// How many samples there are, and how many have each function in their stack.
