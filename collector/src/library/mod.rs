@@ -22,8 +22,3 @@ pub use session::Session;
 pub use stack::{Frame, FrameKind, Stack};
 pub use symbols::{SymbolLevel, Symbols};
 pub use worker::Worker;
-
-/// What these locks guard stays usable after a panic elsewhere.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -12,11 +12,12 @@ use foldhash::HashMap;
 
 use super::batch::{Batcher, KERNEL_NOTICE, MAX_EVENTS};
 use super::error::{Error, Result};
-use super::{Event, Events, Frame, FrameKind, Profile, SymbolLevel, Symbols, lock, worker};
+use super::{Event, Events, Frame, FrameKind, Profile, SymbolLevel, Symbols, worker};
 use crate::address::RunAddress;
 use crate::aggregate::Collector;
 use crate::binary::Files;
 use crate::event::{self, Pid, Waiting};
+use crate::mutex::lock;
 use crate::process::{History, Mappings, PastMapping};
 use crate::source::{self, Facts, Input, KernelNames, Opened, ReadError, capture};
 use crate::symbol::{FileSymbols, Symbolizer};

@@ -12,8 +12,9 @@ use rustix::process::{Pid, Signal};
 use super::batch::{Batch, MAX_EVENTS, MAX_MOMENTS};
 use super::error::{Error, Result};
 use super::shard::Shard;
-use super::{Event, Events, Profile, lock};
+use super::{Event, Events, Profile};
 use crate::aggregate::Aggregate;
+use crate::mutex::lock;
 use crate::source::{Facts, live};
 use crate::symbol::Symbolizer;
 

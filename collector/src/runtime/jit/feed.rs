@@ -6,7 +6,7 @@
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -15,6 +15,7 @@ use super::place::Place;
 use super::{Listing, Origin, jitdump, perf_map};
 use crate::binary::{Contents, regular_file, watchdog};
 use crate::event::{CompiledCode, Feed, FileStamp, MappedFile, OpenFile, Pid, Piece};
+use crate::mutex::lock;
 use crate::runtime::Runtime;
 
 /// A process without lists is looked at ever less often. In nanoseconds.
@@ -134,7 +135,7 @@ impl Lists {
 
 impl Feed for Lists {
     fn read(self: Arc<Self>, code: &Arc<CompiledCode>, symfs: Option<&Path>) -> u64 {
-        let mut slot = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = lock(&self.progress);
         // A recording's lists do not grow, but its jitdump may be heard of late.
         let has_dump = self.dump.get().is_some();
         let Some(mut progress) = slot.take_if(|progress| progress.read_at != u64::MAX || progress.had_dump != has_dump)

@@ -46,14 +46,27 @@ pub fn processes() -> impl Iterator<Item = Pid> {
     numbered_entries("/proc".into())
 }
 
+pub fn threads(pid: Pid) -> impl Iterator<Item = Pid> {
+    numbered_entries(format!("/proc/{pid}/task"))
+}
+
 pub fn process_of(tid: Pid) -> Option<Pid> {
     let status = fs::read(format!("/proc/{tid}/status")).ok()?;
     String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
 }
 
+/// Counted from after the name, which may hold anything.
+fn stat_field<T: std::str::FromStr>(path: String, index: usize) -> Option<T> {
+    String::from_utf8_lossy(&fs::read(path).ok()?).rsplit_once(')')?.1.split_whitespace().nth(index)?.parse().ok()
+}
+
+/// The letter that `ps` shows.
+pub fn state_of(pid: Pid, tid: Pid) -> Option<char> {
+    stat_field(format!("/proc/{pid}/task/{tid}/stat"), 0)
+}
+
 pub fn parent_of(pid: Pid) -> Option<Pid> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
+    stat_field(format!("/proc/{pid}/stat"), 1)
 }
 
 pub fn read_process(pid: Pid, with_lineage: bool) -> Option<ProcessState> {
@@ -61,8 +74,7 @@ pub fn read_process(pid: Pid, with_lineage: bool) -> Option<ProcessState> {
         let comm = fs::read(format!("/proc/{pid}/task/{tid}/comm")).ok()?;
         Some(String::from_utf8_lossy(comm.strip_suffix(b"\n").unwrap_or(&comm)).into())
     };
-    let threads: Vec<_> =
-        numbered_entries(format!("/proc/{pid}/task")).filter_map(|tid| Some((tid, name(tid)?))).collect();
+    let threads: Vec<_> = threads(pid).filter_map(|tid| Some((tid, name(tid)?))).collect();
     let mut views = threads.iter().take(8).map(|&(tid, _)| (tid, regions(tid)));
     let (witness, mut regions) = views.find(|(_, regions)| !regions.is_empty()).unwrap_or((pid, Vec::new()));
     if let Ok(program) = fs::read_link(format!("/proc/{witness}/exe")) {

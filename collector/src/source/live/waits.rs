@@ -15,7 +15,7 @@ use super::perf::PerfEvent;
 use super::program::Programs;
 use super::trigger::Trigger;
 use super::wire::{Cookie, EventConfig, NO_EVENT, Wait};
-use super::{LiveError, Options, Target, btf, now, probes};
+use super::{LiveError, Options, Target, btf, now, probes, procfs};
 use crate::event::Pid;
 
 /// Threads that can be off the CPU at once.
@@ -111,17 +111,10 @@ impl Waits {
         const BPF_NOEXIST: u64 = 1;
         let since = now();
         for pid in std::mem::take(&mut self.processes) {
-            let entries = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-            for entry in entries {
-                let tid = entry.file_name().to_str().and_then(|name| name.parse().ok());
-                let Some(tid) = tid.filter(|tid| self.threads.is_empty() || self.threads.contains(tid)) else {
-                    continue;
-                };
-                // The state follows the name, which may hold anything.
-                let status = std::fs::read(entry.path().join("stat")).unwrap_or_default();
-                let blocked = match memchr::memrchr(b')', &status).and_then(|end| status.get(end + 2)) {
-                    Some(b'R') if self.counts_preemption => 0,
-                    None | Some(b'R' | b'Z' | b'X') => continue,
+            for tid in procfs::threads(pid).filter(|tid| self.threads.is_empty() || self.threads.contains(tid)) {
+                let blocked = match procfs::state_of(pid, tid) {
+                    Some('R') if self.counts_preemption => 0,
+                    None | Some('R' | 'Z' | 'X') => continue,
                     Some(_) => 1,
                 };
                 let _ = self.map.insert(tid, Wait { since, pid, blocked }, BPF_NOEXIST);
