@@ -164,9 +164,11 @@ fn churn_leaves_memory_and_open_files_flat() -> Result<()> {
         let heap = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next());
         Ok((heap.context("no RssAnon")?.parse()?, fs::read_dir(process.join("fd"))?.count()))
     };
-    let rounds = (0..6).map(|_| round()).collect::<Result<Vec<_>>>()?;
-    let (warm, last) = (rounds[1], rounds[5]);
-    ensure!(last.0 <= warm.0 + 4 * PROCESSES && last.1 <= warm.1 + 8, "(KiB, files) by round: {rounds:?}");
+    // Up to 4,096 ended processes are kept until the next sweep, so it takes five rounds to reach the level.
+    let rounds = (0..10).map(|_| round()).collect::<Result<Vec<_>>>()?;
+    let highest = |rounds: &[(u64, usize)]| rounds.iter().fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)));
+    let (warm, later) = (highest(&rounds[..5]), highest(&rounds[5..]));
+    ensure!(later.0 <= warm.0 + 4 * PROCESSES && later.1 <= warm.1 + 8, "(KiB, files) by round: {rounds:?}");
     agent.terminate().map(drop)
 }
 

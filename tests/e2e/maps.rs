@@ -160,7 +160,9 @@ fn lost_map_records_prompt_a_resync() -> Result<()> {
     let recording = session.interrupt()?;
     ensure!(recording.stats.json["resyncs"].as_u64() > Some(0), "no resync: {}", recording.stats.json);
     let expected = Expected::chains(&["MAIN first_low"]).on_the_way(&["MAIN flood|load|*open*|*read|*write ..."]);
-    expected.at_least_percent(20).check(&recording.profile)
+    // The rest of the flood, after the buffer is full, rightly has no frames. The work that follows must be there in full.
+    let (_, mapped) = recording.profile.partition(|sample| sample.end() == "maps-lost");
+    expected.at_least_percent(20).check(&mapped)
 }
 
 fn a_missed_exit_still_ends_the_recording() -> Result<()> {
