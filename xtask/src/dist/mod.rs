@@ -43,6 +43,8 @@ fn build(sh: &Shell, options: &Options, output: &Path) -> Result<()> {
     setup::ensure(sh, TOOLS)?;
     let scratch = tempfile::tempdir_in(sh.create_dir(places::target())?)?;
     let shared = scratch.path().join("shared");
+    // Before the date is set, as a change in it has the C among our dependencies compiled again.
+    let binaries = ARCHES.iter().map(|&arch| binary(sh, options, arch)).collect::<Result<Vec<_>>>()?;
     lay_out_shared_files(sh, &binary(sh, options, Arch::HOST)?, &shared)?;
     sh.remove_path(output)?;
     sh.create_dir(output)?;
@@ -50,12 +52,12 @@ fn build(sh: &Shell, options: &Options, output: &Path) -> Result<()> {
     let _same_times = sh.push_env("SOURCE_DATE_EPOCH", &time);
     let gzip = if options.dev { 1 } else { 9 };
 
-    for arch in ARCHES {
+    for (arch, binary) in ARCHES.into_iter().zip(binaries) {
         // Laid out as a prefix, such as /usr/local.
         let name = archive_name(arch);
         let (folder, prefix) = (scratch.path(), scratch.path().join(&name));
         cmd!(sh, "cp --recursive {shared} {prefix}").run()?;
-        sh.copy_file(binary(sh, options, arch)?, sh.create_dir(prefix.join("bin"))?.join("stackslice"))?;
+        sh.copy_file(binary, sh.create_dir(prefix.join("bin"))?.join("stackslice"))?;
         cmd!(sh, "chmod --recursive u=rwX,go=rX {prefix}").run()?;
         cmd!(sh, "tar --create --file {output}/{name}.tar.gz --directory {folder} --sort=name --mtime=@{time}")
             .args(["--owner=root:0", "--group=root:0", "--use-compress-program", &format!("gzip -{gzip}"), &name])
