@@ -1,6 +1,8 @@
 //! Folded stacks: `process;outer;inner COUNT`, merged and sorted without holding the lines.
 
+use std::cmp::Reverse;
 use std::io::{self, Write};
+use std::{fmt, iter};
 
 use foldhash::HashMap;
 
@@ -14,47 +16,58 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     });
     let (tree, counts) = fold(profile, &mut names);
 
+    // Each stack's callees, as a list that runs through them.
+    let (mut first, mut next) = (vec![None; tree.len() + 1], vec![None; tree.len() + 1]);
+    for (stack, caller, name) in tree.nodes() {
+        next[stack.index()] = first[caller.index()].replace((stack, name));
+    }
     // A frame either ends a line or leads on to its callees. The two are sorted apart, since a
     // sibling's line can fall between them: `f 1`, `f2 1`, `f;g 1`.
-    let mut pieces = Vec::new();
-    for (stack, caller, name) in tree.nodes() {
-        pieces.push(Piece { caller, name, ending: ";".into(), callees: Some(stack) });
-        if let Some(count) = counts.get(&stack) {
-            pieces.push(Piece { caller, name, ending: format!(" {count}\n"), callees: None });
+    let add_callees = |pending: &mut Vec<Piece>, caller: StackId, prefix| {
+        let start = pending.len();
+        for (stack, name) in iter::successors(first[caller.index()], |(stack, _)| next[stack.index()]) {
+            let leads_on = first[stack.index()].map(|_| Ending::Callees(stack));
+            let endings = leads_on.into_iter().chain(counts.get(&stack).copied().map(Ending::Count));
+            pending.extend(endings.map(|ending| Piece { prefix, name, ending }));
         }
-    }
-    let bytes = |piece: &Piece| [names.text(piece.name), &piece.ending].concat();
-    pieces.sort_unstable_by_key(|piece| piece.caller);
-    for siblings in pieces.chunk_by_mut(|a, b| a.caller == b.caller) {
-        siblings.sort_by_cached_key(bytes);
-    }
-    let under = |caller: StackId| {
-        let first = pieces.partition_point(|piece| piece.caller < caller);
-        pieces[first..].iter().take_while(move |piece| piece.caller == caller)
+        pending[start..].sort_by_cached_key(|piece| Reverse(format!("{}{}", names.text(piece.name), piece.ending)));
     };
 
-    let mut line = String::new();
-    let mut open = vec![(under(StackId::EMPTY), 0)];
-    while let Some((siblings, prefix)) = open.last_mut() {
-        let Some(piece) = siblings.next() else {
-            open.pop();
-            continue;
-        };
-        line.truncate(*prefix);
-        line.extend([names.text(piece.name), &piece.ending]);
-        match piece.callees {
-            Some(stack) => open.push((under(stack), line.len())),
-            None => out.write_all(line.as_bytes())?,
+    let (mut line, mut pending) = (String::new(), Vec::new());
+    add_callees(&mut pending, StackId::EMPTY, 0);
+    while let Some(Piece { prefix, name, ending }) = pending.pop() {
+        line.truncate(prefix);
+        line.push_str(names.text(name));
+        match ending {
+            Ending::Callees(stack) => {
+                line.push(';');
+                add_callees(&mut pending, stack, line.len());
+            }
+            Ending::Count(_) => write!(out, "{line}{ending}")?,
         }
     }
     Ok(())
 }
 
 struct Piece {
-    caller: StackId,
+    /// How much of the line its callers take.
+    prefix: usize,
     name: NameId,
-    ending: String,
-    callees: Option<StackId>,
+    ending: Ending,
+}
+
+enum Ending {
+    Callees(StackId),
+    Count(u128),
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Callees(_) => f.write_str(";"),
+            Self::Count(count) => writeln!(f, " {count}"),
+        }
+    }
 }
 
 /// The samples as a tree of names, and the count of each stack in it that has one.

@@ -18,6 +18,8 @@ struct Reader {
     locations: HashMap<Box<str>, LocationId>,
     samples: HashMap<StackId, usize>,
     text_bytes: usize,
+    /// The stack of the line before. Files are sorted as a rule, so the next one begins with most of it.
+    previous: (String, StackId),
 }
 
 pub fn read(mut input: impl BufRead) -> Result<Profile, ImportError> {
@@ -51,6 +53,10 @@ pub fn read(mut input: impl BufRead) -> Result<Profile, ImportError> {
     })
 }
 
+fn split(frames: &str) -> impl Iterator<Item = &str> {
+    frames.split(';').map(str::trim).filter(|frame| !frame.is_empty())
+}
+
 impl Reader {
     fn line(&mut self, line: &str, number: u64) -> Result<(), ImportError> {
         let (padded, line) = (line.trim_end(), line.trim());
@@ -69,11 +75,7 @@ impl Reader {
         if memchr::memchr_iter(b';', frames.as_bytes()).count() >= MAX_DEPTH {
             return Err(TOO_DEEP);
         }
-        let mut stack = StackId::EMPTY;
-        for frame in frames.split(';').map(str::trim).filter(|frame| !frame.is_empty()) {
-            let location = self.location(frame);
-            stack = self.profile.stacks.push(stack, location);
-        }
+        let stack = self.stack(frames);
         let samples = &mut self.profile.samples;
         let index = *self.samples.entry(stack).or_insert_with(|| {
             samples.push(Sample { stack, labels: 0, values: smallvec![0] });
@@ -81,6 +83,22 @@ impl Reader {
         });
         samples[index].values[0] = samples[index].values[0].saturating_add(count);
         Ok(())
+    }
+
+    fn stack(&mut self, frames: &str) -> StackId {
+        let (previous, mut stack) = (&mut self.previous.0, self.previous.1);
+        let same = frames.bytes().zip(previous.bytes()).take_while(|(new, old)| new == old).count();
+        let shared = memchr::memrchr(b';', &frames.as_bytes()[..same]).map_or(0, |last| last + 1);
+        for _ in split(&previous[shared..]) {
+            stack = self.profile.stacks.pop(stack).map_or(stack, |(caller, _)| caller);
+        }
+        previous.replace_range(shared.., &frames[shared..]);
+        for frame in split(&frames[shared..]) {
+            let location = self.location(frame);
+            stack = self.profile.stacks.push(stack, location);
+        }
+        self.previous.1 = stack;
+        stack
     }
 
     fn location(&mut self, frame: &str) -> LocationId {

@@ -1,9 +1,6 @@
 //! Stacks interned as a tree, so that those with the same outer frames share them.
 
-use std::hash::BuildHasher;
-
-use foldhash::fast::RandomState;
-use hashbrown::HashTable;
+use foldhash::HashMap;
 
 use super::LocationId;
 
@@ -23,26 +20,22 @@ impl StackId {
 #[derive(Clone, Debug, Default)]
 pub struct StackTree {
     nodes: Vec<(StackId, LocationId)>,
-    index: HashTable<StackId>,
-    hasher: RandomState,
+    /// The stacks that do not directly follow their caller. Most do, as a new stack's frames are pushed in a row.
+    branches: HashMap<(StackId, LocationId), StackId>,
 }
 
 impl StackTree {
     /// The stack of `caller` with one more frame on top.
     pub fn push(&mut self, caller: StackId, location: LocationId) -> StackId {
-        let Self { nodes, index, hasher } = self;
-        let node = (caller, location);
-        let entry = index.entry(
-            hasher.hash_one(node),
-            |id| nodes[id.index() - 1] == node,
-            |id| hasher.hash_one(nodes[id.index() - 1]),
-        );
-        *entry
-            .or_insert_with(|| {
-                nodes.push(node);
-                StackId(nodes.len() as u32)
-            })
-            .get()
+        let (node, new) = ((caller, location), StackId(self.nodes.len() as u32 + 1));
+        let id = match self.nodes.get(caller.index()) {
+            Some(&next) if next != node => *self.branches.entry(node).or_insert(new),
+            _ => StackId(caller.0 + 1),
+        };
+        if id == new {
+            self.nodes.push(node);
+        }
+        id
     }
 
     /// The caller and the innermost location of a stack that is not empty.
@@ -104,5 +97,27 @@ impl<'a> Translation<'a> {
             self.done[stack.index()] = Some((group, result));
         }
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_stacks_have_one_id_in_whatever_order_frames_are_pushed() {
+        for seed in 0..50 {
+            let (mut random, mut tree) = (fastrand::Rng::with_seed(seed), StackTree::default());
+            let (mut ids, mut seen) = (HashMap::default(), vec![(StackId::EMPTY, Vec::new())]);
+            for _ in 0..500 {
+                let chosen = if random.bool() { seen.len() - 1 } else { random.usize(..seen.len()) };
+                let ((caller, outer), location) = (&seen[chosen], random.u32(..3));
+                let (id, frames) = (tree.push(*caller, location), [&[location][..], outer].concat());
+                assert_eq!(Vec::from_iter(tree.locations(id)), frames, "seed {seed}");
+                assert_eq!(*ids.entry(frames.clone()).or_insert(id), id, "seed {seed}");
+                seen.push((id, frames));
+            }
+            assert_eq!(tree.len(), ids.len(), "seed {seed}");
+        }
     }
 }
