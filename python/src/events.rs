@@ -15,6 +15,9 @@ use crate::{event, waiting};
 /// Signals are looked for, and other threads let run, after this many events at most.
 const CHUNK: usize = 2048;
 
+/// The library prepares 32,768 events at a time. With room for fewer, it and Python would take turns.
+const CHUNKS_AHEAD: usize = 20;
+
 /// An empty one is the last.
 type Chunk = Vec<Result<stackslice::Event, stackslice::Error>>;
 
@@ -40,7 +43,7 @@ pub struct Events {
 
 impl Events {
     pub fn new(mut events: stackslice::Events, source: Source) -> PyResult<Self> {
-        let (sender, receiver) = sync_channel(8);
+        let (sender, receiver) = sync_channel(CHUNKS_AHEAD);
         let worker = Worker::spawn(move || {
             while let Some(first) = events.next() {
                 let more = events.size_hint().0.min(CHUNK - 1);

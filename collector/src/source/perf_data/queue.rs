@@ -4,7 +4,8 @@
 //! after next can be older than this round's newest record.
 
 use std::cmp::{Ordering, Reverse};
-use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+use std::collections::{BinaryHeap, VecDeque};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -20,7 +21,7 @@ const MAX_KEPT: usize = 512;
 
 struct Held {
     /// Its time, and its place in the file.
-    key: Reverse<(u64, u64)>,
+    key: (u64, u64),
     record: Record,
     /// Empty when it is to be read again.
     body: Box<[u8]>,
@@ -32,30 +33,49 @@ impl Held {
     }
 }
 
-impl Ord for Held {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.key.cmp(&other.key)
+/// Records that came in order, as those of one buffer do. The greatest run is that with the oldest record.
+#[derive(Default)]
+struct Run(VecDeque<Held>);
+
+impl Run {
+    fn age(&self) -> Option<Reverse<(u64, u64)>> {
+        self.0.front().map(|oldest| Reverse(oldest.key))
+    }
+
+    fn pop(&mut self) -> Option<Held> {
+        if self.0.len() < self.0.capacity() / 4 {
+            self.0.shrink_to_fit();
+        }
+        self.0.pop_front()
     }
 }
 
-impl PartialOrd for Held {
+impl Ord for Run {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.age().cmp(&other.age())
+    }
+}
+
+impl PartialOrd for Run {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Held {
+impl PartialEq for Run {
     fn eq(&self, other: &Self) -> bool {
-        self.key == other.key
+        self.age() == other.age()
     }
 }
 
-impl Eq for Held {}
+impl Eq for Run {}
 
 #[derive(Default)]
 pub struct Queue {
     file: Option<File>,
-    held: BinaryHeap<Held>,
+    /// The run that is still growing.
+    latest: Run,
+    earlier: BinaryHeap<Run>,
     bytes: usize,
     pushed: u64,
     has_rounds: bool,
@@ -75,11 +95,15 @@ impl Queue {
     pub fn push(&mut self, time: u64, record: Record, body: &[u8]) {
         let is_kept = body.len() <= MAX_KEPT || record.offset.is_none() || self.file.is_none();
         let body = if is_kept { body.into() } else { Box::default() };
-        let held = Held { key: Reverse((time, self.pushed)), record, body };
+        let held = Held { key: (time, self.pushed), record, body };
         self.bytes += held.bytes();
         self.pushed += 1;
         self.newest = self.newest.max(time);
-        self.held.push(held);
+        if self.latest.0.back().is_some_and(|last| last.key > held.key) {
+            self.latest.0.shrink_to_fit();
+            self.earlier.push(std::mem::take(&mut self.latest));
+        }
+        self.latest.0.push_back(held);
     }
 
     pub fn end_round(&mut self) {
@@ -89,9 +113,10 @@ impl Queue {
 
     /// The oldest record, with its body in `body`, if its turn has come or no more will follow.
     pub fn pop(&mut self, is_last_call: bool, body: &mut Vec<u8>) -> io::Result<Option<Record>> {
-        let is_due = is_last_call || self.held.peek().is_some_and(|oldest| oldest.key.0.0 < self.settled);
+        let oldest = self.latest.age().max(self.earlier.peek().and_then(Run::age));
+        let is_due = is_last_call || oldest.is_some_and(|Reverse((time, _))| time < self.settled);
         let is_full = self.bytes > if self.has_rounds { MAX_BYTES_WITH_ROUNDS } else { MAX_BYTES };
-        let Some(held) = (is_due || is_full).then(|| self.held.pop()).flatten() else { return Ok(None) };
+        let Some(held) = (is_due || is_full).then(|| self.take_oldest()).flatten() else { return Ok(None) };
         self.overflowed |= !is_due;
         self.bytes -= held.bytes();
         match (&self.file, held.record.offset) {
@@ -102,5 +127,13 @@ impl Queue {
             _ => *body = held.body.into(),
         }
         Ok(Some(held.record))
+    }
+
+    fn take_oldest(&mut self) -> Option<Held> {
+        match self.earlier.peek_mut() {
+            Some(run) if *run > self.latest && run.0.len() == 1 => PeekMut::pop(run).pop(),
+            Some(mut run) if *run > self.latest => run.pop(),
+            _ => self.latest.pop(),
+        }
     }
 }
