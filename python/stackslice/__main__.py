@@ -1,7 +1,9 @@
 """The `stackslice` command."""
 
+import os
 import signal
 import sys
+from pathlib import Path
 
 from ._native import run_command_line
 
@@ -11,6 +13,11 @@ def main() -> int:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    # Python replaces the C locale in its own environment, which a launched command would inherit too.
+    started_with = dict(entry.partition(b"=")[::2] for entry in Path("/proc/self/environ").read_bytes().split(b"\0"))
+    os.environb.pop(b"LC_CTYPE", None)
+    if b"LC_CTYPE" in started_with:
+        os.environb[b"LC_CTYPE"] = started_with[b"LC_CTYPE"]
     return run_command_line(["stackslice", *sys.argv[1:]])
 
 

@@ -34,6 +34,13 @@ def test_ctrl_c_ends_the_commands_recording_with_a_profile(root, executable, bus
     assert (process.returncode, "self%" in table, "Traceback" in errors) == (0, True, False)
 
 
+@pytest.mark.parametrize("environment", [{}, {"LC_CTYPE": "C"}, {"LC_CTYPE": "C.UTF-8"}])
+def test_a_launched_command_gets_the_users_locale_and_not_pythons(root, executable, environment, tmp_path):
+    arguments = [executable, "--", "/usr/bin/env"]
+    printed = subprocess.check_output(arguments, cwd=tmp_path, env=environment, text=True)
+    assert printed.splitlines() == [f"{name}={value}" for name, value in environment.items()]
+
+
 def test_the_stubs_match_the_module(tmp_path):
     subprocess.run([sys.executable, "-m", "mypy.stubtest", "stackslice"], cwd=tmp_path, check=True)
 
