@@ -1,7 +1,7 @@
 //! Runs work that reads files on a thread of its own, so that a file system that stops answering costs that thread
 //! and not the caller. Only time spent inside one call to the file system counts, so long work is never cut short.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
@@ -45,12 +45,33 @@ struct Progress {
     place: Mutex<Option<Place>>,
 }
 
+/// A thread that does one caller's work. It ends once this is dropped and its job is done.
+struct Reader {
+    jobs: mpsc::Sender<Box<dyn FnOnce() + Send>>,
+    progress: Arc<Progress>,
+    thread: JoinHandle<()>,
+}
+
+impl Reader {
+    fn start() -> std::io::Result<Self> {
+        let ((jobs, inbox), progress) = (mpsc::channel::<Box<dyn FnOnce() + Send>>(), Arc::<Progress>::default());
+        let theirs = progress.clone();
+        let thread = thread::Builder::new().name("read-file".into()).stack_size(16 << 20).spawn(move || {
+            PROGRESS.with(|progress| drop(progress.set(theirs)));
+            inbox.into_iter().for_each(|job| job());
+        })?;
+        Ok(Self { jobs, progress, thread })
+    }
+}
+
 /// The threads given up on.
 type Stuck = Vec<(Option<Place>, JoinHandle<()>)>;
 static STUCK: Mutex<Stuck> = Mutex::new(Vec::new());
 
 thread_local! {
     static PROGRESS: OnceCell<Arc<Progress>> = const { OnceCell::new() };
+    /// Kept between jobs, as starting a thread costs more than most of them.
+    static READER: Cell<Option<Reader>> = const { Cell::new(None) };
 }
 
 /// Marks one call that a file system might never answer. These do not nest.
@@ -91,30 +112,29 @@ fn watch_with<T: Send + 'static>(
     if device.is_some_and(is_stuck) {
         return Err(Unusable::Stalled);
     }
-    let progress = Arc::<Progress>::default();
+    let reader = READER.take().map_or_else(Reader::start, Ok)?;
     let (sender, receiver) = mpsc::sync_channel(1);
-    let theirs = progress.clone();
-    let thread = thread::Builder::new().name("read-file".into()).stack_size(16 << 20).spawn(move || {
-        PROGRESS.with(|progress| drop(progress.set(theirs)));
+    let job = move || {
         let result = work();
         open::close_reopened();
         // Nobody listens once the work has been given up on.
         let _ = sender.send(result);
-    })?;
+    };
+    // If the thread has failed, that shows below.
+    let _ = reader.jobs.send(Box::new(job));
     let mut seen = 0;
     loop {
         match receiver.recv_timeout(patience) {
             Ok(result) => {
-                // Waiting for the exit lets the next thread reuse this one's stack and heap.
-                let _ = thread.join();
+                READER.set(Some(reader));
                 return Ok(result);
             }
             Err(RecvTimeoutError::Disconnected) => return Err(Unusable::Malformed("its reader failed")),
             Err(RecvTimeoutError::Timeout) => {
-                let now = progress.calls.load(Ordering::Relaxed);
+                let now = reader.progress.calls.load(Ordering::Relaxed);
                 if now == seen && now % 2 == 1 {
-                    let place = *lock(&progress.place);
-                    still_stuck().push((place.or(device), thread));
+                    let place = *lock(&reader.progress.place);
+                    still_stuck().push((place.or(device), reader.thread));
                     return Err(Unusable::Stalled);
                 }
                 seen = now;
