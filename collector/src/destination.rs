@@ -12,10 +12,17 @@ use tempfile::{NamedTempFile, TempPath};
 use crate::invoker::Invoker;
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot write {}: {}; choose another path", .path.display(), .error.kind())]
+#[error("cannot write {}: {}; choose another path", .path.display(), reason(.error))]
 pub struct Unwritable {
     path: PathBuf,
     pub error: io::Error,
+}
+
+fn reason(error: &io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::NotFound => "its folder does not exist".into(),
+        kind => kind.to_string(),
+    }
 }
 
 #[derive(Clone)]

@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_rate_out_of_range, Privileges, Host),
         test!(an_unwritable_output, Privileges, Host),
         test!(a_command_that_cannot_be_run, Privileges, Host),
+        test!(a_command_without_its_dashes, Host),
         test!(no_privileges, Host),
         test!(doctor_names_the_missing_privileges, Host),
         test!(malformed_options_are_usage_errors, Host),
@@ -49,6 +50,12 @@ fn check_one_line(arguments: &str, naming: &str) -> Result<()> {
     Ok(())
 }
 
+fn a_command_without_its_dashes() -> Result<()> {
+    let has_hint = |arguments| refused(profiler::command(), arguments).map(|message| message.contains("after `--`"));
+    ensure!(has_hint("touch started")? && !has_hint("--no-such-flag")?);
+    Ok(())
+}
+
 fn no_such_pid() -> Result<()> {
     // The kernel gives out no id above 2^22.
     check_one_line("--pid 4200000", "4200000")?;
@@ -66,7 +73,7 @@ fn a_rate_out_of_range() -> Result<()> {
 }
 
 fn an_unwritable_output() -> Result<()> {
-    check_one_line(&format!("-o missing/out.pb.gz {COMMAND}"), "missing/out.pb.gz")?;
+    check_one_line(&format!("-o missing/out.pb.gz {COMMAND}"), "missing/out.pb.gz: its folder does not exist")?;
     check_one_line(&format!("-o /proc/out.pb.gz {COMMAND}"), "/proc/out.pb.gz")?;
     check_one_line(&format!("--format pprof -o /usr {COMMAND}"), "/usr")?;
     check_one_line(&format!("--stats missing/stats.json {COMMAND}"), "missing/stats.json")

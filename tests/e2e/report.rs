@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         test!(captures_of_every_version_give_their_known_stacks, Host),
         test!(filters_choose_samples_of_a_capture_and_of_its_profile, Host),
         test!(inputs_of_all_kinds_are_known_by_content_and_added_up, Host),
+        test!(a_redirected_flame_graph_goes_to_standard_output, Host),
         test!(a_damaged_block_is_reported_and_skipped, Host),
         test!(what_cannot_be_read_is_named_and_replaces_no_output, Host),
         test!(a_file_that_cannot_be_checked_is_named, Privileges, Program("chain-no-id"), Host),
@@ -120,11 +121,17 @@ fn a_damaged_block_is_reported_and_skipped() -> Result<()> {
     Ok(())
 }
 
+fn a_redirected_flame_graph_goes_to_standard_output() -> Result<()> {
+    let said = script("$1 report $2 --format svg >x.svg; ls; grep -l '<svg' x.svg")?;
+    ensure!(said == "x.svg\nx.svg\n", "{said}");
+    Ok(())
+}
+
 fn what_cannot_be_read_is_named_and_replaces_no_output() -> Result<()> {
     let cases = [
         (": >x", "", "cannot read x: it is empty"),
         (":", "", "cannot read x: No such file"),
-        ("mkdir x", "", "cannot read x: Is a directory"),
+        ("mkdir x", "", "cannot read x: it is a folder; name the files in it, as with x/*"),
         ("head -c 9000 $1 >x", "", "it is not a capture, perf.data, pprof or folded stacks"),
         (r"printf '\211SLICES\n\7\0\0\0abcd' >x", "", "format version 7, which only a newer stackslice can read"),
         ("head -c 11 $2 >x", "", "cut off in its header"),

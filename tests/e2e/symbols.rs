@@ -9,7 +9,7 @@ use stackslice_tests::harness::Need::{Host, OncePerArch, Privileges, Program, To
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{run, shell};
 use stackslice_tests::profile::{Profile, Sample, describe};
-use stackslice_tests::profiler::{Recorder, wrapped};
+use stackslice_tests::profiler::{self, Recorder, wrapped};
 use stackslice_tests::{programs, test};
 use tempfile::TempDir;
 
@@ -24,6 +24,7 @@ pub fn tests() -> Vec<Test> {
         test!(level_none_keeps_what_later_symbolising_needs, Privileges, Host, Program("chain")),
         test!(stripped_code_does_not_borrow_a_neighbours_name, Privileges, Program("hidden")),
         test!(the_summary_blames_the_stripped_file, Privileges, Host, Program("chain-stripped")),
+        test!(a_debug_dir_names_the_finished_profile_of_a_stripped_file, Privileges, Host, Program("chain-stripped")),
         test!(a_debug_dir_names_a_stripped_file, Privileges, Host, Program("chain-stripped")),
         test!(a_debug_file_is_found_in_the_targets_own_root, Privileges, Tool("unshare"), Program("chain-stripped")),
     ]
@@ -95,6 +96,14 @@ fn a_debug_dir_names_a_stripped_file() -> Result<()> {
     let dir = debug_dir()?;
     let recorder = Recorder::new()?.args(["--debug-dir".as_ref(), dir.path().as_os_str()]);
     CHAIN.check(&recorder.attach(&mut programs::command("chain-stripped")?)?.profile)
+}
+
+fn a_debug_dir_names_the_finished_profile_of_a_stripped_file() -> Result<()> {
+    let (dir, unnamed) = (debug_dir()?, Recorder::new()?.attach(&mut programs::command("chain-stripped")?)?);
+    ensure!(unnamed.profile.count(|sample| sample.names().contains(&"leaf")) == 0);
+    let mut report = profiler::command();
+    report.args(["report", "--format", "pprof", "-o", "-", "--debug-dir"]).arg(dir.path()).arg(unnamed.path());
+    CHAIN.check(&Profile::parse(&run(&mut report)?.success()?.stdout)?)
 }
 
 fn a_debug_file_is_found_in_the_targets_own_root() -> Result<()> {

@@ -30,6 +30,7 @@ mod top;
 
 use std::ffi::OsString;
 
+use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::cure::{self, NotLaunched};
@@ -115,12 +116,18 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
 }
 
 fn usage(error: &clap::Error) -> u8 {
-    if error.kind() == clap::error::ErrorKind::ValueValidation {
+    if error.kind() == ErrorKind::ValueValidation {
         // The first line names the flag, the value and what is allowed.
         let text = error.to_string();
         say!("stackslice: {}", text.lines().next().unwrap_or_default().trim_start_matches("error: "));
     } else {
         let _ = error.print();
+    }
+    let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
+    let is_stray_word =
+        error.kind() == ErrorKind::UnknownArgument && !context(ContextKind::InvalidArg).starts_with('-');
+    if is_stray_word && context(ContextKind::Usage).contains("-- <COMMAND>") {
+        say!("A command to profile goes after `--`, and a subcommand such as `report` before any option.");
     }
     error.exit_code() as u8
 }

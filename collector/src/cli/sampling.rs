@@ -42,7 +42,7 @@ impl TargetArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Limits")]
 pub struct LimitArgs {
-    /// The most that is copied of one stack [default: 2MiB]
+    /// The most that is copied of one stack [default: 2MiB, or a quarter of a smaller ring]
     #[arg(long, value_name = "SIZE", value_parser = size_within(MAX_STACK_RANGE))]
     max_stack: Option<u32>,
     /// The size of each ring buffer [default: by the rate and the CPUs]

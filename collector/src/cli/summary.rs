@@ -57,7 +57,10 @@ impl Summary<'_> {
     pub fn print_counts(&self) {
         let (tally, samples) = (&self.finished.tally, self.finished.tally.samples());
         let (seconds, lost) = (self.finished.profile.duration.as_secs_f64(), self.lost());
-        if self.counts.taken == 0 {
+        let is_of_cpu_time = self.finished.profile.sample_types.iter().skip(1).all(|column| column.name == "cpu");
+        if self.counts.taken == 0 && !is_of_cpu_time {
+            say!("0 samples in {seconds:.1} s: the target caused none of these events, or too few to be seen.");
+        } else if self.counts.taken == 0 {
             say!("0 samples in {seconds:.1} s: the target used no CPU time, or too little to be seen at this rate.");
         } else {
             let complete = share(tally.ending(EndReason::Complete), samples);

@@ -1,4 +1,4 @@
-//! Names the bare addresses of a profile that was written without symbols.
+//! Names the frames of a profile that was written without symbols, or without the debug files that the user now gives.
 
 use foldhash::HashMap;
 
@@ -6,14 +6,17 @@ use crate::address::FileOffset;
 use crate::aggregate::Blame;
 use crate::binary::Files;
 use crate::event::{BuildId, MappedFile, Waiting};
-use crate::profile::{FrameKind, Function, FunctionId, Line, Mapping, Profile, ProgramLayout};
+use crate::profile::{FrameKind, Function, FunctionId, Line, Location, Mapping, Profile, ProgramLayout};
 use crate::symbol::{FileSymbols, SourceFrame, Symbolizer};
 
 /// Returns how many locations there were to name, and the files in which some stay unnamed.
 pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symbolizer) -> (u64, Vec<Blame>) {
     let mut wanted: Vec<Vec<(FileOffset, usize)>> = vec![Vec::new(); profile.mappings.len()];
+    let has_new_files = !files.search().directories.is_empty() || files.search().symfs.is_some();
     for (id, location) in profile.locations.iter().enumerate() {
-        if let (Some(index), true, FrameKind::Native) = (location.mapping, location.lines.is_empty(), location.kind) {
+        if let (Some(index), FrameKind::Native) = (location.mapping, location.kind)
+            && (location.lines.is_empty() || has_new_files && has_placeholder(profile, location))
+        {
             let mapping = &profile.mappings[index as usize];
             let offset = location.address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset);
             wanted[index as usize].push((FileOffset(offset), id));
@@ -35,6 +38,10 @@ pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symboliz
             let resolved = symbols.resolved.get(offsets.partition_point(|&other| other < offset));
             let resolved = resolved.cloned().unwrap_or_default();
             unnamed_frames += u64::from(!resolved.named);
+            if !resolved.named && !profile.locations[id].lines.is_empty() {
+                continue;
+            }
+            profile.locations[id].lines.clear();
             for SourceFrame { name, system_name, file, line } in resolved.frames {
                 let function = *functions.entry(Function { name, system_name, file }).or_insert_with_key(|function| {
                     profile.functions.push(function.clone());
@@ -50,6 +57,14 @@ pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symboliz
         }
     }
     (total, blame)
+}
+
+/// Whether its function is called `file+0xOFFSET`, and the file can be known again.
+fn has_placeholder(profile: &Profile, location: &Location) -> bool {
+    let (Some(mapping), Some(line)) = (location.mapping, location.lines.last()) else { return false };
+    let Mapping { path, build_id, .. } = &profile.mappings[mapping as usize];
+    let file = profile.functions[line.function as usize].name.rsplit_once("+0x").map(|(file, _)| file);
+    !build_id.is_empty() && file == path.rsplit('/').next()
 }
 
 /// Finds out where the main program's code was linked, which a profile's file does not say.

@@ -21,7 +21,7 @@ const TOKEN_VARIABLE: &str = "STACKSLICE_TOKEN";
 #[command(next_help_heading = "HTTP")]
 pub struct Settings {
     /// Where to serve profiles, metrics and health: IP:PORT, or an IP alone
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1", value_parser = address)]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7071", value_parser = address)]
     listen: SocketAddr,
     /// The bearer token that the profile routes ask for; or set STACKSLICE_TOKEN
     #[arg(long, value_name = "FILE", conflicts_with = "allow_anonymous")]

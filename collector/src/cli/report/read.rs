@@ -98,6 +98,7 @@ impl<'a> Reader<'a> {
 
     /// Adds an input, and returns what was wrong with it.
     fn read(&mut self, path: &Path) -> Result<Vec<String>> {
+        ensure!(!path.is_dir(), "it is a folder; name the files in it, as with {}", path.join("*").display());
         let (profile, warnings) = match source::open(Input::open(path)?)? {
             Opened::Recording(mut recording) => (self.replay(&mut *recording)?, recording.facts().warnings.clone()),
             Opened::Other(input) => (self.import(input)?, Vec::new()),

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
+use object::elf::{SHN_UNDEF, STT_FUNC, STT_GNU_IFUNC};
 use perf_event_open_sys::bindings as perf;
 use rustix::fs::{Mode, OFlags};
 
@@ -99,7 +100,10 @@ pub fn breakpoint(kind: &str, within: &CStr, offset: u64, pid: Option<u32>) -> i
 fn uprobes(path: &Path, symbol: &str, target: &Target) -> Result<Vec<PerfEvent>, Refusal> {
     let unusable = |error| (format!("cannot use the file: {error}"), "give the path of a program or a library");
     let file = binary::regular_file(None, path).map_err(unusable)?;
-    let offsets = find_function(&file, symbol).map_err(unusable)?;
+    let Some(offsets) = find_function(&file, symbol).map_err(unusable)? else {
+        let reason = "that function's code is chosen when a program is loaded".into();
+        return Err((reason, "name the variant that a profile of the program shows"));
+    };
     match offsets.len() {
         0 => {
             return Err(("the file defines no function of that name".into(), "`nm -C` or `nm -D` lists its functions"));
@@ -121,20 +125,21 @@ fn uprobes(path: &Path, symbol: &str, target: &Target) -> Result<Vec<PerfEvent>,
     places.map(|(offset, pid)| breakpoint("uprobe", &name, offset, pid).map_err(refusal)).collect()
 }
 
-/// Where the functions start that the linker or a profile calls `wanted`.
-fn find_function(file: &Arc<OpenFile>, wanted: &str) -> Result<BTreeSet<FileOffset>, Unusable> {
+/// Where the functions start that the linker or a profile calls `wanted`. `None` if one only chooses another.
+fn find_function(file: &Arc<OpenFile>, wanted: &str) -> Result<Option<BTreeSet<FileOffset>>, Unusable> {
     let elf = Elf::parse(Contents::from(file.clone()))?;
-    let (mut found, mut demangler) = (BTreeSet::new(), Demangler::default());
+    let (mut found, mut is_indirect, mut demangler) = (BTreeSet::new(), false, Demangler::default());
     for table in [SymbolTable::full(&elf)?, SymbolTable::dynamic(&elf)?].into_iter().flatten() {
         table.for_each(|symbol| {
-            let is_defined = symbol.kind == object::elf::STT_FUNC && symbol.section != object::elf::SHN_UNDEF;
+            let is_defined = matches!(symbol.kind, STT_FUNC | STT_GNU_IFUNC) && symbol.section != SHN_UNDEF;
             let Some(name) = is_defined.then(|| table.name(&symbol)).flatten().map(Arc::<str>::from) else { return };
             if &*name == wanted || is_entry_of(wanted, &demangler.demangle(&name)) {
+                is_indirect |= symbol.kind == STT_GNU_IFUNC;
                 found.extend(elf.file_offset(LinkAddress(symbol.address)));
             }
         })?;
     }
-    Ok(found)
+    Ok((!is_indirect).then_some(found))
 }
 
 /// Parameters may be left out. A lambda within the function, or a part that was split from it, is not its entry.
