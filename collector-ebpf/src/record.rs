@@ -85,11 +85,10 @@ pub fn deliver(memory: impl Memory, scratch: &mut Scratch, holds: impl FnOnce(&H
         shorten(header);
     }
     let size = record_size(header);
-    // The reader is woken once for each eighth of the ring, and otherwise comes by itself.
-    let batch = !(ring_size / 8).wrapping_sub(1);
-    let wake =
-        if (queued ^ (queued + u64::from(size) + 8)) & batch != 0 { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
-    scratch.cursor.wake = wake;
+    // The reader is woken for a batch and for each further eighth of the ring, and otherwise comes by itself.
+    let (filled, eighths) = (queued + u64::from(size) + 8, !(ring_size / 8).wrapping_sub(1));
+    let is_due = (queued ^ filled) & eighths != 0 && filled >= config!(ring_batch).into();
+    scratch.cursor.wake = if is_due { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
 
     let mut record = MaybeUninit::<bpf_dynptr>::uninit();
     let record = record.as_mut_ptr();

@@ -114,7 +114,7 @@ fn send<const TABLE: usize>(memory: impl Memory, chain: &mut Chain) -> Option<()
         copy(memory, &mut record.file, &mut record.description.file, chain.sources[1]);
         copy(memory, &mut record.table, &mut record.description.table, chain.sources[2]);
         // They come in bursts, which can take the ring past the marks at which a sample would wake its reader.
-        let is_filling = bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into()) > (config!(ring_size) / 8).into();
+        let is_filling = bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into()) > config!(ring_batch).into();
         let wake = if is_filling { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
         bpf_ringbuf_submit((&raw mut *record).cast(), wake.into());
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use stackslice_tests::cases::CHAIN;
+use stackslice_tests::cgroup::Cgroup;
 use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Process, run, shell};
@@ -19,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         test!(ctrl_c_leaves_the_target_running, Privileges, Host, Program("chain")),
         test!(sigterm_leaves_the_target_running, Privileges, Host, Program("chain")),
         test!(the_targets_exit_ends_it, Privileges, Program("chain")),
+        test!(the_removal_of_the_targets_cgroup_ends_it, Privileges, Host, Program("chain")),
         test!(the_duration_ends_it, Privileges, Host, Program("chain")),
         test!(ctrl_c_on_a_launched_command, Privileges, Host, Program("chain")),
         test!(sigterm_on_a_launched_command, Privileges, Host, Program("chain")),
@@ -56,6 +58,14 @@ fn the_targets_exit_ends_it() -> Result<()> {
     let target = Target::start(&mut programs::command("chain")?)?;
     let session = Recorder::new()?.pid(target.pid()).start()?;
     target.process.finish()?.success()?;
+    check_work_is_there(&session.finish()?.success()?.profile)
+}
+
+fn the_removal_of_the_targets_cgroup_ends_it() -> Result<()> {
+    let cgroup = Cgroup::new()?;
+    let session = Recorder::new()?.args(["--cgroup".as_ref(), cgroup.0.as_os_str()]).start()?;
+    run(&mut cgroup.command("work", &programs::command("chain")?)?)?.success()?;
+    drop(cgroup);
     check_work_is_there(&session.finish()?.success()?.profile)
 }
 
@@ -97,6 +107,8 @@ fn an_idle_target_gives_an_empty_profile() -> Result<()> {
     let recording = Recorder::new()?.pid(target.pid()).args(["-d", "200ms"]).start()?.finish()?.success()?;
     ensure!(recording.stats.taken == 0 && recording.profile.sample_types.len() == 2, "{}", recording.stats.json);
     ensure!(recording.stderr.contains("no CPU"), "{}", recording.stderr);
+    let faults = Recorder::new()?.pid(target.pid()).args(["-d", "200ms", "-e", "page-faults"]).start()?.finish()?;
+    ensure!(faults.stderr.contains("none of these events"), "{}", faults.stderr);
     Ok(())
 }
 

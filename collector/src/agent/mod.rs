@@ -36,14 +36,13 @@ use server::Routes;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
-use crate::aggregate::Collector;
+use crate::aggregate::{Collector, outline};
 use crate::binary::Files;
-use crate::profile::{Profile, ValueType};
-use crate::source::live::{Options, Presence, Sampler};
+use crate::source::live::{Options, Presence, Resync, Sampler};
 use crate::symbol::{SymbolLevel, Symbolizer};
 
-/// Waking costs more than the samples do, at the agent's rate.
-const LATENCY: Duration = Duration::from_secs(1);
+/// Waking, to find the processor's caches cold, costs more than the samples do at the agent's rate.
+const LATENCY: Duration = Duration::from_millis(2500);
 const LONGEST_CALM_PAUSE: Duration = Duration::from_millis(60);
 /// Within the 30 s that Kubernetes gives before it kills.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(25);
@@ -89,21 +88,13 @@ impl Agent {
         let outlet = Outlet::start(&settings.outlet, recent.clone(), registry)?;
 
         let files = Arc::new(settings.files);
-        let value_type = |name: &str, unit: &str| ValueType { name: name.into(), unit: unit.into() };
-        let outline = Profile {
-            sample_types: vec![value_type("samples", "count"), value_type("cpu", "nanoseconds")],
-            default_sample_type: 1,
-            period_type: value_type("cpu", "nanoseconds"),
-            period: options.period(),
-            ..Profile::default()
-        };
+        let outline = outline(&options.facts());
         let symbolizer = Symbolizer::new(files.clone(), settings.symbols);
         let finisher =
             Finisher::start(Workshop { outline, files: files.clone(), symbolizer, outlet, metrics: metrics.clone() })?;
         let sampler = Sampler::attach(&options)?;
         metrics.ring_bytes.set(sampler.ring_bytes() as i64);
-        let collector =
-            |resync: crate::source::live::Resync| Collector::new(files.clone(), move |pid| resync.process(pid));
+        let collector = |resync: Resync| Collector::new(files.clone(), move |pid| resync.process(pid));
         let session = sampler.start(collector, |_| anyhow::Ok(None))?;
 
         let labeller = Labeller::new(settings.node.into(), settings.labels, pods);
@@ -111,7 +102,7 @@ impl Agent {
         let schedule = Schedule::new(settings.interval);
         let periods = Periods { session, labeller, exclusions, finisher, metrics: metrics.clone(), schedule };
         let ((commands, inbox), (end, ended)) = (channel(), oneshot::channel());
-        std::thread::Builder::new().name("periods".into()).spawn(move || end.send(periods.run(&inbox, &target)))?;
+        std::thread::Builder::new().name("periods".into()).spawn(move || end.send(periods.run(&inbox, target)))?;
         let routes = Routes::new(access, settings.keys, commands.clone(), metrics.clone(), root, recent);
         Ok(Self { listener, routes, commands, metrics, ended })
     }

@@ -40,7 +40,7 @@ pub struct Periods {
 
 impl Periods {
     /// Runs until told to stop or the target is gone, and then sees the last samples out.
-    pub fn run(mut self, commands: &Receiver<Command>, target: &Presence) -> Result<()> {
+    pub fn run(mut self, commands: &Receiver<Command>, mut target: Presence) -> Result<()> {
         let has_rules = !self.exclusions.rules.is_empty();
         let tick = if has_rules { TICK_WITH_RULES } else { TICK };
         let (mut harvested, mut told) = (Tally::default(), BTreeSet::new());

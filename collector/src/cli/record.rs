@@ -2,12 +2,11 @@
 
 use std::ffi::OsString;
 use std::future::pending;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rustix::process::{PidfdFlags, Signal};
+use rustix::process::Signal;
 use tokio::io::unix::AsyncFd;
 use tokio::time::{MissedTickBehavior, sleep};
 
@@ -22,13 +21,11 @@ use super::summary::{self, Summary};
 use crate::aggregate::{Collector, Tally, outline};
 use crate::binary::Files;
 use crate::destination::Destination;
-use crate::event::Pid;
 use crate::export::Format;
 use crate::privileges::{self, Role};
 use crate::quantity;
-use crate::source::Facts;
 use crate::source::capture::Writer;
-use crate::source::live::{self, Options, Sampler, Session, Target};
+use crate::source::live::{Cue, Options, Presence, Sampler, Session, Target};
 use crate::symbol::Symbolizer;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
@@ -75,19 +72,13 @@ async fn record(args: Args) -> Result<u8> {
     let options = Options { lifecycle: capture_to.is_some(), ..args.limits.options(target, args.frequency) };
     let options = args.events.apply(options);
     let files = Arc::new(Files::new(args.symbols.search()?));
-    let named = options.target.named_processes()?.into_iter().filter_map(watch).collect();
-
     let open_files = super::open_files::raise_limit();
+    let presence = Presence::of(&options.target)?;
+
     let mut signals = Signals::new()?;
     let sampler = Sampler::attach(&options)?;
     let began = Instant::now();
-    let mut facts = Facts {
-        events: options.sampled_events(),
-        machine: std::env::consts::ARCH.into(),
-        origin: live::now(),
-        start: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-        ..Facts::default()
-    };
+    let mut facts = options.facts();
     // A wrong name must not cost a whole recording.
     output.choose_column(&mut outline(&facts))?;
     let (writer, unpublished) =
@@ -118,8 +109,7 @@ async fn record(args: Args) -> Result<u8> {
     let progress = Progress::new();
     let signal = tokio::select! {
         signal = signals.next() => Some(signal),
-        () = target_ends(launched.as_mut(), named) => None,
-        () = threads_end(&options.target) => None,
+        () = target_ends(launched.as_mut(), presence) => None,
         () = sleep(args.duration.unwrap_or(Duration::MAX)) => None,
         () = follow(&progress, &mut session, writer.as_ref(), began) => None,
     };
@@ -160,30 +150,19 @@ async fn record(args: Args) -> Result<u8> {
     }
 }
 
-/// Becomes readable when the process has ended, and cannot be misled by a reused pid.
-fn watch(pid: Pid) -> Option<AsyncFd<OwnedFd>> {
-    let pidfd = rustix::process::pidfd_open(rustix::process::Pid::from_raw(pid as i32)?, PidfdFlags::NONBLOCK).ok()?;
-    // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
-    unsafe { AsyncFd::register(pidfd) }.ok()
-}
-
-async fn target_ends(launched: Option<&mut Launched>, named: Vec<AsyncFd<OwnedFd>>) {
-    match launched {
-        Some(launched) => drop(launched.wait().await),
-        None if named.is_empty() => pending().await,
-        None => {
-            for process in named {
-                let _ = process.readable().await;
-            }
-        }
+async fn target_ends(launched: Option<&mut Launched>, mut presence: Presence) {
+    if let Some(launched) = launched {
+        return drop(launched.wait().await);
     }
-}
-
-/// Only recent kernels give a descriptor to wait on for a thread.
-async fn threads_end(target: &Target) {
-    let Target::Threads { tids, .. } = target else { return pending().await };
-    while tids.iter().any(|tid| std::fs::exists(format!("/proc/{tid}")).unwrap_or(true)) {
-        sleep(PROGRESS_INTERVAL).await;
+    while presence.loss().is_none() {
+        match presence.cue() {
+            // SAFETY: a borrowed descriptor stays open for as long as the borrow lasts.
+            Cue::Readable(process) if let Ok(process) = unsafe { AsyncFd::register(process) } => {
+                drop(process.readable().await)
+            }
+            Cue::After(pause) => sleep(pause).await,
+            _ => pending().await,
+        }
     }
 }
 

@@ -5,11 +5,9 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
-use rustix::io::Errno;
-use rustix::process::PidfdFlags;
 
 use super::batch::Batcher;
 use super::error::{Error, Result};
@@ -18,13 +16,8 @@ use super::shard::Shard;
 use super::{Symbols, worker};
 use crate::aggregate::Collector;
 use crate::cure::NotLaunched;
-use crate::event::Pid;
-use crate::source::Facts;
 use crate::source::live::options::MAX_STACK_RANGE;
-use crate::source::live::{self, Options, Sampler, TargetSet};
-
-/// Only recent kernels give a descriptor to wait on for a thread, so threads are looked for this often.
-const THREAD_CHECK: Duration = Duration::from_millis(200);
+use crate::source::live::{self, Cue, Options, Presence, Sampler, TargetSet};
 
 /// What to sample.
 #[derive(Debug)]
@@ -34,7 +27,7 @@ pub enum Target {
     Processes(Vec<u32>),
     /// These threads alone, until all have ended.
     Threads(Vec<u32>),
-    /// A cgroup and those below it.
+    /// A cgroup and those below it, until it is removed.
     Cgroup(PathBuf),
     /// The whole host.
     All,
@@ -167,20 +160,12 @@ impl Recorder {
 
     fn begin(self) -> Result<(Arc<Shared>, Ending)> {
         let (options, files) = (self.options()?, self.symbols.files()?);
-        let mut watched = match &options.target {
-            live::Target::Processes { .. } => Some(options.target.named_processes().map_err(Error::explained)?),
-            _ => None,
-        };
+        options.check().map_err(Error::explained)?;
+        let presence = Presence::of(&options.target).map_err(Error::explained)?;
         let alarm = rustix::event::eventfd(0, EventfdFlags::CLOEXEC);
         let alarm = alarm.map_err(|error| Error::system("make an eventfd")(error.into()))?;
         let sampler = Sampler::attach(&options).map_err(Error::explained)?;
-        let began = Instant::now();
-        let facts = Facts {
-            events: options.sampled_events(),
-            origin: live::now(),
-            start: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-            ..Facts::default()
-        };
+        let (began, facts) = (Instant::now(), options.facts());
         let (mut shards, mut child) = (0, None);
         let shard = |resync: live::Resync| {
             shards += 1;
@@ -192,11 +177,9 @@ impl Recorder {
             anyhow::Ok(Some(child.insert(launch(*command, targets)?).id()))
         };
         let sampling = sampler.start(shard, launch).map_err(Error::explained)?;
-        watched.iter_mut().for_each(|pids| pids.extend(child.as_ref().map(Child::id)));
         let ending = Ending {
             deadline: self.duration.and_then(|duration| began.checked_add(duration)),
-            processes: watched.and_then(|pids| watch(&pids)),
-            threads: if let live::Target::Threads { tids, .. } = options.target { Some(tids) } else { None },
+            presence: child.as_ref().map_or(presence, |child| Presence::of_processes(&[child.id()])),
         };
         let symbolizer = self.symbols.level.symbolizer(&files);
         Ok((Arc::new(Shared::new(sampling, facts, symbolizer, child, alarm, self.keep_profile)), ending))
@@ -213,40 +196,29 @@ fn launch(mut command: Command, targets: Arc<TargetSet>) -> std::result::Result<
     command.spawn().map_err(|error| NotLaunched { program: command.get_program().into(), error })
 }
 
-/// A descriptor for each that has not yet ended. `None` if one cannot be watched.
-fn watch(pids: &[Pid]) -> Option<Vec<OwnedFd>> {
-    let pids = pids.iter().filter_map(|&pid| rustix::process::Pid::from_raw(pid as i32));
-    let opened = pids.map(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()));
-    opened.filter(|opened| !matches!(opened, Err(Errno::SRCH))).map(|opened| opened.ok()).collect()
-}
-
 /// What ends sampling, besides the caller.
 struct Ending {
     deadline: Option<Instant>,
-    processes: Option<Vec<OwnedFd>>,
-    threads: Option<Vec<Pid>>,
+    presence: Presence,
 }
 
 impl Ending {
     fn wait(mut self, alarm: &OwnedFd) {
-        let is_there = |tid: &Pid| std::fs::exists(format!("/proc/{tid}")).unwrap_or(true);
         loop {
             let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if left.is_some_and(|left| left.is_zero())
-                || self.processes.as_ref().is_some_and(Vec::is_empty)
-                || self.threads.as_ref().is_some_and(|tids| !tids.iter().any(is_there))
-            {
+            if left.is_some_and(|left| left.is_zero()) || self.presence.loss().is_some() {
                 return;
             }
-            let timeout = left.into_iter().chain(self.threads.as_ref().map(|_| THREAD_CHECK)).min();
-            let watched = [alarm].into_iter().chain(self.processes.iter().flat_map(|all| all.last()));
-            let mut watched: Vec<_> = watched.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+            let (mut watched, mut timeout) = (vec![PollFd::new(alarm, PollFlags::IN)], left);
+            match self.presence.cue() {
+                Cue::Readable(process) => watched.push(PollFd::from_borrowed_fd(process, PollFlags::IN)),
+                Cue::After(pause) => timeout = Some(left.unwrap_or(pause).min(pause)),
+                Cue::Never => {}
+            }
             // A signal meant for the caller may interrupt it.
             let _ = rustix::event::poll(&mut watched, timeout.and_then(|it| it.try_into().ok()).as_ref());
-            match watched.iter().position(|fd| !fd.revents().is_empty()) {
-                Some(0) => return,
-                Some(_) => drop(self.processes.as_mut().and_then(Vec::pop)),
-                None => {}
+            if !watched[0].revents().is_empty() {
+                return;
             }
         }
     }

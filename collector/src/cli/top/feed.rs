@@ -11,7 +11,6 @@ use crate::aggregate::{Collector, Tally, outline};
 use crate::binary::Files;
 use crate::event::Pid;
 use crate::profile::{Profile, ValueType};
-use crate::source::Facts;
 use crate::source::live::{Options, Presence, Resync, Sampler, Session, TargetSet};
 use crate::symbol::{SymbolLevel, Symbolizer};
 use crate::view::CallGraph;
@@ -63,14 +62,14 @@ pub fn start(
 ) -> Result<watch::Receiver<Arc<Snapshot>>> {
     let options = Options { latency: pace.interval.min(Duration::from_secs(1)), ..options };
     options.check()?;
-    let presence = Presence::of(&options.target)?;
+    let mut presence = Presence::of(&options.target)?;
     let collector = |resync: Resync| Collector::new(files.clone(), move |pid| resync.process(pid));
     let session = Sampler::attach(&options)?.start(collector, launch)?;
     let mut feed = Feed {
         session,
         symbolizer: Symbolizer::new(files.clone(), symbols),
         files,
-        outline: outline(&Facts { events: options.sampled_events(), ..Facts::default() }),
+        outline: outline(&options.facts()),
         intervals: VecDeque::new(),
         since: Instant::now(),
         lost: 0,

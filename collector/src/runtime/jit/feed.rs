@@ -152,7 +152,7 @@ impl Feed for Lists {
             Ok(progress) => {
                 let Progress { map, dump, read_at, pause, .. } = slot.insert(progress);
                 let has_list = map.stamp.or(dump.stamp).is_some();
-                *pause = if has_list { 0 } else { (*pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
+                *pause = if has_list { 0 } else { (*pause * 4).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
                 read_at.saturating_add(*pause)
             }
             Err(error) => {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::Receiver;
 use std::sync::{Condvar, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 
@@ -35,6 +35,7 @@ pub struct Backlog<S> {
     pub sink: Mutex<S>,
     queue: Mutex<Queue>,
     work: Condvar,
+    idle: Condvar,
     /// Samples that found it full.
     pub dropped: AtomicU64,
     /// The time up to which the ring has been drained.
@@ -51,12 +52,19 @@ struct Queue {
     closed: bool,
 }
 
+impl Queue {
+    fn is_idle(&self) -> bool {
+        self.items.is_empty() && !self.busy
+    }
+}
+
 impl<S: Sink> Backlog<S> {
     pub fn new(sink: S) -> Self {
         Self {
             sink: Mutex::new(sink),
             queue: Mutex::default(),
             work: Condvar::new(),
+            idle: Condvar::new(),
             dropped: AtomicU64::new(0),
             horizon: AtomicU64::new(0),
         }
@@ -80,6 +88,7 @@ impl<S: Sink> Backlog<S> {
                 }
                 queue.items.shrink_to(64);
                 (queue.packed, unpacked) = Default::default();
+                self.idle.notify_one();
                 queue = self.work.wait(queue).unwrap_or_else(|poisoned| poisoned.into_inner());
                 continue;
             };
@@ -103,8 +112,16 @@ impl<S: Sink> Backlog<S> {
     }
 
     pub fn is_idle(&self) -> bool {
-        let queue = lock(&self.queue);
-        queue.items.is_empty() && !queue.busy
+        lock(&self.queue).is_idle()
+    }
+
+    /// Takes the time that it waits from `patience`, and never more than that.
+    pub fn pause_until_idle(&self, patience: &mut Duration) {
+        if !patience.is_zero() {
+            let began = Instant::now();
+            drop(self.idle.wait_timeout_while(lock(&self.queue), *patience, |queue| !queue.is_idle()));
+            *patience = patience.saturating_sub(began.elapsed());
+        }
     }
 
     pub fn close(&self) {
@@ -132,6 +149,11 @@ impl<'a, S: Sink> Batch<'a, S> {
             *sink = None;
         }
         accepted
+    }
+
+    /// Whether the next event may have to be copied.
+    pub fn is_queueing(&self) -> bool {
+        self.sink.is_none()
     }
 
     pub fn sample(&mut self, record: Record<'_>) {
@@ -221,6 +243,24 @@ mod tests {
         [0, 1, 2].into_iter().for_each(|time| send(&mut batch, time, 8, &mut room));
         drop(batch);
         assert_eq!(finish(backlog), [(0, Waiting::Forbidden, 8), (1, Waiting::Allowed, 8), (2, Waiting::Allowed, 8)]);
+    }
+
+    #[test]
+    fn a_pause_ends_with_the_backlog_or_with_its_patience() {
+        let (backlog, mut slices, mut room) = (Backlog::new(Seen::default()), Vec::new(), vec![0; 1024]);
+        let mut batch = backlog.batch(&mut slices);
+        send(&mut batch, 1, 8, &mut room);
+        let (mut little, mut much) = (Duration::from_millis(1), Duration::from_secs(600));
+        backlog.pause_until_idle(&mut little);
+        assert!(little.is_zero() && !backlog.is_idle());
+        std::thread::scope(|scope| {
+            scope.spawn(|| backlog.work_off());
+            backlog.pause_until_idle(&mut much);
+            send(&mut batch, 2, 8, &mut room);
+            drop(batch);
+            backlog.close();
+        });
+        assert_eq!(finish(backlog), [(1, Waiting::Allowed, 8), (2, Waiting::Forbidden, 8)]);
     }
 
     #[test]

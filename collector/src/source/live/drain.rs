@@ -21,6 +21,9 @@ use crate::event::{Event, EventKind, Pid, Sink, StackSlice};
 /// Side-band records come in bursts. A pause of this part of the latency gathers one, and is short beside the life
 /// of most processes.
 const SIDE_BAND_PAUSES: u32 = 200;
+/// For this part of the latency, a batch leaves its samples in a roomy ring while the backlog is worked off. Most
+/// waits are shorter, and copying deep stacks costs more than unwinding them.
+const BACKLOG_PAUSES: u32 = 200;
 /// A stalled file system and a new CPU are looked for after this many times the latency.
 const WATCH_LATENCIES: u32 = 5;
 /// A record that takes this long is the copy of a sleeping thread whose stack lies on a stalled file system.
@@ -110,6 +113,8 @@ impl Seen {
 pub struct Drain {
     shard: usize,
     ring: SampleRing,
+    /// The bytes in it for which we are woken.
+    batch_bytes: u64,
     wakeups: Wakeups,
     /// Side-band events that are later than the samples delivered so far.
     upcoming: VecDeque<Event<'static>>,
@@ -119,8 +124,17 @@ pub struct Drain {
 }
 
 impl Drain {
-    pub fn new(shard: usize, ring: SampleRing, wakeups: Wakeups, scripts: Scripts) -> Self {
-        Self { shard, ring, wakeups, upcoming: VecDeque::new(), seen: Seen::default(), scripts, slices: Vec::new() }
+    pub fn new(shard: usize, ring: SampleRing, batch_bytes: u64, wakeups: Wakeups, scripts: Scripts) -> Self {
+        Self {
+            shard,
+            ring,
+            batch_bytes,
+            wakeups,
+            upcoming: VecDeque::new(),
+            seen: Seen::default(),
+            scripts,
+            slices: Vec::new(),
+        }
     }
 
     /// Runs until sampling has stopped and the ring is empty. No event waits much longer than `latency`.
@@ -129,7 +143,7 @@ impl Drain {
         loop {
             let last = shared.stopped.load(Ordering::Acquire);
             let horizon = if last { u64::MAX } else { now() };
-            let behind = self.deliver(horizon, shared, backlog);
+            let behind = self.deliver(horizon, shared, backlog, latency / BACKLOG_PAUSES);
             backlog.horizon.store(horizon, Ordering::Release);
             if last {
                 return backlog.close();
@@ -141,7 +155,13 @@ impl Drain {
     }
 
     /// Delivers the events up to `horizon` in time order. Returns whether that took so long that much more is due.
-    fn deliver<S: Sink>(&mut self, horizon: u64, shared: &Shared, backlog: &Backlog<S>) -> bool {
+    fn deliver<S: Sink>(
+        &mut self,
+        horizon: u64,
+        shared: &Shared,
+        backlog: &Backlog<S>,
+        mut patience: Duration,
+    ) -> bool {
         {
             // Whatever a sample from before the horizon depends on was reported before it, and so is there now.
             let mut tracker = lock(&shared.tracker);
@@ -187,10 +207,13 @@ impl Drain {
             }
             self.ring.release();
             busy_since = None;
+            if batch.is_queueing() && (1..self.batch_bytes).contains(&self.ring.waiting()) {
+                backlog.pause_until_idle(&mut patience);
+            }
         }
         if batch.overflowed {
             shared.resync.everything();
         }
-        later && self.ring.is_pressed()
+        later && self.ring.waiting() >= self.batch_bytes
     }
 }

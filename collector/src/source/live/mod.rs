@@ -52,7 +52,7 @@ use interpreters::{Interpreters, Notes};
 pub use kernel_names::kernel_names;
 use opener::Opener;
 pub use options::Options;
-pub use presence::Presence;
+pub use presence::{Cue, Presence};
 use probes::Probes;
 use program::Programs;
 pub use resync::Resync;
@@ -69,6 +69,9 @@ use super::Counts;
 use crate::event::{Pid, Sink};
 use crate::mutex::lock;
 use crate::runtime::jit::Jits;
+
+/// However long samples may wait, processes and CPUs are followed as they are for this latency.
+const SLOWEST_PACE: Duration = Duration::from_secs(1);
 
 struct Shared {
     calm_pause: Duration,
@@ -115,6 +118,7 @@ impl Sampler {
             pid_namespace: host::pid_namespace()?.unwrap_or(0),
             max_stack: sizes.max_stack,
             ring_size: sizes.ring,
+            ring_batch: sizes.batch,
             shards: sizes.shards,
             cpus_per_shard: sizes.cpus_per_shard,
             interpreters: (!options.native_only).into(),
@@ -136,6 +140,7 @@ impl Sampler {
             Ok(Drain::new(
                 shard as usize,
                 ring,
+                sizes.batch.into(),
                 Wakeups::of([map, alarm.as_fd()])?,
                 Scripts::new(shard, generations.clone()),
             ))
@@ -224,9 +229,10 @@ impl Sampler {
                 })?);
                 session.threads.push(session.spawn("drain", move |shared| drain.run(shared, &backlog, latency))?);
             }
-            session.spawn("side-band", move |shared| drain::follow_side_band(shared, &side_band, latency))?;
+            let pace = latency.min(SLOWEST_PACE);
+            session.spawn("side-band", move |shared| drain::follow_side_band(shared, &side_band, pace))?;
             // Never joined: a process can keep a reader of its `/proc` files waiting.
-            session.spawn("resync", move |shared| resync::serve(shared, &requests, latency))?;
+            session.spawn("resync", move |shared| resync::serve(shared, &requests, pace))?;
             lock(&shared.cpus).start()?;
             session.probes.start()?;
             session.waits.iter_mut().for_each(Waits::start);

@@ -1,13 +1,13 @@
 //! How to sample, and the sizes that follow from it.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::target::Target;
 use super::trigger::{Pace, Trigger};
 use super::wire::{Header, MAX_KERNEL_FRAMES, MAX_RANGES, MAX_SHARDS, RECORD_SLACK};
 use super::{LiveError, host};
 use crate::runtime::wire::{Link, MAX_LINKS, MAX_TABLE};
-use crate::source::SampledEvent;
+use crate::source::Facts;
 
 pub const DEFAULT_MAX_STACK: u32 = 2 << 20;
 pub const DEFAULT_MIN_WAIT: Duration = Duration::from_micros(50);
@@ -18,6 +18,8 @@ pub const RING_SIZE_RANGE: std::ops::RangeInclusive<u32> = 64 << 10..=1 << 30;
 const CPUS_PER_SHARD: u32 = 16;
 /// A ring has this much room for each sample that it gets in a second: 100 ms of stacks of 16 KiB.
 const RING_BYTES_PER_HERTZ: u64 = 1600;
+/// The same for the room that is left when a reader is woken late: 100 ms of stacks of 256 KiB, as a compiler's are.
+const SPARE_BYTES_PER_HERTZ: u64 = 16 * RING_BYTES_PER_HERTZ;
 const LARGEST_DEFAULT_RING: u64 = 64 << 20;
 const MAX_EVENTS: usize = 32;
 
@@ -54,6 +56,8 @@ pub(super) struct Sizes {
     pub shards: u32,
     pub cpus_per_shard: u32,
     pub ring: u32,
+    /// How much of it fills before its reader is woken.
+    pub batch: u32,
     pub max_stack: u32,
     pub largest_record: usize,
 }
@@ -83,8 +87,15 @@ impl Options {
         1_000_000_000 / self.frequency.max(1)
     }
 
-    pub fn sampled_events(&self) -> Vec<SampledEvent> {
-        self.events.iter().map(|event| event.sampled(self.period())).collect()
+    /// Those of a recording that begins now.
+    pub fn facts(&self) -> Facts {
+        Facts {
+            events: self.events.iter().map(|event| event.sampled(self.period())).collect(),
+            machine: std::env::consts::ARCH.into(),
+            origin: host::now(),
+            start: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+            ..Facts::default()
+        }
     }
 
     pub(super) fn counts_waits(&self) -> bool {
@@ -130,19 +141,21 @@ impl Options {
     pub(super) fn sizes(&self, cpus: u32) -> Result<Sizes, LiveError> {
         let cpus_per_shard = cpus.div_ceil(self.shards.unwrap_or(cpus.div_ceil(CPUS_PER_SHARD)).clamp(1, MAX_SHARDS));
         let max_stack = self.max_stack.next_multiple_of(8);
-        let by_rate =
-            self.total_rate().map(|rate| rate.saturating_mul(u64::from(cpus_per_shard) * RING_BYTES_PER_HERTZ));
-        let by_rate = by_rate.unwrap_or(u64::MAX).min(LARGEST_DEFAULT_RING);
+        let rate = self.total_rate().unwrap_or(u64::MAX).saturating_mul(cpus_per_shard.into());
+        let by_rate = rate.saturating_mul(RING_BYTES_PER_HERTZ).min(LARGEST_DEFAULT_RING);
         let ring = self.ring_size.unwrap_or((by_rate as u32).max(4 * max_stack));
         let ring = ring.max(*RING_SIZE_RANGE.start()).next_power_of_two();
         if max_stack > ring / 2 {
             return Err(LiveError::RingTooSmall { ring, stack: max_stack });
         }
+        // A large batch costs less for each sample. Stacks are shortened from six eighths on.
+        let spare_eighths = rate.saturating_mul(SPARE_BYTES_PER_HERTZ).div_ceil((ring / 8).into());
+        let batch = ring / 8 * (6 - spare_eighths.clamp(2, 5) as u32);
         let prefix = size_of::<Header>() + 8 * MAX_KERNEL_FRAMES;
         // A function's description is smaller than this too.
         let links_or_table = MAX_TABLE.max(MAX_LINKS * size_of::<Link>());
         let largest_record = prefix + MAX_RANGES * max_stack as usize + links_or_table + RECORD_SLACK as usize;
-        Ok(Sizes { shards: cpus.div_ceil(cpus_per_shard), cpus_per_shard, ring, max_stack, largest_record })
+        Ok(Sizes { shards: cpus.div_ceil(cpus_per_shard), cpus_per_shard, ring, batch, max_stack, largest_record })
     }
 }
 
@@ -162,5 +175,14 @@ mod tests {
         assert_eq!(sizing(64, 999), (4, 16, 32));
         assert_eq!(sizing(256, 4_999), (16, 16, 64));
         assert_eq!(sizing(1024, 99), (16, 64, 16));
+    }
+
+    #[test]
+    fn a_reader_is_woken_late_only_at_a_known_and_low_rate() {
+        let mebibytes = |options: Options, cpus| options.sizes(cpus).unwrap().batch >> 20;
+        assert_eq!([2, 8, 16].map(|cpus| mebibytes(Options::new(Target::All, 19), cpus)), [4, 2, 1]);
+        assert_eq!(mebibytes(Options::new(Target::All, 99), 2), 1);
+        let waits = Options { events: vec![Trigger::OffCpu], ring_size: Some(8 << 20), ..Options::new(Target::All, 1) };
+        assert_eq!(mebibytes(waits, 2), 1);
     }
 }

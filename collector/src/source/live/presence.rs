@@ -1,37 +1,85 @@
 //! Notices that a target is gone, after which no sample of it can come.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, statat};
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{PidfdFlags, pidfd_open};
 
-use super::LiveError;
 use super::target::{Cgroup, Target};
+use super::{LiveError, procfs};
+use crate::event::Pid;
 
-/// Holds the target itself, so that another with the same path or pid is not taken for it.
-pub struct Presence {
-    cgroup: Option<Cgroup>,
-    processes: Vec<OwnedFd>,
+/// For a cgroup, and for threads, which only recent kernels give a descriptor to wait on.
+const CHECK: Duration = Duration::from_millis(200);
+
+/// Holds the target itself where it can, so that another with the same path or pid is not taken for it.
+pub struct Presence(Watched);
+
+enum Watched {
+    /// Those that have not been seen to end.
+    Processes(Vec<OwnedFd>),
+    Threads(Vec<Pid>),
+    Cgroup(Cgroup),
+    Nothing,
+}
+
+/// When it is worth asking again whether the target is gone.
+pub enum Cue<'a> {
+    Readable(BorrowedFd<'a>),
+    After(Duration),
+    Never,
 }
 
 impl Presence {
     pub fn of(target: &Target) -> Result<Self, LiveError> {
-        let cgroup = if let Target::Cgroup(path) = target { Some(Cgroup::open(path)?) } else { None };
-        let open = |pid| pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok();
-        Ok(Self { cgroup, processes: target.named_processes()?.into_iter().filter_map(open).collect() })
+        let named = target.named_processes()?;
+        Ok(match target {
+            Target::Cgroup(path) => Self(Watched::Cgroup(Cgroup::open(path)?)),
+            Target::Threads { tids, .. } => Self(Watched::Threads(tids.clone())),
+            // The whole host, or a command that is yet to be launched.
+            _ if named.is_empty() => Self(Watched::Nothing),
+            _ => Self::of_processes(&named),
+        })
+    }
+
+    /// If one of them cannot be watched, they are never taken for gone.
+    pub fn of_processes(pids: &[Pid]) -> Self {
+        let pids = pids.iter().filter_map(|&pid| rustix::process::Pid::from_raw(pid as i32));
+        let opened = pids.map(|pid| pidfd_open(pid, PidfdFlags::empty()));
+        let alive: Result<_, _> = opened.filter(|opened| !matches!(opened, Err(Errno::SRCH))).collect();
+        Self(alive.map_or(Watched::Nothing, Watched::Processes))
     }
 
     /// What has become of the target, if it is gone.
-    pub fn loss(&self) -> Option<String> {
-        if let Some(Cgroup { path, directory }) = &self.cgroup {
-            let is_removed =
-                statat(directory, "cgroup.procs", AtFlags::empty()).is_err_and(|error| error == Errno::NOENT);
-            return is_removed.then(|| format!("the cgroup {} was removed", path.display()));
+    pub fn loss(&mut self) -> Option<String> {
+        match &mut self.0 {
+            Watched::Processes(alive) => {
+                let has_ended = |process: &mut OwnedFd| {
+                    poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+                };
+                while alive.pop_if(has_ended).is_some() {}
+                alive.is_empty().then(|| "the target's processes have ended".into())
+            }
+            Watched::Threads(alive) => {
+                alive.retain(|&tid| procfs::process_of(tid).is_some());
+                alive.is_empty().then(|| "the target's threads have ended".into())
+            }
+            Watched::Cgroup(Cgroup { path, directory }) => {
+                let is_removed = matches!(statat(directory, "cgroup.procs", AtFlags::empty()), Err(Errno::NOENT));
+                is_removed.then(|| format!("the cgroup {} was removed", path.display()))
+            }
+            Watched::Nothing => None,
         }
-        let mut ends: Vec<_> = self.processes.iter().map(|process| PollFd::new(process, PollFlags::IN)).collect();
-        let have_ended = !ends.is_empty() && poll(&mut ends, Some(&Timespec::default())) == Ok(ends.len());
-        have_ended.then(|| "the target's processes have ended".into())
+    }
+
+    pub fn cue(&self) -> Cue<'_> {
+        match &self.0 {
+            Watched::Processes(alive) if let Some(last) = alive.last() => Cue::Readable(last.as_fd()),
+            Watched::Nothing => Cue::Never,
+            _ => Cue::After(CHECK),
+        }
     }
 }

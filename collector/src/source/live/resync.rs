@@ -13,7 +13,7 @@ use crate::event::{Event, EventKind, Pid};
 const MAX_REQUESTS: usize = 1024;
 /// A sweep asks after every process, so it comes only after this many times the latency, or longer among many.
 const SWEEP_LATENCIES: u32 = 10;
-const SWEEP_PAUSE_PER_PROCESS: Duration = Duration::from_millis(30);
+const SWEEP_PAUSE_PER_PROCESS: Duration = Duration::from_millis(60);
 /// A process that keeps prompting readings, as one with a corrupt stack does, gets them ever less often.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);

@@ -49,17 +49,13 @@ impl SampleRing {
         unsafe { AtomicU64::from_ptr(self.ours.as_mut_ptr().cast()) }
     }
 
-    fn waiting(&self) -> u64 {
+    /// In bytes.
+    pub fn waiting(&self) -> u64 {
         // Relaxed loads with fences, as only those are sure to work on read-only memory.
         // SAFETY: the page begins with this word, which the kernel writes atomically.
         let producer = unsafe { &*self.theirs.as_ptr().cast::<AtomicU64>() }.load(Ordering::Relaxed);
         std::sync::atomic::fence(Ordering::Acquire);
         producer.wrapping_sub(self.consumer().load(Ordering::Relaxed))
-    }
-
-    /// Whether more is waiting than the BPF program wakes a reader for.
-    pub fn is_pressed(&self) -> bool {
-        self.waiting() >= self.size as u64 / 8
     }
 
     /// The offset in `theirs` and the header of the oldest record.

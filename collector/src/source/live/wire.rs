@@ -109,6 +109,8 @@ plain! {
         pub pid_namespace: u32,
         pub max_stack: u32,
         pub ring_size: u32,
+        /// A ring's reader is not woken for fewer bytes than this.
+        pub ring_batch: u32,
         pub shards: u32,
         pub cpus_per_shard: u32,
         /// Zero if their frames are not wanted.
