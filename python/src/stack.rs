@@ -8,7 +8,7 @@ use pyo3::types::{PyIterator, PyString, PyTuple};
 use stackslice::FrameKind;
 
 const MAX_SHARED_FRAMES: usize = 1 << 16;
-/// In words, of which each stack takes one a frame and `STACK_WORDS` more.
+/// In words, of which each stack takes two a frame and `STACK_WORDS` more.
 const MAX_RECENT_WORDS: usize = 1 << 19;
 const STACK_WORDS: usize = 32;
 /// How many frames a stack's `repr` shows.
@@ -120,6 +120,9 @@ impl Frame {
 pub struct Stack {
     #[pyo3(get)]
     frames: Py<PyTuple>,
+    /// The `function` of each frame.
+    #[pyo3(get)]
+    functions: Py<PyTuple>,
     /// `complete`, `complete-guessed`, or the name of what cut it short.
     #[pyo3(get)]
     end: &'static str,
@@ -136,10 +139,12 @@ impl Stack {
             return Ok(known.clone_ref(py));
         }
         // Making a tuple may run the collector and so any Python code, which the lock must not be held for.
-        let frames = PyTuple::new(py, Frame::all(py, stack.frames())?)?;
-        let words = STACK_WORDS + frames.len();
+        let frames = Frame::all(py, stack.frames())?;
+        let functions = PyTuple::new(py, frames.iter().map(|frame| &frame.get().function))?.unbind();
+        let frames = PyTuple::new(py, frames)?;
+        let words = STACK_WORDS + 2 * frames.len();
         let (end, complete) = (stack.end(), stack.is_complete());
-        let new = Py::new(py, Self { frames: frames.unbind(), end, complete, hash: OnceLock::new() })?;
+        let new = Py::new(py, Self { frames: frames.unbind(), functions, end, complete, hash: OnceLock::new() })?;
         let mut recent = recent();
         if recent.words > MAX_RECENT_WORDS {
             *recent = RecentStacks::default();
@@ -174,8 +179,8 @@ impl Stack {
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
-        let frames = self.frames.bind(py);
-        let name = |frame: Bound<'_, PyAny>| Ok(frame.getattr("function")?.repr()?.to_string());
+        let frames = self.functions.bind(py);
+        let name = |function: Bound<'_, PyAny>| Ok(function.repr()?.to_string());
         let mut shown = frames.iter().take(SHOWN_FRAMES).map(name).collect::<PyResult<Vec<_>>>()?;
         shown.extend((frames.len() > SHOWN_FRAMES).then(|| format!("... {} more", frames.len() - SHOWN_FRAMES)));
         Ok(format!("Stack([{}], end='{}')", shown.join(", "), self.end))

@@ -1,4 +1,4 @@
-"""`count_stacks.py (module | script) FILE` adds up equal stacks in perf.data, and prints how many samples it saw."""
+"""`count_stacks.py (module | frames | script) FILE` adds up equal stacks in perf.data, and prints how many samples it saw."""
 
 import subprocess
 import sys
@@ -9,6 +9,12 @@ import stackslice
 
 
 def from_module(path: str) -> Iterator[tuple[str, ...]]:
+    for event in stackslice.open(path, symbols="names").events():
+        if event.type == "sample":
+            yield event.stack.functions
+
+
+def from_frames(path: str) -> Iterator[tuple[str, ...]]:
     for event in stackslice.open(path, symbols="names").events():
         if event.type == "sample":
             yield tuple([frame.function for frame in event.stack])
@@ -27,4 +33,5 @@ def from_script(path: str) -> Iterator[tuple[str, ...]]:
 
 
 if __name__ == "__main__":
-    print(Counter({"module": from_module, "script": from_script}[sys.argv[1]](sys.argv[2])).total())
+    reader = {"module": from_module, "frames": from_frames, "script": from_script}[sys.argv[1]]
+    print(Counter(reader(sys.argv[2])).total())

@@ -39,6 +39,8 @@ pub struct Aggregate {
     /// Indexed by label set, each with its process's main program.
     pub origins: Vec<(Origin, Option<Arc<MappedFile>>)>,
     origin_ids: HashMap<Origin, LabelSetId>,
+    /// Samples come in runs from one thread.
+    latest_origin: LabelSetId,
     sample_ids: HashTable<u32>,
     hasher: RandomState,
 }
@@ -59,8 +61,7 @@ impl Aggregate {
     ) -> u32 {
         *self.tally.by_end.entry(origin.end).or_default() += count;
         let labels = self.label_set(origin, program);
-        self.add_value(stack, labels, 0, count);
-        self.add_value(stack, labels, 1 + event, weight)
+        self.add_values(stack, labels, [(0, count), (1 + event, weight)])
     }
 
     pub(super) fn note_moment(&mut self, time: u64, sample: u32, event: usize, value: u64) {
@@ -68,13 +69,17 @@ impl Aggregate {
     }
 
     fn label_set(&mut self, origin: Origin, program: Option<&Arc<MappedFile>>) -> LabelSetId {
-        *self.origin_ids.entry(origin).or_insert_with_key(|origin| {
-            self.origins.push((origin.clone(), program.cloned()));
-            self.origins.len() as LabelSetId - 1
-        })
+        if self.origins.get(self.latest_origin as usize).is_none_or(|(latest, _)| *latest != origin) {
+            self.latest_origin = *self.origin_ids.entry(origin).or_insert_with_key(|origin| {
+                self.origins.push((origin.clone(), program.cloned()));
+                self.origins.len() as LabelSetId - 1
+            });
+        }
+        self.latest_origin
     }
 
-    fn add_value(&mut self, stack: StackId, labels: LabelSetId, column: usize, value: u64) -> u32 {
+    /// `added` pairs each value with its column.
+    fn add_values(&mut self, stack: StackId, labels: LabelSetId, added: impl IntoIterator<Item = (usize, u64)>) -> u32 {
         let Self { samples, sample_ids, hasher, .. } = self;
         let key = |&id: &u32| (samples[id as usize].stack, samples[id as usize].labels);
         let entry = sample_ids.entry(
@@ -87,8 +92,12 @@ impl Aggregate {
             samples.push(Sample { stack, labels, values: smallvec![0; 2] });
         }
         let values = &mut samples[id].values;
-        values.resize(values.len().max(column + 1), 0);
-        values[column] = values[column].saturating_add(value);
+        for (column, value) in added {
+            if column >= values.len() {
+                values.resize(column + 1, 0);
+            }
+            values[column] = values[column].saturating_add(value);
+        }
         id as u32
     }
 
@@ -104,9 +113,8 @@ impl Aggregate {
             other.origins.iter().map(|(origin, program)| self.label_set(origin.clone(), program.as_ref())).collect();
         let mut samples = vec![0; other.samples.len()];
         for (sample, id) in other.samples.iter().zip(&mut samples) {
-            for (column, &value) in sample.values.iter().enumerate() {
-                *id = self.add_value(stacks[sample.stack.index()], labels[sample.labels as usize], column, value);
-            }
+            let values = sample.values.iter().copied().enumerate();
+            *id = self.add_values(stacks[sample.stack.index()], labels[sample.labels as usize], values);
         }
         let moved = |moment: &Moment| Moment { sample: samples[moment.sample as usize], ..*moment };
         self.timeline.extend(other.timeline.iter().map(moved));

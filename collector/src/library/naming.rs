@@ -15,7 +15,8 @@ impl Batch {
         if events.iter().all(|(_, unnamed)| unnamed.is_none()) {
             return events.into_iter().map(|(event, _)| event).collect();
         }
-        let origins: Vec<_> = aggregate.origins.iter().map(|(origin, _)| (origin.thread.clone(), origin.end)).collect();
+        // Names of its own, or a caller that drops events would contend for their counts with the next batch.
+        let origins: Vec<_> = aggregate.origins.iter().map(|(it, _)| (Arc::<str>::from(&*it.thread), it.end)).collect();
         aggregate.look_up_by_file(symbolizer);
         let mut profile = aggregate.finish(symbolizer, outline(facts)).profile;
         // A caller that keeps a stack keeps the rest of the profile too.

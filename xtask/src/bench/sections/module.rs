@@ -36,6 +36,7 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> Result<()> {
     let (_, _, less_memory) = read("module", "The module", &record(bench, &program, samples / 5)?)?;
     let recording = record(bench, &program, samples)?;
     let (count, time, memory) = read("module", "The module", &recording)?;
+    read("frames", "The module, frame by frame", &recording)?;
     let (their_count, their_time, _) = read("script", "`perf script`, parsed", &recording)?;
     ensure!(count == their_count, "the module saw {count} samples, and perf {their_count}");
     report.ratio("Time of the Python module over parsing `perf script`", time.over(&their_time), 0.2, 0.1);
