@@ -12,14 +12,15 @@ use tempfile::{NamedTempFile, TempPath};
 use crate::invoker::Invoker;
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot write {}: {}; choose another path", .path.display(), reason(.error))]
+#[error("cannot write {}: {}; choose another path", .path.display(), reason(.path, .error))]
 pub struct Unwritable {
     path: PathBuf,
     pub error: io::Error,
 }
 
-fn reason(error: &io::Error) -> String {
+fn reason(path: &Path, error: &io::Error) -> String {
     match error.kind() {
+        io::ErrorKind::NotFound if folder_of(path).is_dir() => "its folder takes no new files".into(),
         io::ErrorKind::NotFound => "its folder does not exist".into(),
         kind => kind.to_string(),
     }

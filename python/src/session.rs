@@ -120,7 +120,7 @@ impl Drop for Held {
 impl Session {
     fn wait_for_command(&self, py: Python<'_>) -> PyResult<()> {
         waiting::until(py, |patience| {
-            let is_running = self.pid().is_some() && self.returncode().is_none();
+            let is_running = self.session.is_command_running();
             std::thread::sleep(if is_running { patience } else { Duration::ZERO });
             (!is_running).then_some(())
         })

@@ -136,9 +136,11 @@ def test_a_file_that_was_cut_gives_what_it_holds_and_a_warning(tmp_path):
 
 def test_a_million_samples_take_no_more_memory_than_a_quarter_of_them(tmp_path):
     script = """
-import sys, stackslice
+import sys, time, stackslice
 for count, event in enumerate(stackslice.open(sys.argv[1]).events(), 1):
     assert event.stack[0].address == 0xFFF + count
+    if count == 100_000:
+        time.sleep(2)  # So that all that is read ahead is there.
     if count % 250_000 == 0:
         print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """

@@ -86,6 +86,7 @@ def test_events_come_while_a_running_process_goes_on(busy, programs):
     assert [event.comm for event in seen if event.type == "comm"][-1] == "chain"
     assert str(programs / "chain") in [event.filename for event in seen if event.type == "mmap"]
     assert [frame.function for frame in seen[-1].stack[:4]] == ["leaf", "middle", "outer", "main"]
+    assert seen[-1].stack.functions == tuple(frame.function for frame in seen[-1].stack)
     assert (os.path.basename(seen[-1].stack[0].file), seen[-1].stack[0].line) == ("chain.c", 4)
 
 
@@ -100,6 +101,33 @@ def test_the_end_of_the_target_ends_it(target):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat:
         session = stackslice.record(**{target: cat.pid})
     assert [event.pid for event in session if event.type == "exit"] == [cat.pid]
+
+
+def test_a_thread_that_has_ended_need_not_be_reaped():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat:
+        session = stackslice.record(tid=cat.pid)
+        cat.stdin.close()
+        assert session.wait(30)
+
+
+def test_a_command_leaves_no_zombie_and_may_be_reaped_by_others():
+    script = """
+import os, signal, stackslice
+session = stackslice.record(command="true")
+pid = session.pid
+session.wait()
+del session
+assert not os.path.exists(f"/proc/{pid}")
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+with stackslice.record(command="true"):
+    pass
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+def test_a_missing_cgroup_is_a_missing_file():
+    with pytest.raises(FileNotFoundError, match="no such cgroup"):
+        stackslice.record(cgroup="/no/such/cgroup")
 
 
 def test_a_command_is_ended_if_its_sampling_is_cut_off():

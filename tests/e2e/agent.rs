@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
         test!(sigterm_flushes_the_current_interval, Privileges, Cgroups, Host, Program("chain")),
         test!(intervals_follow_each_other_and_lose_nothing, Privileges, Cgroups, Host, Program("chain")),
         test!(the_default_is_the_whole_host_at_19_hz, Privileges, Guest, Alone, Program("chain")),
+        test!(deep_stacks_stay_whole_at_19_hz, Privileges, Host, Program("recursion")),
         test!(brief_processes_in_cgroups_that_vanish_get_their_labels, Privileges, Cgroups, Program("chain")),
         test!(labels_are_right_from_another_cgroup_namespace, Privileges, Cgroups, Tool("unshare"), Program("chain")),
         test!(a_container_is_found_in_a_v1_hierarchy, Privileges, Cgroups, CgroupsV1, Program("chain")),
@@ -88,6 +89,19 @@ fn the_default_is_the_whole_host_at_19_hz() -> Result<()> {
     ensure!(profile.period == 1_000_000_000 / 19, "the period is {}", profile.period);
     ensure!(profile.count(|sample| sample.label("service_name").is_empty() || sample.label("node").is_empty()) == 0);
     CHAIN.check_at_least(&profile.partition(|sample| sample.label("pid") == target.pid().to_string()).0, 25)
+}
+
+/// At this rate the ring's reader is woken late, but must be before a further stack would not fit.
+fn deep_stacks_stay_whole_at_19_hz() -> Result<()> {
+    let mut target = Target::start(programs::command("recursion")?.args(["3000", "1000"]).env("PACE_MS", "1500"))?;
+    let limits = ["--max-stack", "4MiB", "--ring-size", "8MiB"];
+    let agent = Agent::start(profiler::command().args(["agent", "--pid", &target.pid().to_string()]).args(limits))?;
+    target.work()?;
+    let profile = agent.all_samples()?;
+    let whole = profile.count(|sample| sample.end() == "complete");
+    // The reader may be late for one now and then. If it were not woken, only the first would be whole.
+    ensure!(whole >= 15 && whole * 4 >= profile.total() * 3, "{whole} of {} are whole", profile.total());
+    Ok(())
 }
 
 fn brief_processes_in_cgroups_that_vanish_get_their_labels() -> Result<()> {

@@ -74,7 +74,7 @@ fn a_rate_out_of_range() -> Result<()> {
 
 fn an_unwritable_output() -> Result<()> {
     check_one_line(&format!("-o missing/out.pb.gz {COMMAND}"), "missing/out.pb.gz: its folder does not exist")?;
-    check_one_line(&format!("-o /proc/out.pb.gz {COMMAND}"), "/proc/out.pb.gz")?;
+    check_one_line(&format!("-o /proc/out.pb.gz {COMMAND}"), "/proc/out.pb.gz: its folder takes no new files")?;
     check_one_line(&format!("--format pprof -o /usr {COMMAND}"), "/usr")?;
     check_one_line(&format!("--stats missing/stats.json {COMMAND}"), "missing/stats.json")
 }

@@ -148,7 +148,7 @@ fn a_wrong_event_is_refused_with_its_cure() -> Result<()> {
     ensure_refused(&["page-faults@999999999Hz"], &["at most", "lower rate"])?;
     ensure_refused(&[&(uprobe()? + "x")], &["no function of that name", "nm"])?;
     let libc = format!("/lib/{}-linux-gnu/libc.so.6", std::env::consts::ARCH);
-    ensure_refused(&[&format!("uprobe:{libc}:memcpy")], &["chosen when a program is loaded", "variant"])?;
+    ensure_refused(&[&format!("uprobe:{libc}:memcpy")], &["chosen when a program is loaded", "calls it"])?;
     ensure_refused(&["uprobe:/no/such/file:main"], &["cannot use the file", "path"])?;
     ensure_refused(&["tracepoint:sched:nothing"], &["no such tracepoint", "available_events"])
 }

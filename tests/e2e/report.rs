@@ -20,7 +20,6 @@ pub fn tests() -> Vec<Test> {
         test!(captures_of_every_version_give_their_known_stacks, Host),
         test!(filters_choose_samples_of_a_capture_and_of_its_profile, Host),
         test!(inputs_of_all_kinds_are_known_by_content_and_added_up, Host),
-        test!(a_redirected_flame_graph_goes_to_standard_output, Host),
         test!(a_damaged_block_is_reported_and_skipped, Host),
         test!(what_cannot_be_read_is_named_and_replaces_no_output, Host),
         test!(a_file_that_cannot_be_checked_is_named, Privileges, Program("chain-no-id"), Host),
@@ -118,12 +117,6 @@ fn a_damaged_block_is_reported_and_skipped() -> Result<()> {
         "{}",
         stats.json
     );
-    Ok(())
-}
-
-fn a_redirected_flame_graph_goes_to_standard_output() -> Result<()> {
-    let said = script("$1 report $2 --format svg >x.svg; ls; grep -l '<svg' x.svg")?;
-    ensure!(said == "x.svg\nx.svg\n", "{said}");
     Ok(())
 }
 

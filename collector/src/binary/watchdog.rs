@@ -50,6 +50,8 @@ struct Reader {
     jobs: mpsc::Sender<Box<dyn FnOnce() + Send>>,
     progress: Arc<Progress>,
     thread: JoinHandle<()>,
+    /// The child of a `fork` has a copy of this, but not its thread.
+    process: u32,
 }
 
 impl Reader {
@@ -60,7 +62,7 @@ impl Reader {
             PROGRESS.with(|progress| drop(progress.set(theirs)));
             inbox.into_iter().for_each(|job| job());
         })?;
-        Ok(Self { jobs, progress, thread })
+        Ok(Self { jobs, progress, thread, process: std::process::id() })
     }
 }
 
@@ -112,7 +114,13 @@ fn watch_with<T: Send + 'static>(
     if device.is_some_and(is_stuck) {
         return Err(Unusable::Stalled);
     }
-    let reader = READER.take().map_or_else(Reader::start, Ok)?;
+    let reader = match READER.take() {
+        Some(reader) if reader.process == std::process::id() => reader,
+        inherited => {
+            std::mem::forget(inherited);
+            Reader::start()?
+        }
+    };
     let (sender, receiver) = mpsc::sync_channel(1);
     let job = move || {
         let result = work();

@@ -109,15 +109,12 @@ pub struct Output {
 }
 
 impl OutputArgs {
-    /// `usual` is the format when neither a flag nor a name asks for one. If it is text, all text goes to standard output,
-    /// and so does a view for a browser if that is redirected.
+    /// `usual` is the format when neither a flag nor a name asks for one. If it is text, all text goes to standard output.
     pub fn check(&self, usual: Format) -> Result<Output> {
         let usual = Kind::Profile(usual);
         let asked = self.format.or_else(|| Kind::of_path(self.output.as_ref()?));
         let kind = asked.unwrap_or(usual);
-        let is_redirected_view =
-            matches!(kind, Kind::Profile(Format::Svg | Format::Firefox)) && !std::io::stdout().is_terminal();
-        let default = if usual.is_text() && (kind.is_text() || is_redirected_view) { "-" } else { kind.default_path() };
+        let default = if usual.is_text() && kind.is_text() { "-" } else { kind.default_path() };
         let path = self.output.as_deref().unwrap_or(default.as_ref());
         ensure!(
             !(self.anonymize && kind == Kind::Capture),

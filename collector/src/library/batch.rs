@@ -29,7 +29,7 @@ pub struct Unnamed {
 pub struct Batch {
     /// A sample's kind is a placeholder.
     pub events: Vec<(Event, Option<Unnamed>)>,
-    /// It also has the samples that found the batch full.
+    /// If a profile is kept, it also has the samples that found the batch full.
     pub aggregate: Aggregate,
 }
 
@@ -38,6 +38,8 @@ pub struct Batcher {
     events: Vec<(Event, Option<Unnamed>)>,
     /// All shards of a live source get the events that are not samples, and only one may pass them on.
     samples_only: bool,
+    /// Whether samples that find the batch full are still added up, for a profile.
+    pub keeps_all: bool,
     /// How many events found the batch full, and the time of the first.
     skipped: Option<(u64, u64)>,
     parents: HashMap<Pid, (Pid, Pid)>,
@@ -49,7 +51,14 @@ fn known(number: u32) -> Option<u32> {
 
 impl Batcher {
     pub fn new(collector: Collector, samples_only: bool) -> Self {
-        Self { collector, events: Vec::new(), samples_only, skipped: None, parents: HashMap::default() }
+        Self {
+            collector,
+            events: Vec::new(),
+            samples_only,
+            keeps_all: true,
+            skipped: None,
+            parents: HashMap::default(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -79,12 +88,10 @@ impl Batcher {
         };
         if let event::EventKind::Sample(sample) = &event.kind {
             let (has_room, moment) = (!self.is_full(), self.collector.pending().moments());
-            self.collector.accept_singly(
-                event,
-                has_room,
-                (has_room || moment < MAX_MOMENTS).then_some(origin),
-                waiting,
-            )?;
+            if has_room || self.keeps_all {
+                let origin = (has_room || moment < MAX_MOMENTS).then_some(origin);
+                self.collector.accept_singly(event, has_room, origin, waiting)?;
+            }
             if has_room && self.collector.pending().moments() > moment {
                 let user = match &sample.user {
                     UserContext::Stack(stack) => Some(stack.registers.ip),

@@ -75,7 +75,10 @@ fn cause_of(error: &LiveError) -> io::Error {
     use LiveError::*;
     match error {
         NoSuchProcess(_) | NoSuchThread(_) => io::Error::from_raw_os_error(libc::ESRCH),
-        Privileges(_) | LockedDown | Paranoid(_) => io::Error::from_raw_os_error(libc::EPERM),
+        Privileges(_) | LockedDown | Paranoid(_) | Event { cure: LiveError::NEEDS_ADMIN, .. } => {
+            io::Error::from_raw_os_error(libc::EPERM)
+        }
+        Cgroup { reason, .. } => reason.kind().into(),
         NoMemory { .. } => io::Error::from_raw_os_error(libc::ENOMEM),
         System { error, .. } => error.raw_os_error().map_or(io::ErrorKind::Other.into(), io::Error::from_raw_os_error),
         CanLockUp(_) | ForeignProc | Btf(_) | Load(_) => io::ErrorKind::Unsupported.into(),

@@ -165,12 +165,14 @@ impl Recorder {
         let alarm = rustix::event::eventfd(0, EventfdFlags::CLOEXEC);
         let alarm = alarm.map_err(|error| Error::system("make an eventfd")(error.into()))?;
         let sampler = Sampler::attach(&options).map_err(Error::explained)?;
-        let (began, facts) = (Instant::now(), options.facts());
+        let (facts, began) = (options.facts(), Instant::now());
         let (mut shards, mut child) = (0, None);
         let shard = |resync: live::Resync| {
             shards += 1;
             let collector = Collector::new(files.clone(), move |pid| resync.process(pid));
-            Shard::new(Batcher::new(collector, shards > 1), facts.origin)
+            let mut batcher = Batcher::new(collector, shards > 1);
+            batcher.keeps_all = self.keep_profile;
+            Shard::new(batcher, facts.origin)
         };
         let launch = |targets| {
             let Target::Command(command) = self.target else { return Ok(None) };

@@ -37,6 +37,8 @@ pub(super) struct Shared {
     /// An eventfd that asks for the end.
     pub alarm: OwnedFd,
     live: Mutex<Live>,
+    /// Apart from `live`, which is held for as long as stopping takes.
+    has_ended: Mutex<bool>,
     ended: Condvar,
     /// Taken before `live`.
     stream: Mutex<Stream>,
@@ -86,7 +88,7 @@ impl Session {
 
     /// Waits until sampling has ended, for `timeout` at most. Returns whether it has.
     pub fn wait(&self, timeout: Duration) -> bool {
-        !self.is_ours() || self.shared.wait(timeout).sampling.is_none()
+        !self.is_ours() || self.shared.wait(timeout)
     }
 
     /// Waits until sampling has ended, and adds up all the samples, whether or not their events were read.
@@ -106,14 +108,18 @@ impl Session {
         self.command().map(|child| child.id())
     }
 
-    /// How the launched command ended, once it has.
+    /// Whether a command was launched and has not ended.
+    pub fn is_command_running(&self) -> bool {
+        self.command().is_some_and(|mut child| is_running(&mut child))
+    }
+
+    /// How the launched command ended, once it has, unless other code of the caller's has reaped it.
     pub fn command_status(&self) -> Option<ExitStatus> {
         self.command()?.try_wait().ok()?
     }
 
     /// Sends `SIGTERM` to a launched command that is still running, and `SIGKILL` if it is there two seconds later.
     pub fn end_command(&self) {
-        let is_running = |child: &mut Child| matches!(child.try_wait(), Ok(None));
         let signal = |signal| {
             let Some(mut child) = self.command() else { return };
             // Until we reap it, its id is given to no other.
@@ -124,7 +130,7 @@ impl Session {
         for sent in [Signal::TERM, Signal::KILL] {
             signal(sent);
             let deadline = Instant::now() + GRACE;
-            while self.command().is_some_and(|mut child| is_running(&mut child)) && Instant::now() < deadline {
+            while self.is_command_running() && Instant::now() < deadline {
                 std::thread::sleep(Duration::from_millis(2));
             }
         }
@@ -137,6 +143,11 @@ impl Session {
     fn is_ours(&self) -> bool {
         check_owner(self.owner).is_ok()
     }
+}
+
+/// Reaps one that has ended.
+fn is_running(child: &mut Child) -> bool {
+    matches!(child.try_wait(), Ok(None))
 }
 
 fn check_owner(owner: u32) -> Result<()> {
@@ -153,6 +164,8 @@ impl Drop for Session {
             self.stop();
             self.end_command();
         }
+        // So that it leaves no zombie.
+        self.is_command_running();
     }
 }
 
@@ -176,22 +189,22 @@ impl Shared {
         Self {
             alarm,
             live: Mutex::new(Live { sampling: Some(sampling), failure: None, facts, total, unnamed }),
+            has_ended: Mutex::new(false),
             ended: Condvar::new(),
             stream: Mutex::new(Stream { symbolizer, held, latest: 0, fetched: Instant::now(), told_lost }),
             command: command.map(Mutex::new),
         }
     }
 
-    fn wait(&self, timeout: Duration) -> MutexGuard<'_, Live> {
-        let waited = self.ended.wait_timeout_while(lock(&self.live), timeout, |live| live.sampling.is_some());
-        waited.unwrap_or_else(PoisonError::into_inner).0
+    fn wait(&self, timeout: Duration) -> bool {
+        let waited = self.ended.wait_timeout_while(lock(&self.has_ended), timeout, |has_ended| !*has_ended);
+        *waited.unwrap_or_else(PoisonError::into_inner).0
     }
 
     /// Stops sampling, and lets go of all that it holds in the kernel.
     pub fn finish(&self) {
         let mut live = lock(&self.live);
-        // Those who wait get their turn only once the lock is free, which it is even after a panic.
-        self.ended.notify_all();
+        let _even_after_a_panic = Announcement(self);
         let Some(mut sampling) = live.sampling.take() else { return };
         live.facts.duration = Duration::from_nanos(live::now().saturating_sub(live.facts.origin));
         match sampling.stop() {
@@ -203,7 +216,8 @@ impl Shared {
 
     fn next_batch(&self) -> Result<Option<Vec<Event>>> {
         let stream = &mut *lock(&self.stream);
-        let mut live = self.wait(INTERVAL.saturating_sub(stream.fetched.elapsed()));
+        self.wait(INTERVAL.saturating_sub(stream.fetched.elapsed()));
+        let mut live = lock(&self.live);
         stream.fetched = Instant::now();
         let horizon = live.fetch();
         let (batches, facts) = (std::mem::take(&mut live.unnamed), live.facts.clone());
@@ -228,6 +242,16 @@ impl Shared {
             Some(failure) if events.is_empty() => failure.map_or(Ok(None), Err),
             _ => Ok(Some(events)),
         }
+    }
+}
+
+/// Tells those who wait that sampling has ended, when it is dropped.
+struct Announcement<'a>(&'a Shared);
+
+impl Drop for Announcement<'_> {
+    fn drop(&mut self) {
+        *lock(&self.0.has_ended) = true;
+        self.0.ended.notify_all();
     }
 }
 

@@ -22,7 +22,7 @@ use crate::view::{percent, text};
 
 #[derive(clap::Args)]
 #[group(skip)]
-#[command(mut_arg("output", |output| output.help("Where to write; - for standard output [default: that, but profile.pb.gz for pprof and gmon.out for gmon]")))]
+#[command(mut_arg("output", |output| output.help("Where to write; - for standard output [default: that for text, else a file such as profile.svg]")))]
 #[command(mut_arg("format", |format| format.help("The format [default: by the output's name, else a table]")))]
 pub struct Args {
     /// Captures, perf.data, pprof or folded stacks; - for standard input. Several are added together

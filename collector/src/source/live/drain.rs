@@ -1,4 +1,4 @@
-//! The threads that empty the kernel's rings. They never wait for a file.
+//! The threads that empty the kernel's rings. A slow file never holds them up.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

@@ -19,7 +19,7 @@ pub enum LiveError {
     #[error("thread {tid} belongs to process {pid}, which is not among the targets")]
     ForeignThread { tid: Pid, pid: Pid },
     #[error("cannot use the cgroup {}: {reason}", path.display())]
-    Cgroup { path: PathBuf, reason: String },
+    Cgroup { path: PathBuf, reason: io::Error },
     #[error("sampling needs privileges that this process lacks ({0})")]
     Privileges(String),
     #[error("Linux {0} with CONFIG_HARDENED_USERCOPY can lock up when BPF reads user memory from an interrupt")]
@@ -47,6 +47,9 @@ pub enum LiveError {
 }
 
 impl LiveError {
+    /// The cure for an event that is refused for lack of privileges.
+    pub const NEEDS_ADMIN: &str = "it needs CAP_SYS_ADMIN";
+
     /// For a BPF program or map that the kernel would not have. `summary` is the end of `log`.
     pub(super) fn of_loading(code: Option<i32>, log: &str, summary: String) -> Self {
         // Lockdown makes `bpf_probe_read_kernel` seem not to exist, so aya may ask for its forerunner.

@@ -149,7 +149,8 @@ impl Options {
             return Err(LiveError::RingTooSmall { ring, stack: max_stack });
         }
         // A large batch costs less for each sample. Stacks are shortened from six eighths on.
-        let spare_eighths = rate.saturating_mul(SPARE_BYTES_PER_HERTZ).div_ceil((ring / 8).into());
+        let spare = rate.saturating_mul(SPARE_BYTES_PER_HERTZ).max(max_stack.into());
+        let spare_eighths = spare.div_ceil((ring / 8).into());
         let batch = ring / 8 * (6 - spare_eighths.clamp(2, 5) as u32);
         let prefix = size_of::<Header>() + 8 * MAX_KERNEL_FRAMES;
         // A function's description is smaller than this too.
@@ -182,6 +183,8 @@ mod tests {
         let mebibytes = |options: Options, cpus| options.sizes(cpus).unwrap().batch >> 20;
         assert_eq!([2, 8, 16].map(|cpus| mebibytes(Options::new(Target::All, 19), cpus)), [4, 2, 1]);
         assert_eq!(mebibytes(Options::new(Target::All, 99), 2), 1);
+        let deep = Options { max_stack: 4 << 20, ring_size: Some(8 << 20), ..Options::new(Target::All, 19) };
+        assert_eq!(mebibytes(deep, 2), 2);
         let waits = Options { events: vec![Trigger::OffCpu], ring_size: Some(8 << 20), ..Options::new(Target::All, 1) };
         assert_eq!(mebibytes(waits, 2), 1);
     }

@@ -56,7 +56,10 @@ impl PerfEvent {
         Self::open_in(attributes, scope, cpu as i32, flags).map_err(|error| match (cgroup, error.raw_os_error()) {
             (Some(cgroup), Some(libc::EBADF | libc::ENOENT)) => LiveError::Cgroup {
                 path: cgroup.path.clone(),
-                reason: "its hierarchy does not have the perf_event controller".into(),
+                reason: io::Error::new(
+                    io::ErrorKind::InvalidInput,
+                    "its hierarchy does not have the perf_event controller",
+                ),
             },
             _ => failed("perf_event_open")(error),
         })

@@ -64,7 +64,7 @@ impl Presence {
                 alive.is_empty().then(|| "the target's processes have ended".into())
             }
             Watched::Threads(alive) => {
-                alive.retain(|&tid| procfs::process_of(tid).is_some());
+                alive.retain(|&tid| !procfs::has_ended(tid));
                 alive.is_empty().then(|| "the target's threads have ended".into())
             }
             Watched::Cgroup(Cgroup { path, directory }) => {

@@ -74,7 +74,7 @@ type Refusal = (String, &'static str);
 
 fn refusal(error: io::Error) -> Refusal {
     let cure = match error.kind() {
-        io::ErrorKind::PermissionDenied => "it needs CAP_SYS_ADMIN",
+        io::ErrorKind::PermissionDenied => LiveError::NEEDS_ADMIN,
         _ => "`stackslice doctor` checks this host",
     };
     (format!("the kernel refuses it: {error}"), cure)
@@ -102,7 +102,7 @@ fn uprobes(path: &Path, symbol: &str, target: &Target) -> Result<Vec<PerfEvent>,
     let file = binary::regular_file(None, path).map_err(unusable)?;
     let Some(offsets) = find_function(&file, symbol).map_err(unusable)? else {
         let reason = "that function's code is chosen when a program is loaded".into();
-        return Err((reason, "name the variant that a profile of the program shows"));
+        return Err((reason, "probe a function that calls it"));
     };
     match offsets.len() {
         0 => {

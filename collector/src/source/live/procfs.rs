@@ -65,6 +65,11 @@ pub fn state_of(pid: Pid, tid: Pid) -> Option<char> {
     stat_field(format!("/proc/{pid}/task/{tid}/stat"), 0)
 }
 
+/// A thread that cannot be asked, for want of descriptors, say, is taken to be running.
+pub fn has_ended(tid: Pid) -> bool {
+    matches!(state_of(tid, tid), Some('Z' | 'X')) || matches!(fs::exists(format!("/proc/{tid}")), Ok(false))
+}
+
 pub fn parent_of(pid: Pid) -> Option<Pid> {
     stat_field(format!("/proc/{pid}/stat"), 1)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
+use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -114,9 +115,9 @@ impl Cgroup {
     pub fn open(asked: &Path) -> Result<Self, LiveError> {
         let mut folders = std::iter::once(asked.to_owned()).chain(procfs::cgroup_folders(asked));
         let path = folders.find(|path| path.join("cgroup.procs").exists());
-        let refuse = |reason: String| LiveError::Cgroup { path: asked.to_owned(), reason };
-        let path = path.ok_or_else(|| refuse("there is no such cgroup".into()))?;
-        Ok(Self { directory: File::open(&path).map_err(|error| refuse(error.to_string()))?, path })
+        let refuse = |reason| LiveError::Cgroup { path: asked.to_owned(), reason };
+        let path = path.ok_or_else(|| refuse(io::Error::new(io::ErrorKind::NotFound, "there is no such cgroup")))?;
+        Ok(Self { directory: File::open(&path).map_err(refuse)?, path })
     }
 }
 
