@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use anyhow::{Context, Result, ensure};
@@ -164,11 +164,19 @@ fn churn_leaves_memory_and_open_files_flat() -> Result<()> {
         let heap = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next());
         Ok((heap.context("no RssAnon")?.parse()?, fs::read_dir(process.join("fd"))?.count()))
     };
-    // Up to 4,096 ended processes are kept until the next sweep, so it takes five rounds to reach the level.
-    let rounds = (0..10).map(|_| round()).collect::<Result<Vec<_>>>()?;
+    // Up to 4,096 ended processes are kept until a sweep, which comes every 10 s. Each half spans all of that.
+    let half = || -> Result<Vec<_>> {
+        let (began, mut rounds) = (Instant::now(), Vec::new());
+        while rounds.len() < 5 || began.elapsed() < Duration::from_secs(11) {
+            rounds.push(round()?);
+        }
+        Ok(rounds)
+    };
+    let (first, second) = (half()?, half()?);
     let highest = |rounds: &[(u64, usize)]| rounds.iter().fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)));
-    let (warm, later) = (highest(&rounds[..5]), highest(&rounds[5..]));
-    ensure!(later.0 <= warm.0 + 4 * PROCESSES && later.1 <= warm.1 + 8, "(KiB, files) by round: {rounds:?}");
+    // A process that was never forgotten would take 2 KiB.
+    let (warm, later, processes) = (highest(&first), highest(&second), PROCESSES * second.len() as u64);
+    ensure!(later.0 <= warm.0 + processes && later.1 <= warm.1 + 8, "(KiB, files) by round: {first:?} {second:?}");
     agent.terminate().map(drop)
 }
 

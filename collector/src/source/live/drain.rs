@@ -14,6 +14,7 @@ use super::parting::Partings;
 use super::record::Record;
 use super::sample_ring::{Next, SampleRing};
 use super::scripts::Scripts;
+use super::tracker::USUAL_QUEUE;
 use super::wire::Header;
 use super::{LiveError, Shared, lock, now};
 use crate::event::{Event, EventKind, Pid, Sink, StackSlice};
@@ -211,6 +212,7 @@ impl Drain {
                 backlog.pause_until_idle(&mut patience);
             }
         }
+        self.upcoming.shrink_to(USUAL_QUEUE);
         if batch.overflowed {
             shared.resync.everything();
         }

@@ -17,6 +17,8 @@ use crate::runtime::jit::Jits;
 
 /// Events that may wait for one shard. Only a shard that is stuck gets near it.
 const MAX_INBOX: usize = 1 << 20;
+/// What a burst has made a queue hold beyond this many events is given back.
+pub const USUAL_QUEUE: usize = 1024;
 /// One reading that finds this part of a ring filled is a crowd.
 const CROWDED: usize = 16;
 /// In nanoseconds.
@@ -145,6 +147,7 @@ impl Tracker {
                 self.broadcast(Event { time, cpu, pid, tid, kind });
             }
         }
+        reports.shrink_to(USUAL_QUEUE);
         self.early = reports;
         self.opener.begin();
         if self.stale {
@@ -163,6 +166,7 @@ impl Tracker {
 
     pub fn collect(&mut self, shard: usize, events: &mut VecDeque<Event<'static>>) {
         events.append(&mut self.inboxes[shard]);
+        self.inboxes[shard].shrink_to(USUAL_QUEUE);
     }
 
     fn broadcast(&mut self, event: Event<'static>) {
