@@ -153,6 +153,8 @@ fn record(program: &str, scenario: &str, length: u32) -> Result<Profile> {
     let cpu_time = machine::run_time() * length;
     let mut command = programs::command(program)?;
     command.args([scenario, &cpu_time.as_millis().to_string()]);
+    // It stops the world without pause. On two CPUs, much of its CPU time is then waking the other, which ticks miss.
+    command.envs((scenario == "system").then_some(("GOMAXPROCS", "1")));
     // These stacks are thousands of frames deep, and a busy machine must not cut them for want of room.
     let is_deep = ["recursion", "growth"].contains(&scenario);
     let rate = if is_deep && machine::in_guest() { 299 } else { machine::rate() };
@@ -209,9 +211,9 @@ fn is_right(sample: &Sample, right: &[&str]) -> bool {
     let names = sample.names();
     let is_ours = |name: &&str| name.starts_with("c_") || name.starts_with("main.") && !name.contains(".init");
     let Some(last_own) = names.iter().rposition(is_ours) else { return true };
-    // Anything can be preempted or signalled, and a crossing between Go and C has bookkeeping at each step.
+    // Anything can be preempted, resumed or signalled, and a crossing between Go and C has bookkeeping at each step.
     let interrupts = |name: &&str| {
-        ["runtime.asyncPreempt|runtime.morestack*|runtime.cgocall*|runtime.*_g|_cgo_*", TRAMPOLINE]
+        ["runtime.asyncPreempt|gogo|runtime.morestack*|runtime.cgocall*|runtime.*_g|_cgo_*", TRAMPOLINE]
             .iter()
             .any(|any| matches(any, &[name]))
     };
