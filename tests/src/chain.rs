@@ -116,8 +116,10 @@ impl Expected {
     fn is_in_caller(&self, names: &[impl AsRef<str>]) -> bool {
         self.chains.iter().any(|pattern| {
             let words: Vec<_> = pattern.split_whitespace().collect();
-            let named = |last: usize| !["THREAD", "...", "*"].contains(&words[last]) && !words[last].ends_with('?');
-            (0..words.len().saturating_sub(1)).any(|last| named(last) && matches(&words[..=last].join(" "), names))
+            // An optional caller, such as one that ends in a tail call, runs instructions of its own too.
+            let callers = (0..words.len().saturating_sub(1)).map(|last| (last, words[last].trim_end_matches('?')));
+            let mut named = callers.filter(|(_, caller)| !["THREAD", "...", "*"].contains(caller));
+            named.any(|(last, caller)| matches(&[&words[..last], &[caller]].concat().join(" "), names))
         })
     }
 
@@ -187,5 +189,7 @@ mod tests {
         assert!(expected.admits(&["root", "a"]));
         assert!(!expected.admits(&["root", "b"]));
         assert!(!expected.admits(&["a"]));
+        let optional = Expected::chains(&["root a? *? b"]);
+        assert!(optional.admits(&["root", "a"]) && !optional.admits(&["root", "c"]));
     }
 }
