@@ -1,4 +1,4 @@
-# One privileged agent on each Linux node. It needs the secret stackslice-token: see docs/fleet.md.
+# One privileged agent on each Linux node. It needs the secret stackslice-token: see docs/guide/fleet.md.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

@@ -50,7 +50,7 @@ fn in_leaf(report: &Report) -> u64 {
     report.profile.count(|sample| sample.end() == "complete" && sample.names().ends_with(&["outer", "middle", "leaf"]))
 }
 
-/// The records of all whole blocks, by the layout in `docs/captures.md`.
+/// The records of all whole blocks, by the layout in `docs/reference/captures.md`.
 fn decompress(capture: &Path) -> Result<Vec<u8>> {
     let (bytes, mut plain) = (fs::read(capture)?, Vec::new());
     let mut rest = &bytes[16..];

@@ -1,4 +1,4 @@
-//! Input past a limit of `docs/limits.md` gets a clear answer, within caps on memory and CPU time.
+//! Input past a limit of `docs/reference/limits.md` gets a clear answer, within caps on memory and CPU time.
 
 use std::fs;
 use std::io::Write;

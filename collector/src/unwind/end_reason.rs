@@ -2,7 +2,7 @@
 
 macro_rules! end_reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
-        /// The names are stable, and `docs/troubleshooting.md` gives the cure for each.
+        /// The names are stable, and `docs/reference/troubleshooting.md` gives the cure for each.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub enum EndReason {
             $($(#[$doc])* $variant,)*
@@ -18,7 +18,7 @@ macro_rules! end_reasons {
 
         #[test]
         fn the_manual_lists_exactly_these_reasons() {
-            let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/troubleshooting.md")).unwrap();
+            let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reference/troubleshooting.md")).unwrap();
             let table = manual.split("\n## ").find(|section| section.starts_with("Why a stack ends")).unwrap();
             let listed: Vec<_> = table.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next()).collect();
             assert_eq!(listed, [$($name),*]);
