@@ -2,11 +2,15 @@
 
 mod agent;
 mod agent_http;
+mod agent_memory;
+mod agent_privacy;
 mod bad_input;
 mod browser;
+mod bystanders;
 mod capture;
 mod capture_stacks;
 mod container;
+mod delivery;
 mod diff;
 mod endings;
 mod events;
@@ -28,6 +32,7 @@ mod privileges;
 mod push;
 mod python;
 mod report;
+mod safe_output;
 mod sampling;
 mod stacks;
 mod symbols;
@@ -41,11 +46,15 @@ fn main() -> std::process::ExitCode {
     let topics = [
         agent::tests(),
         agent_http::tests(),
+        agent_memory::tests(),
+        agent_privacy::tests(),
         bad_input::tests(),
         browser::tests(),
+        bystanders::tests(),
         capture::tests(),
         capture_stacks::tests(),
         container::tests(),
+        delivery::tests(),
         diff::tests(),
         endings::tests(),
         events::tests(),
@@ -67,6 +76,7 @@ fn main() -> std::process::ExitCode {
         push::tests(),
         python::tests(),
         report::tests(),
+        safe_output::tests(),
         sampling::tests(),
         stacks::tests(),
         symbols::tests(),

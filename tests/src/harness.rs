@@ -33,7 +33,9 @@ pub enum Need {
     Host,
     /// The host, or a guest of another architecture, for a test that does not depend on the kernel's version.
     OncePerArch,
-    /// No other test may run meanwhile.
+    /// `cargo xtask test --all`, for a further version of something that the quick tier tries already.
+    FullTier,
+    /// No other test may run meanwhile: it measures time, or floods the machine with processes or mappings.
     Alone,
     /// A guest with a second CPU, to take offline and bring back.
     SpareCpu,
@@ -72,6 +74,7 @@ impl Need {
             Self::OncePerArch => {
                 elsewhere(!machine::in_guest() || machine::is_foreign(), "one kernel per architecture")
             }
+            Self::FullTier => elsewhere(machine::is_full_tier(), "`cargo xtask test --all`"),
             Self::Alone => None,
             Self::SpareCpu => {
                 elsewhere(machine::in_guest() && Path::new(machine::SPARE_CPU).exists(), "a guest with a spare CPU")

@@ -36,6 +36,11 @@ pub fn is_foreign() -> bool {
     env::var_os("STACKSLICE_FOREIGN").is_some_and(|value| value == "1")
 }
 
+/// Whether the tests of the full tier run too. Guests belong to it.
+pub fn is_full_tier() -> bool {
+    in_guest() || env::var_os("STACKSLICE_FULL_TIER").is_some_and(|value| value == "1")
+}
+
 /// The sampling rate in Hz.
 pub fn rate() -> u32 {
     999

@@ -86,8 +86,11 @@ pub const ALL: &[Program] = &[
     Program::new("flood", "$CC flood.c -o $OUT"),
     Program::new("mappings", "$CC mappings.c -o $OUT"),
     Program::new("secret", "$CC -fno-strict-aliasing -Wl,--build-id=none secret.c -o $OUT"),
+    Program::new("clock-step.so", "$CC -shared -fPIC clock-step.c -o $OUT").host_only(),
+    Program::new("branching", "$CC branching.c -o $OUT").host_only(),
     Program::new("chain-no-id", "$CC -Wl,--build-id=none chain.c -o $OUT").host_only(),
     Program::new("archived", "$CC archived.c -o $OUT").host_only(),
+    Program::new("lock-holder", "$CC lock-holder.c -o $OUT"),
     Program::new("inlined", "$CC inlined.c -o $OUT"),
     Program::new("hidden", "$CC -fno-pie -no-pie -fno-toplevel-reorder -rdynamic -s hidden.c -o $OUT").host_only(),
     Program::new("relay.so", "$CC -shared -fPIC $(/usr/bin/python3-config --includes) python/relay.c -o $OUT")

@@ -1,0 +1,7 @@
+//! A process that misbehaves, or is probed, harms no other.
+
+use stackslice_tests::harness::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}
