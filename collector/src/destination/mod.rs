@@ -1,5 +1,7 @@
 //! Where a result goes. An existing file is replaced only by a complete new one.
 
+pub mod walk;
+
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
