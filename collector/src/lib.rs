@@ -25,6 +25,7 @@ mod http;
 mod import;
 mod invoker;
 mod library;
+mod memory_budget;
 mod mutex;
 mod privileges;
 mod process;

@@ -22,6 +22,7 @@ spec:
         prometheus.io/port: "7071"
     spec:
       serviceAccountName: stackslice
+      # Where the nodes are themselves containers, as with kind or k3d, also set STACKSLICE_ALL=true.
       hostPID: true
       # Otherwise a service named stackslice would set STACKSLICE_ variables, which the agent reads as settings.
       enableServiceLinks: false

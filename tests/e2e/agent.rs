@@ -22,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         test!(deep_stacks_stay_whole_at_19_hz, Privileges, Host, Program("recursion")),
         test!(brief_processes_in_cgroups_that_vanish_get_their_labels, Privileges, Cgroups, Program("chain")),
         test!(labels_are_right_from_another_cgroup_namespace, Privileges, Cgroups, Tool("unshare"), Program("chain")),
+        test!(a_login_is_not_a_service, Privileges, Cgroups, Host, Program("chain")),
         test!(a_container_is_found_in_a_v1_hierarchy, Privileges, Cgroups, CgroupsV1, Program("chain")),
         test!(
             an_excluded_cgroup_is_filtered_in_the_kernel,
@@ -138,6 +139,16 @@ fn labels_are_right_from_another_cgroup_namespace() -> Result<()> {
         ("unwind", "complete"),
         &[("unit", "web.service"), ("service_name", "web.service")],
     )
+}
+
+fn a_login_is_not_a_service() -> Result<()> {
+    let cgroup = Cgroup::new()?;
+    let agent = Agent::start(&mut agent::command(&cgroup))?;
+    work(&cgroup, "user.slice/user-7.slice/session-42.scope")?;
+    let program = programs::path("chain")?.canonicalize()?;
+    let name = program.file_name().context("no name")?.to_string_lossy();
+    let expected = [("unit", "session-42.scope"), ("service_name", &name)];
+    check_labels(&agent.all_samples()?, ("executable", &program.to_string_lossy()), &expected)
 }
 
 fn a_container_is_found_in_a_v1_hierarchy() -> Result<()> {

@@ -134,8 +134,12 @@ fn only_the_profile_routes_need_the_token() -> Result<()> {
     }
     fs::write(&file, "second")?;
     ensure!(["Bearer first", "Bearer second"].map(|offer| status(&agent, offer)) == [401, 200]);
+    fs::write(&file, "schlüssel-鍵")?;
+    ensure!(["Bearer schlussel-鍵", "Bearer schlüssel-鍵"].map(|offer| status(&agent, offer)) == [401, 200]);
     fs::write(&file, "")?;
-    ensure!(["", "Bearer ", "Bearer second"].map(|offer| status(&agent, offer)) == [401; 3]);
+    ensure!(["", "Bearer ", "Bearer second"].map(|offer| status(&agent, offer)) == [503; 3]);
+    fs::remove_file(&file)?;
+    ensure!(String::from_utf8(agent.get(PROFILE)?.1)?.contains("--token-file is missing"));
 
     let agent = Agent::start(agent::command(&cgroup).env("STACKSLICE_TOKEN", "third"))?;
     ensure!(["", "Bearer third"].map(|offer| status(&agent, offer)) == [401, 200]);

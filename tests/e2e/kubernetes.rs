@@ -175,5 +175,7 @@ fn samples_get_their_pods_labels_before_and_after_a_restart() -> Result<()> {
         check_labels(&profile, ("container_id", id), &names)?;
         check_labels(&profile, ("container_id", id), &[("container", "app"), ("pod_label_example_com_team", "red")])?;
     }
-    check_labels(&profile, ("container_id", &foreign_id), &[("pod", ""), ("node", "n1")])
+    // The agent never hears of another node's pod, and so cannot tell whether the rule excludes it.
+    ensure!(profile.count(|sample| sample.label("container_id") == foreign_id) == 0);
+    Ok(())
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use super::labels::{Labeller, Rules, Runner};
+use super::labels::{Labeller, Rules, Runner, Verdict};
 use crate::aggregate::Aggregate;
 use crate::source::live::{Cgroups, Work};
 
@@ -37,8 +37,7 @@ impl Exclusions {
                 [Some((Work::of_cgroup(origin.cgroup), None)), of_process.zip(Some(Some(Runner::of(source))))];
             let unwanted =
                 |(work, runner): &(Work, Option<Runner>)| is_unwanted(&self.rules, labeller, work, runner.as_ref());
-            if labeller.is_settled(origin.cgroup)
-                && let Some((work, runner)) = candidates.into_iter().flatten().find(unwanted)
+            if let Some((work, runner)) = candidates.into_iter().flatten().find(unwanted)
                 && kernel.exclude(work)
             {
                 self.entries.insert(work, (runner, Instant::now()));
@@ -56,6 +55,5 @@ impl Exclusions {
 }
 
 fn is_unwanted(rules: &Rules, labeller: &Labeller, work: &Work, runner: Option<&Runner>) -> bool {
-    let labels = labeller.labels(work.cgroup, runner);
-    if runner.is_some() { rules.excludes(&labels) } else { rules.excludes_cgroup(&labels) }
+    labeller.judge(rules, work.cgroup, runner) == Verdict::Unwanted
 }

@@ -23,8 +23,8 @@ const MAX_WAITING: usize = 2;
 
 pub struct Period {
     pub samples: Aggregate,
-    /// For each of the samples' origins. `None` leaves its samples out.
-    pub labels: Vec<Option<Labels>>,
+    /// For each of the samples' origins.
+    pub labels: Vec<Labels>,
     pub start: SystemTime,
     pub duration: Duration,
 }
@@ -55,12 +55,12 @@ impl Finisher {
         let left = waiting.clone();
         let thread = std::thread::Builder::new().name("symbols".into()).spawn(move || {
             for (period, request) in periods {
-                let (profile, left_out) = workshop.finish(period);
+                let profile = workshop.finish(period);
                 if let Some(Request { reply, permit, .. }) = request {
                     let _ = reply.send((profile, permit));
                 } else {
                     workshop.outlet.submit(profile);
-                    workshop.metrics.finished_interval(left_out);
+                    workshop.metrics.intervals.inc();
                     left.fetch_sub(1, Ordering::Relaxed);
                 }
                 workshop.tidy();
@@ -91,22 +91,16 @@ impl Finisher {
 }
 
 impl Workshop {
-    /// Also counts the samples that were left out.
-    fn finish(&mut self, Period { samples, labels, start, duration }: Period) -> (Profile, u64) {
+    fn finish(&mut self, Period { samples, labels, start, duration }: Period) -> Profile {
         let start = start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let outline = Profile { start, duration, ..self.outline.clone() };
+        self.symbolizer.begin_profile();
         let mut profile = samples.finish(&mut self.symbolizer, outline).profile;
-        let is_kept: Vec<_> = labels.iter().map(Option::is_some).collect();
         for (set, labels) in profile.label_sets.iter_mut().zip(labels) {
             set.retain(|label| &*label.key != "process");
-            set.extend(labels.into_iter().flatten().map(|(key, text)| Label { key, value: LabelValue::Text(text) }));
+            set.extend(labels.into_iter().map(|(key, text)| Label { key, value: LabelValue::Text(text) }));
         }
-        let (kept, left_out): (Vec<_>, Vec<_>) =
-            profile.samples.iter().partition(|sample| is_kept[sample.labels as usize]);
-        if left_out.is_empty() {
-            return (profile, 0);
-        }
-        (profile.select(kept.into_iter()), left_out.iter().map(|sample| sample.values[0]).sum())
+        profile
     }
 
     fn tidy(&self) {

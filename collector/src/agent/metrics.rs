@@ -12,6 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::recent::Recent;
 use crate::aggregate::Tally;
+use crate::memory_budget;
 use crate::source::Counts;
 use crate::source::live::now;
 use crate::unwind::EndReason;
@@ -28,8 +29,10 @@ pub struct Metrics {
     incomplete: By<Counter>,
     lost: By<Counter>,
     excluded: By<Counter>,
+    pub waiting: Gauge,
+    memory_limit_hits: By<Counter>,
     resyncs: Counter,
-    intervals: Counter,
+    pub intervals: Counter,
     pub prolonged: Counter,
     pub requests: Family<[(&'static str, u16); 1], Counter>,
     cache_entries: By<Gauge>,
@@ -50,8 +53,9 @@ pub fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str
     metric
 }
 
+/// A counter never falls, though a total can for a moment, when counted stacks are shortened later.
 fn set(counter: &Counter, total: u64) {
-    counter.inner().store(total, Ordering::Relaxed);
+    counter.inner().fetch_max(total, Ordering::Relaxed);
 }
 
 impl Metrics {
@@ -67,6 +71,8 @@ impl Metrics {
             incomplete: register(ours, "samples_incomplete", "Stacks that were cut short"),
             lost: register(ours, "samples_lost", "Samples that were taken and never unwound"),
             excluded: register(ours, "samples_excluded", "Samples left out by the include and exclude rules"),
+            waiting: register(ours, "samples_waiting", "Samples that wait for a label that the rules need"),
+            memory_limit_hits: register(ours, "memory_limit_hits", "Times that detail was left out to save memory"),
             resyncs: register(ours, "resyncs", "Readings of /proc that made up for missing records"),
             intervals: register(ours, "intervals", "Intervals whose profile was finished"),
             prolonged: register(ours, "intervals_prolonged", "Intervals that ran on because symbols were slow to come"),
@@ -85,6 +91,7 @@ impl Metrics {
         for cause in ["ring-full", "reentered", "backlog-full", "profile-full"] {
             metrics.lost.get_or_create(&[("cause", cause)]).inc_by(0);
         }
+        metrics.incomplete.get_or_create(&[("reason", EndReason::MemoryLimit.name())]).inc_by(0);
         metrics
     }
 
@@ -106,9 +113,8 @@ impl Metrics {
         counts.lost.iter().for_each(|(&cause, &total)| set(&self.lost.get_or_create(&[("cause", cause)]), total));
     }
 
-    pub fn finished_interval(&self, excluded: u64) {
-        self.excluded.get_or_create(&[("by", "agent")]).inc_by(excluded);
-        self.intervals.inc();
+    pub fn excluded(&self, by: &'static str, samples: u64) {
+        self.excluded.get_or_create(&[("by", by)]).inc_by(samples);
     }
 
     pub fn entries(&self, cache: &'static str, entries: usize) {
@@ -123,6 +129,9 @@ impl Metrics {
     pub fn measure(&self) {
         self.entries("recent", self.recent.intervals().len());
         self.bytes("recent", self.recent.bytes());
+        for bound in memory_budget::ALL {
+            set(&self.memory_limit_hits.get_or_create(&[("limit", bound.name)]), bound.hits());
+        }
         let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
         self.cpu.inner().store(cpu.as_secs_f64().to_bits(), Ordering::Relaxed);
         let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();

@@ -14,7 +14,9 @@ mod periods;
 mod recent;
 mod request;
 mod schedule;
+mod screening;
 pub mod server;
+mod shorten;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -31,13 +33,15 @@ use outlet::Outlet;
 use periods::{Command, Periods};
 use prometheus_client::registry::Registry;
 use recent::Recent;
-use schedule::Schedule;
+use schedule::{MAX_PERIOD_BYTES, Schedule};
+use screening::Screening;
 use server::Routes;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 use crate::aggregate::{Collector, outline};
 use crate::binary::Files;
+use crate::memory_budget;
 use crate::source::live::{Options, Presence, Resync, Sampler};
 use crate::symbol::{SymbolLevel, Symbolizer};
 
@@ -57,6 +61,8 @@ pub struct Settings {
     /// Of all the labels that a sample may get.
     pub keys: Vec<String>,
     pub rules: Rules,
+    /// How long samples wait for a label that the rules need.
+    pub label_wait: Duration,
     pub kubernetes: kubernetes::Settings,
     pub server: server::Settings,
     pub outlet: outlet::Settings,
@@ -74,6 +80,7 @@ impl Agent {
     /// Starts sampling. It needs a tokio runtime.
     pub fn start(settings: Settings) -> Result<Self> {
         heap::share();
+        memory_budget::use_agent_bounds();
         // So long a delay in hearing of a process can affect only one of its samples on each CPU.
         let calm_pause = Duration::from_nanos(settings.sampling.period()).min(LONGEST_CALM_PAUSE);
         let options = Options { latency: LATENCY, calm_pause, cgroups: true, ..settings.sampling };
@@ -94,13 +101,27 @@ impl Agent {
             Finisher::start(Workshop { outline, files: files.clone(), symbolizer, outlet, metrics: metrics.clone() })?;
         let sampler = Sampler::attach(&options)?;
         metrics.ring_bytes.set(sampler.ring_bytes() as i64);
-        let collector = |resync: Resync| Collector::new(files.clone(), move |pid| resync.process(pid));
+        let collector = |resync: Resync| {
+            let mut collector = Collector::new(files.clone(), move |pid| resync.process(pid));
+            collector.shed_past(MAX_PERIOD_BYTES);
+            collector
+        };
         let session = sampler.start(collector, |_| anyhow::Ok(None))?;
 
         let labeller = Labeller::new(settings.node.into(), settings.labels, pods);
         let exclusions = Exclusions::new(settings.rules);
         let schedule = Schedule::new(settings.interval);
-        let periods = Periods { session, labeller, exclusions, finisher, metrics: metrics.clone(), schedule };
+        let screening = Screening::new(settings.label_wait, metrics.clone());
+        let periods = Periods {
+            session,
+            labeller,
+            exclusions,
+            finisher,
+            metrics: metrics.clone(),
+            schedule,
+            screening,
+            due: Vec::new(),
+        };
         let ((commands, inbox), (end, ended)) = (channel(), oneshot::channel());
         std::thread::Builder::new().name("periods".into()).spawn(move || end.send(periods.run(&inbox, target)))?;
         let routes = Routes::new(access, settings.keys, commands.clone(), metrics.clone(), root, recent);

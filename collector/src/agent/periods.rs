@@ -9,11 +9,14 @@ use anyhow::{Result, bail};
 
 use super::exclusions::{self, Exclusions};
 use super::finisher::{Finisher, Period};
-use super::labels::{Labeller, Runner};
+use super::heap;
+use super::labels::{Labeller, Labels, Runner, Verdict};
 use super::metrics::Metrics;
-use super::request::{self, Narrowing, Request};
-use super::schedule::{Open, Schedule};
-use crate::aggregate::{Collector, Tally};
+use super::request::{self, Request};
+use super::schedule::{Ended, Open, Schedule};
+use super::screening::{self, Screening};
+use crate::aggregate::{Aggregate, Collector, Tally};
+use crate::memory_budget;
 use crate::source::live::{Presence, Session};
 use crate::text::printable;
 
@@ -23,6 +26,8 @@ const TICK: Duration = Duration::from_secs(5);
 const TICK_WITH_RULES: Duration = Duration::from_secs(1);
 /// Samples that wait for a file for longer than this go into the next period.
 const CATCH_UP: Duration = Duration::from_secs(2);
+/// How long a request's answer waits for labels that the rules need. Clients soon give up on a late one.
+const REQUEST_LABEL_WAIT: Duration = Duration::from_secs(3);
 
 pub enum Command {
     Profile(Request),
@@ -36,6 +41,9 @@ pub struct Periods {
     pub finisher: Finisher,
     pub metrics: Arc<Metrics>,
     pub schedule: Schedule,
+    pub screening: Screening,
+    /// Requests whose time is over, each with the latest moment for its answer.
+    pub due: Vec<(Ended, Request, Instant)>,
 }
 
 impl Periods {
@@ -62,11 +70,16 @@ impl Periods {
                 self.learn_cgroups();
             }
             self.count(harvested.clone());
+            // What a burst has freed must not keep the bounds low until the interval ends.
+            if memory_budget::is_under_pressure() {
+                heap::trim();
+            }
             let notes = self.session.notes();
             notes.difference(&told).for_each(|note| log::warn!("{}", printable(note)));
             told = notes;
             self.schedule.requests.retain(|(_, request)| !request.reply.is_closed());
-            self.answer(|open| open.ends <= now)?;
+            self.end_requests(|open| open.ends <= now);
+            self.answer(|latest| latest <= now)?;
             self.schedule.requests.extend(asked.map(|request| (Open::new(request.length), request)));
             if self.schedule.interval.ends <= now {
                 self.end_interval()?;
@@ -78,8 +91,9 @@ impl Periods {
         let stopped = self.session.stop();
         self.harvest(&mut harvested);
         self.count(harvested);
-        let last = self.schedule.turn();
-        self.finisher.interval(self.close(last, &Narrowing::default()))?;
+        self.finish_interval()?;
+        self.screening.close();
+        self.end_requests(|_| true);
         self.answer(|_| true)?;
         self.finisher.close()?;
         stopped?;
@@ -95,9 +109,8 @@ impl Periods {
         // Only now, so that each of these samples' cgroups has been heard of.
         self.learn_cgroups();
         for samples in shards {
-            tally.absorb(&samples.tally);
             self.exclusions.learn(&samples, &self.labeller, self.session.cgroups());
-            self.schedule.add(samples);
+            tally.absorb(&self.schedule.add(samples));
         }
     }
 
@@ -118,10 +131,27 @@ impl Periods {
         self.metrics.entries("exclusions", self.exclusions.count());
     }
 
-    fn answer(&mut self, is_due: impl Fn(&Open) -> bool) -> Result<()> {
-        let due: Vec<_> = self.schedule.requests.extract_if(.., |(open, _)| is_due(open)).collect();
-        due.into_iter()
-            .try_for_each(|(open, request)| self.finisher.request(self.close(open, &request.narrowing), request))
+    fn end_requests(&mut self, is_over: impl Fn(&Open) -> bool) {
+        let over = self.schedule.requests.extract_if(.., |(open, _)| is_over(open));
+        self.due.extend(over.map(|(open, request)| (open.end(), request, Instant::now() + REQUEST_LABEL_WAIT)));
+    }
+
+    /// Answers the requests whose samples can all be judged. Those that can wait no longer go without the others.
+    fn answer(&mut self, is_late: impl Fn(Instant) -> bool) -> Result<()> {
+        for (mut ended, request, latest) in std::mem::take(&mut self.due) {
+            let verdicts = screening::verdicts(&ended.samples, &self.exclusions.rules, &self.labeller);
+            if verdicts.contains(&Verdict::Undecided) && !is_late(latest) {
+                self.due.push((ended, request, latest));
+                continue;
+            }
+            let origins = ended.samples.origins.iter().zip(self.labels(&ended.samples));
+            let is_asked_for: Vec<_> =
+                origins.map(|((origin, _), labels)| request.narrowing.admits(origin.pid, &labels)).collect();
+            ended.samples =
+                screening::only(ended.samples, |origin| verdicts[origin] == Verdict::Wanted && is_asked_for[origin]);
+            self.finisher.request(self.label(ended), request)?;
+        }
+        Ok(())
     }
 
     fn end_interval(&mut self) -> Result<()> {
@@ -131,18 +161,28 @@ impl Periods {
             self.schedule.prolong();
             return Ok(());
         }
-        let ended = self.schedule.turn();
-        self.finisher.interval(self.close(ended, &Narrowing::default()))?;
-        self.labeller.forget(request::LONGEST.max(exclusions::LIFETIME) + self.schedule.length);
+        self.finish_interval()?;
+        let longest_use = request::LONGEST.max(exclusions::LIFETIME).max(self.screening.wait + self.schedule.length);
+        self.labeller.forget(longest_use + self.schedule.length);
         Ok(())
     }
 
+    fn finish_interval(&mut self) -> Result<()> {
+        let mut ended = self.schedule.turn();
+        ended.samples = self.screening.screen(ended.samples, &self.exclusions.rules, &self.labeller);
+        self.finisher.interval(self.label(ended))
+    }
+
     /// Labels are given last of all, when the API server has had the most time to tell of a new pod.
-    fn close(&self, Open { samples, start, began, .. }: Open, narrowing: &Narrowing) -> Period {
-        let labels = samples.origins.iter().map(|source @ (origin, _)| {
-            let labels = self.labeller.labels(origin.cgroup, Some(&Runner::of(source)));
-            (!self.exclusions.rules.excludes(&labels) && narrowing.admits(origin.pid, &labels)).then_some(labels)
-        });
-        Period { labels: labels.collect(), samples, start, duration: began.elapsed() }
+    fn label(&self, Ended { samples, start, duration }: Ended) -> Period {
+        Period { labels: self.labels(&samples).collect(), samples, start, duration }
+    }
+
+    /// For each of the samples' origins.
+    fn labels(&self, samples: &Aggregate) -> impl Iterator<Item = Labels> {
+        samples
+            .origins
+            .iter()
+            .map(|source @ (origin, _)| self.labeller.labels(origin.cgroup, Some(&Runner::of(source))))
     }
 }

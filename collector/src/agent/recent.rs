@@ -9,7 +9,9 @@ use bytes::{Buf, Bytes};
 use flate2::bufread::GzDecoder;
 
 use super::request::Narrowing;
+use super::shorten;
 use crate::import::{self, ImportError, Merger};
+use crate::memory_budget;
 use crate::mutex::lock;
 use crate::profile::{Label, LabelValue, Profile};
 use crate::source::Input;
@@ -17,6 +19,12 @@ use crate::source::Input;
 const MAX_INTERVALS: usize = 60;
 /// The newest interval stays whatever its size.
 const MAX_BYTES: usize = 4 << 20;
+/// What the kept intervals' tables may take once they are decoded and added up. Names can compress very well.
+const MAX_DECODED_BYTES: usize = 48 << 20;
+/// What a mapping, a function or a location then takes, without its text. A label takes half of that.
+const ROW_BYTES: usize = 160;
+/// In the sum of some intervals. Past this, its deepest stacks are shortened.
+const MAX_FRAMES: usize = 2_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Interval {
@@ -24,6 +32,7 @@ pub struct Interval {
     pub start: Duration,
     pub duration: Duration,
     pub samples: u64,
+    decoded_bytes: usize,
 }
 
 #[derive(Default)]
@@ -36,11 +45,10 @@ pub struct Recent {
 impl Recent {
     pub(super) fn keep(&self, profile: &Profile, pprof: Bytes) {
         let samples = profile.samples.iter().map(|sample| sample.values[0]).sum();
+        let decoded_bytes = decoded_bytes(profile);
         let mut kept = lock(&self.kept);
-        kept.push_back((Interval { start: profile.start, duration: profile.duration, samples }, pprof));
-        while kept.len() > MAX_INTERVALS
-            || kept.len() > 1 && kept.iter().map(|(_, pprof)| pprof.len()).sum::<usize>() > MAX_BYTES
-        {
+        kept.push_back((Interval { start: profile.start, duration: profile.duration, samples, decoded_bytes }, pprof));
+        while kept.len() > 1 && is_too_much(&kept) {
             kept.pop_front();
         }
     }
@@ -59,19 +67,43 @@ impl Recent {
         let _turn = lock(&self.decoding);
         let chosen: Vec<_> =
             lock(&self.kept).iter().filter(|(interval, _)| span.contains(&interval.start)).cloned().collect();
-        let mut merger = None::<Merger>;
+        if chosen.is_empty() {
+            return Ok(None);
+        }
+        let max_frames = memory_budget::under_pressure(MAX_FRAMES);
+        let mut merger = Merger::default();
+        // The sum has no more frames than this, and fewer if the intervals share some.
+        let mut frames = 0;
         for (_, pprof) in chosen {
             let whole = import::read(Input::new(GzDecoder::new(pprof.reader()))?)?;
             let is_wanted: Vec<_> = whole.label_sets.iter().map(|labels| admits(narrowing, labels)).collect();
             let wanted = whole.samples.iter().filter(|sample| is_wanted[sample.labels as usize]);
-            merger.get_or_insert_default().add(if is_wanted.contains(&false) {
-                whole.select(wanted)
-            } else {
-                whole
-            })?;
+            let part = if is_wanted.contains(&false) { whole.select(wanted) } else { whole };
+            frames += part.stacks.len();
+            merger.add(part)?;
+            if frames > max_frames {
+                let sum = shorten::to_fit(std::mem::take(&mut merger).finish(), max_frames);
+                frames = sum.stacks.len();
+                merger.add(sum)?;
+            }
         }
-        Ok(merger.map(Merger::finish))
+        Ok(Some(merger.finish()))
     }
+}
+
+fn is_too_much(kept: &VecDeque<(Interval, Bytes)>) -> bool {
+    kept.len() > MAX_INTERVALS
+        || kept.iter().map(|(_, pprof)| pprof.len()).sum::<usize>() > MAX_BYTES
+        || kept.iter().map(|(interval, _)| interval.decoded_bytes).sum::<usize>() > MAX_DECODED_BYTES
+}
+
+/// Without the stacks, which can be shortened.
+fn decoded_bytes(profile: &Profile) -> usize {
+    let labels: usize = profile.label_sets.iter().map(Vec::len).sum();
+    let rows = profile.mappings.len() + profile.functions.len() + profile.locations.len() + labels / 2;
+    let names = profile.functions.iter().map(|function| function.name.len() + function.system_name.len());
+    let paths = profile.mappings.iter().map(|mapping| mapping.path.len());
+    rows * ROW_BYTES + names.chain(paths).sum::<usize>()
 }
 
 fn admits(narrowing: &Narrowing, labels: &[Label]) -> bool {

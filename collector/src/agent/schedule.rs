@@ -3,13 +3,24 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use super::request::Request;
-use crate::aggregate::Aggregate;
+use crate::aggregate::{Aggregate, Tally};
+
+/// What the whole stacks of one period may take. That is some two million distinct frames.
+pub const MAX_PERIOD_BYTES: usize = 64 << 20;
+/// The same for all open requests together.
+const MAX_REQUEST_BYTES: usize = 2 * MAX_PERIOD_BYTES;
 
 pub struct Open {
+    samples: Aggregate,
+    start: SystemTime,
+    began: Instant,
+    pub ends: Instant,
+}
+
+pub struct Ended {
     pub samples: Aggregate,
     pub start: SystemTime,
-    pub began: Instant,
-    pub ends: Instant,
+    pub duration: Duration,
 }
 
 impl Open {
@@ -18,8 +29,8 @@ impl Open {
         Self { samples: Aggregate::default(), start: SystemTime::now(), began, ends: began + length }
     }
 
-    fn add(&mut self, samples: &Aggregate) {
-        self.samples = std::mem::take(&mut self.samples).merge(samples);
+    pub fn end(self) -> Ended {
+        Ended { samples: self.samples, start: self.start, duration: self.began.elapsed() }
     }
 }
 
@@ -39,14 +50,19 @@ impl Schedule {
         self.requests.iter().map(|(open, _)| open.ends).fold(self.interval.ends, Instant::min)
     }
 
-    /// Gives the samples to every period.
-    pub fn add(&mut self, samples: Aggregate) {
-        self.requests.iter_mut().for_each(|(open, _)| open.add(&samples));
+    /// Gives the samples to every period. Returns what became of them in the interval.
+    pub fn add(&mut self, samples: Aggregate) -> Tally {
+        let limit = MAX_PERIOD_BYTES.min(MAX_REQUEST_BYTES / self.requests.len().max(1));
+        for (open, _) in &mut self.requests {
+            open.samples.add_from(&samples, |_| true, Some(limit));
+        }
         if self.interval.samples.origins.is_empty() {
             self.interval.samples = samples;
-        } else {
-            self.interval.add(&samples);
+            return self.interval.samples.tally.clone();
         }
+        let mut tally = self.interval.samples.add_from(&samples, |_| true, Some(MAX_PERIOD_BYTES));
+        tally.no_room += samples.tally.no_room;
+        tally
     }
 
     /// Moves the interval's end on by one. Ends keep to their grid, so that they do not drift, unless we were held up
@@ -57,9 +73,9 @@ impl Schedule {
     }
 
     /// Begins the next interval, and returns the one that has ended.
-    pub fn turn(&mut self) -> Open {
+    pub fn turn(&mut self) -> Ended {
         self.prolong();
         let next = Open { ends: self.interval.ends, ..Open::new(self.length) };
-        std::mem::replace(&mut self.interval, next)
+        std::mem::replace(&mut self.interval, next).end()
     }
 }

@@ -5,6 +5,7 @@ mod join;
 mod outline;
 mod recent;
 mod runtimes;
+mod shedding;
 mod singly;
 mod sites;
 mod stacks;
@@ -17,6 +18,8 @@ pub use finish::{Blame, Finished};
 use join::Joiner;
 pub use outline::outline;
 use recent::RecentStacks;
+use shedding::Detail;
+pub use shedding::INNERMOST_FRAMES;
 use sites::Scene;
 pub use stacks::{Aggregate, Origin};
 pub use tally::Tally;
@@ -43,6 +46,8 @@ pub struct Collector {
     /// The time from which moments are counted, if they are kept.
     timeline_origin: Option<u64>,
     aggregate: Aggregate,
+    /// The bytes that whole stacks may take, if stacks are shortened to stay within a size.
+    limit: Option<usize>,
     on_unknown: Box<dyn Fn(Pid) + Send>,
 }
 
@@ -61,6 +66,7 @@ impl Collector {
             joiner: None,
             timeline_origin: None,
             aggregate: Aggregate::default(),
+            limit: None,
             on_unknown: Box::new(on_unknown),
         }
     }
@@ -68,6 +74,11 @@ impl Collector {
     /// Completes stacks that were cut at a limit, from other samples. They are counted only once they are taken.
     pub fn join_stacks(&mut self) {
         self.joiner = Some(Joiner::default());
+    }
+
+    /// Lets whole stacks take about `limit` bytes between two takes, and shortens those of the processes that take most.
+    pub fn shed_past(&mut self, limit: usize) {
+        self.limit = Some(limit);
     }
 
     /// Leaves out interpreted frames, and the names of compiled code.
@@ -125,16 +136,36 @@ impl Collector {
                 (self.unwinder.unwind(tid, stack, &process.space, waiting)?, bytes)
             }
         };
-        let Aggregate { sites, stacks, .. } = &mut self.aggregate;
-        let root = sites.root(end, stacks);
+        if known.is_none() || matches!(end, EndReason::Unmapped | EndReason::MapsLost | EndReason::FileUnavailable) {
+            (self.on_unknown)(pid);
+        }
+        let detail = match self.limit {
+            Some(limit) => self.aggregate.detail(limit, pid, sample.cgroup, frames.iter().map(|frame| frame.address.0)),
+            None => Some(Detail::Whole),
+        };
+        let Some(detail) = detail else {
+            self.aggregate.tally.no_room += 1;
+            return Ok(());
+        };
         let script = match &sample.user {
             UserContext::Stack(stack) if !self.native_only => stack.script,
             _ => None,
         };
-        let mut stack = root;
+        let mut user_depth = frames.len();
         if let Some(script) = script {
             weave(frames, tally::reaches_root(end), script, &mut self.woven);
-            for &strand in self.woven.iter().rev() {
+            user_depth = self.woven.len();
+        }
+        let (user_kept, kernel_kept) = detail.kept(user_depth, sample.kernel.len());
+        let is_shortened = user_kept + kernel_kept < user_depth + sample.kernel.len();
+        let lacks_mappings = end == EndReason::Unmapped && process.space.is_partial();
+        let end = if is_shortened || lacks_mappings { EndReason::MemoryLimit } else { end };
+
+        let Aggregate { sites, stacks, .. } = &mut self.aggregate;
+        let root = sites.root(end, stacks);
+        let mut stack = root;
+        if let Some(script) = script {
+            for &strand in self.woven[..user_kept].iter().rev() {
                 let location = match strand {
                     Strand::Interpreted(at) => sites.interpreted(&script.frames[at]),
                     Strand::Native(at) if scene.is_stub(frames[at].address) => continue,
@@ -147,14 +178,11 @@ impl Collector {
             }
         } else {
             let locate = |address| sites.user(address, scene, &self.files, waiting);
-            stack = self.recent.intern(tid, scene.epoch(), root, frames, stacks, locate)?;
+            stack = self.recent.intern(tid, scene.epoch(), root, &frames[..user_kept], stacks, locate)?;
         }
         let user_stack = stack;
-        for (depth, &address) in sample.kernel.iter().enumerate().rev() {
+        for (depth, &address) in sample.kernel[..kernel_kept].iter().enumerate().rev() {
             stack = stacks.push(stack, sites.kernel(lookup_address(address, depth)));
-        }
-        if known.is_none() || matches!(end, EndReason::Unmapped | EndReason::MapsLost | EndReason::FileUnavailable) {
-            (self.on_unknown)(pid);
         }
         let origin = Origin {
             pid,
@@ -173,6 +201,9 @@ impl Collector {
         } else {
             let index = self.aggregate.add(stack, origin, sample.event, [1, sample.period], program);
             time.inspect(|&time| self.aggregate.note_moment(time, index, sample.event, sample.period));
+        }
+        if self.limit.is_some() {
+            self.aggregate.charge(detail, pid, sample.cgroup, user_kept + kernel_kept);
         }
         self.aggregate.tally.stack_bytes += stack_bytes;
         Ok(())

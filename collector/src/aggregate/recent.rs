@@ -6,10 +6,14 @@ use crate::profile::{LocationId, StackId, StackTree};
 use crate::unwind::Frame;
 
 const THREAD_SLOTS: usize = 256;
+/// Over all slots: 8 MiB.
+const MAX_FRAMES: usize = 1 << 19;
 const ADDRESS_SLOT_BITS: u32 = 14;
 
 pub struct RecentStacks {
     threads: Vec<Previous>,
+    /// The frames that the slots have room for.
+    capacity: usize,
     pub addresses: RecentAddresses,
 }
 
@@ -50,6 +54,7 @@ impl Default for RecentStacks {
     fn default() -> Self {
         Self {
             threads: vec![Previous::default(); THREAD_SLOTS],
+            capacity: 0,
             addresses: RecentAddresses(vec![[0; 3]; 1 << ADDRESS_SLOT_BITS]),
         }
     }
@@ -66,7 +71,9 @@ impl RecentStacks {
         stacks: &mut StackTree,
         mut locate: impl FnMut(RunAddress) -> Result<(LocationId, bool), WouldWait>,
     ) -> Result<StackId, WouldWait> {
-        let previous = &mut self.threads[tid as usize % THREAD_SLOTS];
+        let slot = tid as usize % THREAD_SLOTS;
+        self.make_room(slot, frames.len());
+        let previous = &mut self.threads[slot];
         if (previous.epoch, previous.root) != (epoch, root) {
             (previous.epoch, previous.root) = (epoch, root);
             previous.frames.clear();
@@ -84,5 +91,21 @@ impl RecentStacks {
             previous.frames.push((address, stack));
         }
         Ok(stack)
+    }
+
+    /// Lets a slot hold `frames`. If all would then hold too many, they are emptied first.
+    fn make_room(&mut self, slot: usize, frames: usize) {
+        let missing = frames.saturating_sub(self.threads[slot].frames.capacity());
+        if missing == 0 {
+            return;
+        }
+        if self.capacity + missing > MAX_FRAMES {
+            self.threads.fill_with(Previous::default);
+            self.capacity = 0;
+        }
+        let kept = &mut self.threads[slot].frames;
+        let before = kept.capacity();
+        kept.reserve(frames - kept.len());
+        self.capacity += kept.capacity() - before;
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use super::sites::{Site, Sites};
 use crate::event::CompiledCode;
@@ -24,6 +24,7 @@ pub fn name(sites: &Sites) -> BTreeMap<String, Named> {
     codes.filter(|code| seen.insert(code.id)).for_each(|code| code.read_again(None));
 
     let mut named: BTreeMap<&str, Named> = BTreeMap::new();
+    let mut parsed = HashMap::default();
     for (id, site) in sites.sites.iter().enumerate() {
         let found = match *site {
             Site::Interpreted(function, line) => {
@@ -34,7 +35,12 @@ pub fn name(sites: &Sites) -> BTreeMap<String, Named> {
             Site::Compiled(region, offset, _) => {
                 let region = &sites.regions[region as usize];
                 let address = region.mapping.start.0.wrapping_add(offset.0.wrapping_sub(region.mapping.pgoff.0));
-                let frame = region.compiled.as_ref().and_then(|code| compiled(code, address, sites.span(id)));
+                let frame = region.compiled.as_ref().and_then(|code| {
+                    let (first, last) = sites.span(id);
+                    let listed = code.name(address, first, last)?;
+                    // The sites of one function share one copy of its name.
+                    Some(parsed.entry((code.id, listed)).or_insert_with_key(|(_, listed)| parse(code, listed)).clone())
+                });
                 frame.map(|frame| ("jit", address, frame))
             }
             _ => None,
@@ -53,10 +59,9 @@ fn compiler(code: &CompiledCode) -> Option<&'static Compiler> {
     Runtime::named(code.runtime.get()?)?.compiler()
 }
 
-fn compiled(code: &CompiledCode, address: u64, (first, last): (u64, u64)) -> Option<SourceFrame> {
-    let listed = code.name(address, first, last)?;
-    let (name, file, line) = compiler(code).map_or((&*listed, "", 0), |compiler| (compiler.parse_name)(&listed));
-    Some(SourceFrame { name: name.into(), file: file.into(), line, system_name: listed.clone() })
+fn parse(code: &CompiledCode, listed: &Arc<str>) -> SourceFrame {
+    let (name, file, line) = compiler(code).map_or((&**listed, "", 0), |compiler| (compiler.parse_name)(listed));
+    SourceFrame { name: name.into(), file: file.into(), line, system_name: listed.clone() }
 }
 
 /// What the summary calls a known JIT's code, and its cure for missing names and cut stacks.

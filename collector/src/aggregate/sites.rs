@@ -16,6 +16,12 @@ use crate::unwind::EndReason;
 
 pub type RegionId = u32;
 
+/// What a site takes here and as a location of the profile, with a function whose name is of a usual length.
+pub(super) const SITE_BYTES: usize = 320;
+/// The same for a region and for an interpreted function, without their paths and names.
+const REGION_BYTES: usize = 768;
+const FUNCTION_BYTES: usize = 256;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Site {
     User(RegionId, FileOffset),
@@ -85,6 +91,7 @@ pub struct Sites {
     /// A file that is mapped at several addresses gets a region for each, until these sites are absorbed.
     pub by_place: bool,
     pub functions: Vec<Arc<ScriptFunction>>,
+    pub bytes: usize,
     function_ids: HashMap<Arc<ScriptFunction>, u32>,
     /// The times of the first and the last sample at sites in compiled code.
     spans: HashMap<LocationId, (u64, u64)>,
@@ -96,6 +103,7 @@ impl Sites {
     fn intern(&mut self, site: Site) -> LocationId {
         *self.site_ids.entry(site).or_insert_with(|| {
             self.sites.push(site);
+            self.bytes += SITE_BYTES;
             self.sites.len() as LocationId - 1
         })
     }
@@ -108,6 +116,8 @@ impl Sites {
         compiled: Option<&Arc<CompiledCode>>,
     ) -> RegionId {
         *self.region_ids.entry(key).or_insert_with_key(|key| {
+            // The path is in the file, in both copies of the key, and in the profile.
+            self.bytes += REGION_BYTES + 4 * mapping.file.path.as_os_str().len();
             self.regions.push(Region {
                 key: key.clone(),
                 mapping: mapping.clone(),
@@ -122,6 +132,7 @@ impl Sites {
         self.function_ids.get(function).copied().unwrap_or_else(|| {
             self.function_ids.insert(function.clone(), self.functions.len() as u32);
             self.functions.push(function.clone());
+            self.bytes += FUNCTION_BYTES + function.name.len() + function.file.len();
             self.functions.len() as u32 - 1
         })
     }
@@ -181,26 +192,32 @@ impl Sites {
         })
     }
 
-    /// Takes in another's sites, and returns the id that each now has.
-    pub fn absorb(&mut self, other: &Self) -> Vec<LocationId> {
-        let regions = other.regions.iter().map(|region| {
-            self.intern_region(
-                RegionKey { start: None, ..region.key.clone() },
-                &region.mapping,
-                region.binary.clone(),
-                region.compiled.as_ref(),
-            )
-        });
-        let regions: Vec<_> = regions.collect();
-        let functions: Vec<_> = other.functions.iter().map(|function| self.intern_function(function)).collect();
-        let moved = |site| match site {
-            Site::User(region, offset) => Site::User(regions[region as usize], offset),
-            Site::Compiled(region, offset, era) => Site::Compiled(regions[region as usize], offset, era),
-            Site::Interpreted(function, line) => Site::Interpreted(functions[function as usize], line),
-            other => other,
+    /// Takes in one of another's sites, and returns the id that it has here.
+    pub fn import(&mut self, other: &Self, id: LocationId) -> LocationId {
+        let site = match other.sites[id as usize] {
+            Site::User(region, offset) => Site::User(self.import_region(&other.regions[region as usize]), offset),
+            Site::Compiled(region, offset, era) => {
+                Site::Compiled(self.import_region(&other.regions[region as usize]), offset, era)
+            }
+            Site::Interpreted(function, line) => {
+                Site::Interpreted(self.intern_function(&other.functions[function as usize]), line)
+            }
+            site => site,
         };
-        let ids: Vec<_> = other.sites.iter().map(|&site| self.intern(moved(site))).collect();
-        other.spans.iter().for_each(|(&id, &span)| self.widen_span(ids[id as usize], span));
-        ids
+        let ours = self.intern(site);
+        if let Some(&span) = other.spans.get(&id) {
+            self.widen_span(ours, span);
+        }
+        ours
+    }
+
+    fn import_region(&mut self, region: &Region) -> RegionId {
+        let key = RegionKey { start: None, ..region.key.clone() };
+        self.intern_region(key, &region.mapping, region.binary.clone(), region.compiled.as_ref())
+    }
+
+    /// Takes in all of another's sites, and returns the id that each now has.
+    pub fn absorb(&mut self, other: &Self) -> Vec<LocationId> {
+        (0..other.sites.len() as LocationId).map(|id| self.import(other, id)).collect()
     }
 }

@@ -8,6 +8,7 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use smallvec::smallvec;
 
+use super::shedding::Ledger;
 use super::sites::Sites;
 use super::tally::Tally;
 use crate::event::{MappedFile, Pid};
@@ -16,6 +17,10 @@ use crate::unwind::EndReason;
 
 /// Frames in the tree of stacks, distinct samples and moments: about 1 GiB, and hours of a compiler on every CPU.
 const MAX_ENTRIES: usize = 1 << 26;
+/// What a distinct sample takes until it has been exported.
+const SAMPLE_BYTES: usize = 80;
+/// The same for an origin with the agent's labels, without its program's path.
+const ORIGIN_BYTES: usize = 1280;
 
 /// What a sample is labelled with.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -43,6 +48,9 @@ pub struct Aggregate {
     latest_origin: LabelSetId,
     sample_ids: HashTable<u32>,
     hasher: RandomState,
+    /// Of the samples and their origins.
+    pub(super) sample_bytes: usize,
+    pub(super) ledger: Ledger,
 }
 
 impl Aggregate {
@@ -68,9 +76,10 @@ impl Aggregate {
         self.timeline.push(Moment { time, sample, column: 1 + event as u32, value });
     }
 
-    fn label_set(&mut self, origin: Origin, program: Option<&Arc<MappedFile>>) -> LabelSetId {
+    pub(super) fn label_set(&mut self, origin: Origin, program: Option<&Arc<MappedFile>>) -> LabelSetId {
         if self.origins.get(self.latest_origin as usize).is_none_or(|(latest, _)| *latest != origin) {
             self.latest_origin = *self.origin_ids.entry(origin).or_insert_with_key(|origin| {
+                self.sample_bytes += ORIGIN_BYTES + program.map_or(0, |program| 2 * program.path.as_os_str().len());
                 self.origins.push((origin.clone(), program.cloned()));
                 self.origins.len() as LabelSetId - 1
             });
@@ -79,8 +88,13 @@ impl Aggregate {
     }
 
     /// `added` pairs each value with its column.
-    fn add_values(&mut self, stack: StackId, labels: LabelSetId, added: impl IntoIterator<Item = (usize, u64)>) -> u32 {
-        let Self { samples, sample_ids, hasher, .. } = self;
+    pub(super) fn add_values(
+        &mut self,
+        stack: StackId,
+        labels: LabelSetId,
+        added: impl IntoIterator<Item = (usize, u64)>,
+    ) -> u32 {
+        let Self { samples, sample_ids, hasher, sample_bytes, .. } = self;
         let key = |&id: &u32| (samples[id as usize].stack, samples[id as usize].labels);
         let entry = sample_ids.entry(
             hasher.hash_one((stack, labels)),
@@ -90,6 +104,7 @@ impl Aggregate {
         let id = *entry.or_insert(samples.len() as u32).get() as usize;
         if id == samples.len() {
             samples.push(Sample { stack, labels, values: smallvec![0; 2] });
+            *sample_bytes += SAMPLE_BYTES;
         }
         let values = &mut samples[id].values;
         for (column, value) in added {

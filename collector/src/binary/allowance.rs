@@ -4,13 +4,22 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Unusable;
+use crate::memory_budget::TABLES;
 
-const TOTAL: usize = 3 << 30;
-/// The rest is left for ordinary programs, so that a few huge files cannot crowd them out.
-const FOR_LARGE: usize = 2 << 30;
+/// Larger tables must leave a sixth of the bound to ordinary programs, so that a few huge files cannot crowd them out.
 const LARGE: usize = 4 << 20;
 
 static IN_USE: AtomicUsize = AtomicUsize::new(0);
+
+fn limit_for(bytes: usize) -> usize {
+    let bound = TABLES.get();
+    if bytes > LARGE { bound - bound / 6 } else { bound }
+}
+
+fn no_room() -> Unusable {
+    TABLES.hit();
+    Unusable::NoRoom
+}
 
 /// One binary's part, which it gives back when it is dropped.
 pub struct Allowance {
@@ -24,9 +33,9 @@ impl Allowance {
     }
 
     fn take_from(of: &'static AtomicUsize, bytes: usize) -> Result<Self, Unusable> {
-        let limit = if bytes > LARGE { FOR_LARGE } else { TOTAL };
+        let limit = limit_for(bytes);
         let add = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= limit);
-        of.try_update(Ordering::Relaxed, Ordering::Relaxed, add).map_err(|_| Unusable::NoRoom)?;
+        of.try_update(Ordering::Relaxed, Ordering::Relaxed, add).map_err(|_| no_room())?;
         Ok(Self { bytes, of })
     }
 }
@@ -47,8 +56,8 @@ mod tests {
         let fill = |bytes| Vec::from_iter(std::iter::from_fn(|| Allowance::take_from(&USED, bytes).ok()));
         let large = fill(256 << 20);
         let small = fill(LARGE);
-        assert_eq!((large.len(), small.len()), (8, 256));
+        assert_eq!((large.len(), small.len()), (10, 128));
         drop((large, small));
-        assert_eq!(fill(256 << 20).len(), 8);
+        assert_eq!(fill(256 << 20).len(), 10);
     }
 }

@@ -11,7 +11,7 @@ use super::signals::Signals;
 use crate::agent::labels::{OF_HOST, OF_POD, OF_PROCESS, Rule, Rules};
 use crate::agent::{Agent, Settings, kubernetes, outlet, server};
 use crate::binary::{DebugSearch, Files};
-use crate::source::live::Target;
+use crate::source::live::{Target, host};
 use crate::{privileges, quantity};
 
 /// Pyroscope refuses a profile that began over an hour ago.
@@ -68,6 +68,9 @@ struct LabelArgs {
     /// Leave out samples that match any of these
     #[arg(long, value_name = "KEY=PATTERN", value_parser = pair)]
     exclude: Vec<(String, String)>,
+    /// How long samples wait after their interval for a label that a rule needs
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = interval)]
+    label_wait: Duration,
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
@@ -92,7 +95,7 @@ fn pair(text: &str) -> Result<(String, String), String> {
 
 impl Args {
     fn settings(self) -> Result<Settings> {
-        let LabelArgs { node, label, include, exclude } = self.labels;
+        let LabelArgs { node, label, include, exclude, label_wait } = self.labels;
         let of_pod = OF_POD.into_iter().filter(|_| self.kubernetes.is_on());
         let mut keys: Vec<_> = OF_PROCESS.into_iter().chain(OF_HOST).chain(of_pod).map(String::from).collect();
         keys.extend(self.kubernetes.pod_label.iter().map(|key| kubernetes::label_key(key)));
@@ -111,11 +114,17 @@ impl Args {
             self.outlet.push_age().is_none_or(|age| self.interval <= age / 2),
             "profiles would expire before they are pushed; make --spool-age at least twice --interval"
         );
+        let target = self.target.target();
+        ensure!(
+            target.is_some() || host::pid_namespace()?.is_none(),
+            "this is a pid namespace of its own, from which the host's processes cannot be seen; run the container \
+             with --pid=host or hostPID: true, or pass --all to profile this namespace alone"
+        );
         // A server that is slow to answer would keep finished intervals in memory, where a kill loses them.
         let search = DebugSearch { debuginfod_urls: Vec::new(), ..self.symbols.search()? };
         let rules = |pairs: &[(String, String)]| pairs.iter().map(|(key, pattern)| Rule::new(key, pattern)).collect();
         Ok(Settings {
-            sampling: self.limits.options(self.target.target().unwrap_or(Target::All), self.frequency),
+            sampling: self.limits.options(target.unwrap_or(Target::All), self.frequency),
             interval: self.interval,
             files: Files::new(search),
             symbols: self.symbols.symbols,
@@ -123,6 +132,7 @@ impl Args {
             labels: label.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
             keys,
             rules: Rules { include: rules(&include), exclude: rules(&exclude) },
+            label_wait,
             kubernetes: self.kubernetes,
             server: self.server,
             outlet: self.outlet,

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWrite
 use foldhash::HashMap;
 
 use super::{Waiting, WouldWait};
+use crate::memory_budget::JIT_NAMES;
 
 const PAGE: u64 = 4096;
 /// A larger piece of code is left out.
@@ -15,11 +16,20 @@ const MAX_LEN: u64 = 16 << 20;
 /// How many pieces are remembered for one page, the present ones and those that they replaced.
 const MAX_IN_PAGE: usize = 1024;
 const MAX_BYTES: usize = 64 << 20;
-/// Once all processes together take this much, each gets only the smaller share.
-const MAX_TOTAL_BYTES: usize = 256 << 20;
+/// What each process gets once all together have reached their bound.
 const SMALLER_SHARE: usize = 1 << 20;
 
 static TOTAL_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// The bytes that one process's names may take at this moment.
+fn share() -> usize {
+    let bound = JIT_NAMES.get();
+    match TOTAL_BYTES.load(Ordering::Relaxed) {
+        total if total <= bound => MAX_BYTES.min(bound / 2),
+        total if total <= bound + bound / 2 => SMALLER_SHARE,
+        _ => 0,
+    }
+}
 
 /// One function's code. It came to its place between two times, which differ if its list has no clock.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -134,8 +144,9 @@ impl CompiledCode {
             return;
         }
         index.push(self.added.fetch_add(1, Ordering::Relaxed), piece);
-        let limit = if TOTAL_BYTES.load(Ordering::Relaxed) > MAX_TOTAL_BYTES { SMALLER_SHARE } else { MAX_BYTES };
+        let limit = share();
         if index.bytes > limit {
+            JIT_NAMES.hit();
             *index = index.shrunk(limit / 2);
         }
     }

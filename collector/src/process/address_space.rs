@@ -6,18 +6,26 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::address::RunAddress;
 use crate::event::{Arch, CompiledCode, MappedFile, Mapping};
+use crate::memory_budget::MAPPINGS;
 
-/// Above `vm.max_map_count` on any distribution.
-const MAX_MAPPINGS: usize = 1 << 21;
+/// What a mapping and its file take, without the path.
+const MAPPING_BYTES: usize = 2 * size_of::<Mapping>() + size_of::<MappedFile>() + 32;
 
 #[derive(Debug)]
 pub struct AddressSpace {
     /// Shared with the parent after a fork, until either maps something.
     by_start: Arc<BTreeMap<RunAddress, Mapping>>,
+    /// Of those mappings.
+    bytes: usize,
+    is_partial: bool,
     program: Option<Arc<MappedFile>>,
     /// A child has lists of its own.
     compiled: Option<Arc<CompiledCode>>,
     epoch: u64,
+}
+
+fn bytes(mapping: &Mapping) -> usize {
+    MAPPING_BYTES + mapping.file.path.as_os_str().len()
 }
 
 fn fresh_epoch() -> u64 {
@@ -27,7 +35,14 @@ fn fresh_epoch() -> u64 {
 
 impl Default for AddressSpace {
     fn default() -> Self {
-        Self { by_start: Arc::default(), program: None, compiled: None, epoch: fresh_epoch() }
+        Self {
+            by_start: Arc::default(),
+            bytes: 0,
+            is_partial: false,
+            program: None,
+            compiled: None,
+            epoch: fresh_epoch(),
+        }
     }
 }
 
@@ -71,12 +86,23 @@ impl AddressSpace {
 
     /// The copy that a child process starts with.
     pub fn fork(&self) -> Self {
-        Self { by_start: self.by_start.clone(), program: self.program.clone(), compiled: None, epoch: fresh_epoch() }
+        Self {
+            by_start: self.by_start.clone(),
+            program: self.program.clone(),
+            compiled: None,
+            epoch: fresh_epoch(),
+            ..*self
+        }
     }
 
-    /// How many mappings it keeps in memory. Those that are shared count in part.
+    /// The bytes that its mappings take. Those that are shared count in part.
     pub fn weight(&self) -> usize {
-        self.by_start.len() / Arc::strong_count(&self.by_start)
+        self.bytes / Arc::strong_count(&self.by_start)
+    }
+
+    /// Whether a mapping was left out for want of room.
+    pub fn is_partial(&self) -> bool {
+        self.is_partial
     }
 
     /// Adds a mapping, which wins over whatever it covers.
@@ -100,15 +126,26 @@ impl AddressSpace {
             }
             let old = old.clone();
             by_start.remove(&start);
-            if old.end > new.end {
+            self.bytes -= bytes(&old);
+            // At the bound, a mapping that would be split in two keeps only its lower part.
+            let is_split = old.start < new.start && old.end > new.end;
+            if is_split && MAPPINGS.is_exceeded_by(self.bytes + 2 * bytes(&old)) {
+                self.is_partial = true;
+                self.epoch = fresh_epoch();
+            } else if old.end > new.end {
                 let pgoff = old.offset_of(new.end);
+                self.bytes += bytes(&old);
                 by_start.insert(new.end, Mapping { start: new.end, pgoff, ..old.clone() });
             }
             if old.start < new.start {
+                self.bytes += bytes(&old);
                 by_start.insert(old.start, Mapping { end: new.start, ..old });
             }
         }
-        if by_start.len() < MAX_MAPPINGS {
+        if MAPPINGS.is_exceeded_by(self.bytes + bytes(&new)) {
+            self.is_partial = true;
+        } else {
+            self.bytes += bytes(&new);
             by_start.insert(new.start, new);
         }
     }

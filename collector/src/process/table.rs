@@ -7,15 +7,15 @@ use foldhash::HashMap;
 
 use super::AddressSpace;
 use crate::event::{Event, EventKind, Pid, UserContext};
+use crate::memory_budget::PROCESSES;
 
 /// A thread runs on for a moment after its exit is reported, so this many ended ones are remembered.
 const RECENTLY_ENDED: usize = 4096;
 /// More than can be within `execve` at once.
 const RECENT_EXECS: usize = 64;
-/// Threads and mappings of all processes together: about 400 MiB. Each fork can copy all of its parent's mappings.
-const MAX_ENTRIES: usize = 1 << 22;
-/// What a process takes before it has any.
-const ENTRIES_PER_PROCESS: usize = 4;
+/// What a process takes before it has threads and mappings.
+const PROCESS_BYTES: usize = 512;
+const THREAD_BYTES: usize = 96;
 
 #[derive(Debug, Default)]
 pub struct Process {
@@ -38,7 +38,7 @@ impl Process {
     }
 
     fn weight(&self) -> usize {
-        ENTRIES_PER_PROCESS + self.threads.len() + self.space.weight()
+        PROCESS_BYTES + self.threads.len() * THREAD_BYTES + self.space.weight()
     }
 
     fn name_thread(&mut self, tid: Pid, name: Arc<str>) {
@@ -58,7 +58,7 @@ pub struct ProcessTable {
     ended: VecDeque<(Pid, Pid)>,
     /// What the latest execs replaced, the oldest first.
     former: VecDeque<(Pid, Process)>,
-    /// About how many entries were added since they were last counted.
+    /// About how many bytes were added since they were last counted.
     growth: usize,
 }
 
@@ -124,8 +124,10 @@ impl ProcessTable {
             _ => return,
         }
         self.growth += 1 + self.get(pid).map_or(0, Process::weight).saturating_sub(weight_before);
-        if self.growth > MAX_ENTRIES / 8 {
-            self.keep_within(MAX_ENTRIES);
+        // Each fork can copy all of its parent's mappings.
+        let limit = PROCESSES.get();
+        if self.growth > limit / 8 {
+            self.keep_within(limit);
         }
     }
 
@@ -144,7 +146,10 @@ impl ProcessTable {
         let rank = |(&pid, process): (&Pid, &Process)| (has_ended(process), process.weight(), pid);
         let mut ranked: Vec<_> = self.processes.iter().map(rank).collect();
         ranked.sort_unstable();
-        while let Some((_, weight, pid)) = ranked.pop_if(|_| total > limit) {
+        while let Some((has_ended, weight, pid)) = ranked.pop_if(|_| total > limit) {
+            if !has_ended {
+                PROCESSES.hit();
+            }
             self.processes.remove(&pid);
             total -= weight;
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::advice::Lacks;
+use super::name_bytes::NameBytes;
 use super::names::{self, Names};
 use super::notes::Notes;
 use super::wanted::Wanted;
@@ -10,6 +11,7 @@ use super::{FileSymbols, Resolved, SourceFrame, SymbolLevel, dwarf, go};
 use crate::address::FileOffset;
 use crate::binary::{Binary, DebugFinder, DebugSearch, Debuginfod, Located, SymbolTable, Unusable, watchdog};
 use crate::event::BuildId;
+use crate::memory_budget::FILE_NAMES;
 
 pub struct Settings {
     pub search: Arc<DebugSearch>,
@@ -68,6 +70,7 @@ impl Lookup<'_> {
         let demangler = &mut self.notes.demangler;
         let no_file = Arc::<str>::default();
         let mut resolved = Vec::with_capacity(offsets.len());
+        let mut demangled = NameBytes::default();
         for ((&offset, link), go) in offsets.iter().zip(links).zip(in_go) {
             if let Some(frames) = go {
                 resolved.push(Resolved { frames, named: true });
@@ -85,7 +88,12 @@ impl Lookup<'_> {
                 let file = call.file.unwrap_or_else(|| no_file.clone());
                 SourceFrame { name: demangler.demangle(&system_name), system_name, file, line: call.line }
             });
-            resolved.push(Resolved { frames: frames.collect(), named });
+            let answer = Resolved { frames: frames.collect(), named };
+            demangled.add(&answer);
+            if FILE_NAMES.is_exceeded_by(demangled.total) {
+                return Err(Unusable::TooLarge);
+            }
+            resolved.push(answer);
         }
         let has_lines = resolved.iter().flat_map(|at| &at.frames).any(|frame| frame.line > 0);
         self.lacks.names = resolved.iter().any(|at| !at.named);

@@ -7,6 +7,7 @@ mod index;
 mod kernel;
 mod lookup;
 mod memory;
+mod name_bytes;
 mod names;
 mod notes;
 mod plt;
@@ -20,9 +21,11 @@ use std::sync::Arc;
 
 use self::lookup::Settings;
 use self::memory::Memory;
+use self::name_bytes::NameBytes;
 
 use crate::address::{FileOffset, RunAddress};
 use crate::binary::{Binary, Debuginfod, Files};
+use crate::memory_budget::PROFILE_NAMES;
 use crate::source::KernelNames;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -71,6 +74,8 @@ pub struct FileSymbols {
 pub struct Symbolizer {
     settings: Arc<Settings>,
     memory: Memory,
+    /// Of the names that were given out for the current profile, if profiles are told apart.
+    profile_bytes: Option<usize>,
     /// The running kernel's, until those of a recording are put here.
     pub kernel_names: KernelNames,
 }
@@ -82,8 +87,14 @@ impl Symbolizer {
         Self {
             settings: Arc::new(Settings { search, debuginfod, level }),
             memory: Memory::default(),
+            profile_bytes: None,
             kernel_names: KernelNames::Running,
         }
+    }
+
+    /// Bounds the names that are given out from here until the next call.
+    pub fn begin_profile(&mut self) {
+        self.profile_bytes = Some(0);
     }
 
     /// Looks up sorted, distinct offsets.
@@ -91,9 +102,19 @@ impl Symbolizer {
         if self.settings.level == SymbolLevel::None {
             return FileSymbols::unknown(offsets.len());
         }
-        self.memory.recall(binary.id, Arc::downgrade(binary), offsets, |new, notes| {
+        let symbols = self.memory.recall(binary.id, Arc::downgrade(binary), offsets, |new, notes| {
             lookup::resolve(binary, &self.settings, new, notes)
-        })
+        });
+        if let Some(used) = &mut self.profile_bytes {
+            let mut names = NameBytes::default();
+            symbols.resolved.iter().for_each(|answer| names.add(answer));
+            // A file may take half of what is left, so that one with huge names leaves room for the others.
+            if PROFILE_NAMES.is_exceeded_by(*used + 2 * names.total) {
+                return FileSymbols::unknown(offsets.len());
+            }
+            *used += names.total;
+        }
+        symbols
     }
 
     /// Looks up sorted, distinct addresses of the kernel.

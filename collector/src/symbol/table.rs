@@ -10,12 +10,11 @@ use super::index::Index;
 use super::notes::TableNotes;
 use super::wanted::Wanted;
 use crate::binary::{Elf, Symbol, SymbolTable, Unusable};
+use crate::memory_budget::FILE_NAMES;
 
 /// Linkers fold identical functions by the hundred, and each name costs a read.
 const MAX_ALIASES: usize = 16;
 const MAX_MATCHES: usize = 1 << 20;
-/// Of the names of one batch.
-const MAX_NAME_BYTES: usize = 64 << 20;
 
 pub fn index(elf: &Elf, table: &SymbolTable) -> Result<Index, Unusable> {
     Index::build(table, |symbol| is_code(elf, symbol))
@@ -70,7 +69,7 @@ pub fn names(
             let name = notes.names.entry((aliases[0].address, aliases[0].size));
             name.or_insert_with(|| best_name(table, aliases).inspect(|name| name_bytes += name.len())).clone()
         }));
-        if name_bytes > MAX_NAME_BYTES {
+        if FILE_NAMES.is_exceeded_by(name_bytes) {
             return Err(Unusable::TooLarge);
         }
     }

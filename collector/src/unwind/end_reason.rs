@@ -48,6 +48,8 @@ end_reasons! {
     CorruptStack = "corrupt-stack",
     UnsupportedArchitecture = "unsupported-architecture",
     NoStackCopy = "no-stack-copy",
+    /// Its process had used up its share of the agent's memory.
+    MemoryLimit = "memory-limit",
 }
 
 impl EndReason {

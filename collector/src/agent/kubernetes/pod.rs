@@ -9,8 +9,6 @@ use crate::agent::labels::Labels;
 
 /// A container that keeps restarting has a new id each time.
 const MAX_CONTAINERS: usize = 256;
-/// Holds the uid by which the kubelet, and so the cgroup, knows a static pod.
-const MIRROR: &str = "kubernetes.io/config.mirror";
 
 /// A pod as the API server sends it.
 #[derive(Default, Deserialize)]
@@ -28,8 +26,16 @@ pub struct Metadata {
     name: String,
     namespace: String,
     labels: BTreeMap<String, String>,
-    annotations: BTreeMap<String, String>,
+    annotations: Annotations,
     owner_references: Vec<Owner>,
+}
+
+/// The others are skipped, as they can take 256 KiB for each pod.
+#[derive(Default, Deserialize)]
+struct Annotations {
+    /// The uid by which the kubelet, and so the cgroup, knows a static pod.
+    #[serde(rename = "kubernetes.io/config.mirror")]
+    mirror: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -76,7 +82,8 @@ pub fn label_key(key: &str) -> String {
 
 impl Object {
     pub fn uid(&self) -> &str {
-        self.metadata.annotations.get(MIRROR).unwrap_or(&self.metadata.uid)
+        // A static pod's uid is a hash. One with dashes would let a pod pass its labels to another, past a rule.
+        self.metadata.annotations.mirror.as_ref().filter(|uid| !uid.contains('-')).unwrap_or(&self.metadata.uid)
     }
 
     /// Keeps the containers of the pod's `earlier` state, whose samples may not have been labelled yet.
@@ -136,6 +143,16 @@ mod tests {
             let pod = json!({"metadata": {"name": "etcd-node-1", "labels": labels, "ownerReferences": owners}});
             assert_eq!(from_value::<Object>(pod).unwrap().workload(), workload);
         }
+    }
+
+    #[test]
+    fn a_pod_can_mirror_a_static_pod_but_not_take_an_ordinary_ones_place() {
+        let uid = |mirror: &str| {
+            let pod = json!({"metadata": {"uid": "own", "annotations": {"kubernetes.io/config.mirror": mirror}}});
+            from_value::<Object>(pod).unwrap().uid().to_owned()
+        };
+        assert_eq!(uid(&"9d".repeat(16)), "9d".repeat(16));
+        assert_eq!(uid("0c8e3f2a-77b1-4d09-9a55-3e61f0b2c7d4"), "own");
     }
 
     #[test]

@@ -179,7 +179,7 @@ impl Watcher {
             self.errors.inc();
             let complaint = format!("{error:#}");
             if complaint != progress.complaint {
-                log::warn!("new pods go unlabelled until {} answers: {}", self.url, printable(&complaint));
+                log::warn!("the labels of new pods are unknown until {} answers: {}", self.url, printable(&complaint));
             }
             progress.complaint = complaint;
         }

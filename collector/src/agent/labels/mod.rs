@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use place::Place;
-pub use rules::{Rule, Rules};
+pub use rules::{Rule, Rules, Verdict};
 
 use super::kubernetes::Pods;
 use crate::aggregate::Origin;
@@ -24,7 +24,7 @@ pub const OF_PROCESS: [&str; 3] = ["process", "executable", "service_name"];
 pub const OF_HOST: [&str; 3] = ["node", "container_id", "unit"];
 pub const OF_POD: [&str; 4] = ["namespace", "pod", "container", "workload"];
 
-const MAX_PLACES: usize = 1 << 16;
+const MAX_PLACES: usize = 1 << 14;
 
 /// A process, as far as its labels go.
 #[derive(Clone)]
@@ -68,9 +68,13 @@ impl Labeller {
     }
 
     pub fn learn(&mut self, cgroup: u64, path: &str) {
-        if self.places.len() < MAX_PLACES || self.places.contains_key(&cgroup) {
-            self.places.insert(cgroup, (Place::of(path), Instant::now()));
+        // The older half makes room. The kernel tells of a cgroup again whenever it is sampled.
+        if self.places.len() >= MAX_PLACES {
+            let mut times: Vec<_> = self.places.values().map(|&(_, seen)| seen).collect();
+            let (_, &mut median, _) = times.select_nth_unstable(MAX_PLACES / 2);
+            self.places.retain(|_, (_, seen)| *seen > median);
         }
+        self.places.insert(cgroup, (Place::of(path), Instant::now()));
     }
 
     /// Forgets the cgroups that were last sampled, and the pods that were deleted, longer ago than `age`.
@@ -83,13 +87,35 @@ impl Labeller {
         self.places.len()
     }
 
-    /// False while labels may yet come: the API server hears of a container a moment after it starts.
-    pub fn is_settled(&self, cgroup: u64) -> bool {
-        self.places.get(&cgroup).is_some_and(|(place, _)| match (&self.pods, &place.pod_uid) {
-            (Some(pods), Some(uid)) => pods
-                .get(uid)
-                .is_some_and(|pod| place.container_id.as_ref().is_none_or(|id| pod.container(id).is_some())),
-            _ => true,
+    /// Without a runner, the verdict that holds for whatever may run in the cgroup.
+    pub fn judge(&self, rules: &Rules, cgroup: u64, runner: Option<&Runner>) -> Verdict {
+        if rules.is_empty() {
+            return Verdict::Wanted;
+        }
+        rules.judge(&self.labels(cgroup, runner), |key| self.knows(key, cgroup, runner))
+    }
+
+    /// Whether a label's value, or its absence, is certain.
+    fn knows(&self, key: &str, cgroup: u64, runner: Option<&Runner>) -> bool {
+        let knows_name = runner.is_some_and(|runner| !runner.name.is_empty());
+        let knows_program = runner.is_some_and(|runner| runner.is_kernel || runner.executable.is_some());
+        match key {
+            _ if self.overrides.contains_key(key) => return true,
+            "node" => return true,
+            "process" => return knows_name,
+            "executable" => return knows_program,
+            _ => {}
+        }
+        let Some((place, _)) = self.places.get(&cgroup).filter(|(place, _)| !place.is_cut) else { return false };
+        if matches!(key, "container_id" | "unit") {
+            return true;
+        }
+        let Some((pods, uid)) = self.pods.as_ref().zip(place.pod_uid.as_ref()) else {
+            return key != "service_name" || place.service().is_some() || knows_program;
+        };
+        // The API server hears of a container a moment after it starts.
+        pods.get(uid).is_some_and(|pod| {
+            key != "container" || place.container_id.as_ref().is_none_or(|id| pod.container(id).is_some())
         })
     }
 
@@ -101,7 +127,7 @@ impl Labeller {
         let unit = place.and_then(|place| place.unit.clone());
         let pod = place.and_then(|place| self.pods.as_ref()?.get(place.pod_uid.as_ref()?));
         labels.extend(pod.iter().flat_map(|pod| pod.labels.clone()));
-        let service_name = (labels.get("workload").or(unit.as_ref()).cloned())
+        let service_name = (labels.get("workload").or(place.and_then(Place::service)).cloned())
             .or_else(|| runner.map(|runner| runner.service_name().into()));
         let found = [
             ("node", Some(self.node.clone())),

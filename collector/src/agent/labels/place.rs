@@ -2,11 +2,20 @@
 
 use std::sync::Arc;
 
+use crate::source::live::wire::CGROUP_PATH;
+
+/// The BPF program reads no more levels of a path than this.
+const MAX_LEVELS: usize = 24;
+/// Each login, terminal and one-off command gets a scope whose name begins so, and ends in a new id.
+const TRANSIENT_SCOPES: [&str; 4] = ["session-", "run-", "vte-spawn-", "tmux-spawn-"];
+
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Place {
     pub container_id: Option<Arc<str>>,
     pub pod_uid: Option<Arc<str>>,
     pub unit: Option<Arc<str>>,
+    /// The path may go on, and its inner levels may tell otherwise.
+    pub is_cut: bool,
 }
 
 impl Place {
@@ -24,7 +33,15 @@ impl Place {
                 place.unit = Some(name.into());
             }
         }
+        place.is_cut = path.len() >= CGROUP_PATH || path.matches('/').count() >= MAX_LEVELS;
         place
+    }
+
+    /// The unit, if it names a service.
+    pub fn service(&self) -> Option<&Arc<str>> {
+        let is_transient =
+            |unit: &str| unit.ends_with(".scope") && TRANSIENT_SCOPES.iter().any(|prefix| unit.starts_with(prefix));
+        self.unit.as_ref().filter(|unit| !is_transient(unit))
     }
 }
 

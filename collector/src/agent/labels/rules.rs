@@ -2,7 +2,7 @@
 
 use wildmatch::WildMatch;
 
-use super::{Labels, OF_PROCESS};
+use super::Labels;
 
 /// `KEY=PATTERN`. A label that a sample lacks counts as empty.
 #[derive(Clone, Debug)]
@@ -21,6 +21,14 @@ impl Rule {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Wanted,
+    Unwanted,
+    /// It depends on a label that is not known.
+    Undecided,
+}
+
 #[derive(Debug, Default)]
 pub struct Rules {
     pub include: Vec<Rule>,
@@ -32,24 +40,26 @@ impl Rules {
         self.include.is_empty() && self.exclude.is_empty()
     }
 
-    pub fn excludes(&self, labels: &Labels) -> bool {
-        self.excludes_by(labels, |_| true)
-    }
-
-    /// Whether a cgroup's own labels exclude whatever may run in it.
-    pub fn excludes_cgroup(&self, labels: &Labels) -> bool {
-        self.excludes_by(labels, |key| labels.contains_key(key) || !OF_PROCESS.contains(&key))
-    }
-
-    fn excludes_by(&self, labels: &Labels, is_known: impl Fn(&str) -> bool) -> bool {
-        let is_left_out = self.include.iter().all(|rule| is_known(&rule.key) && !rule.matches(labels));
-        !self.include.is_empty() && is_left_out
-            || self.exclude.iter().any(|rule| is_known(&rule.key) && rule.matches(labels))
+    /// A label that is not known may have any value, whatever `labels` holds.
+    pub fn judge(&self, labels: &Labels, is_known: impl Fn(&str) -> bool) -> Verdict {
+        let matches = |rule: &Rule| is_known(&rule.key) && rule.matches(labels);
+        let may_match = |rule: &Rule| !is_known(&rule.key) || rule.matches(labels);
+        let includes_all = self.include.is_empty();
+        let is_included = includes_all || self.include.iter().any(matches);
+        let may_be_included = includes_all || self.include.iter().any(may_match);
+        if !may_be_included || self.exclude.iter().any(matches) {
+            Verdict::Unwanted
+        } else if is_included && !self.exclude.iter().any(may_match) {
+            Verdict::Wanted
+        } else {
+            Verdict::Undecided
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::Verdict::{Undecided, Unwanted, Wanted};
     use super::*;
 
     fn pairs(text: &str) -> impl Iterator<Item = (&str, &str)> {
@@ -57,22 +67,25 @@ mod tests {
     }
 
     #[test]
-    fn a_whole_cgroup_is_excluded_only_if_no_process_in_it_could_be_wanted() {
-        for (include, exclude, labels, sample, cgroup) in [
-            ("", "", "unit=a", false, false),
-            ("unit=a* unit=b", "", "unit=ab", false, false),
-            ("unit=a* unit=b", "", "unit=ba", true, true),
-            ("unit=a*", "unit=ab", "unit=ab", true, true),
-            ("unit=a process=x", "", "unit=b", true, false),
-            ("", "pod=", "unit=a", true, true),
-            ("", "executable=*", "unit=a", true, false),
-            ("service_name=a", "", "service_name=b", true, true),
-            ("service_name=a", "", "", true, false),
+    fn a_verdict_holds_whatever_an_unknown_label_turns_out_to_be() {
+        for (include, exclude, labels, verdict) in [
+            ("", "", "unit=a", Wanted),
+            ("unit=a* unit=b", "", "unit=ab", Wanted),
+            ("unit=a* unit=b", "", "unit=ba", Unwanted),
+            ("unit=a*", "unit=ab", "unit=ab", Unwanted),
+            ("", "pod=", "unit=a", Unwanted),
+            ("", "unknown=", "unit=a", Undecided),
+            ("", "unknown=x", "unit=a", Undecided),
+            ("", "unknown=x unit=a", "unit=a", Unwanted),
+            ("unit=a unknown=x", "", "unit=a", Wanted),
+            ("unit=a unknown=x", "", "unit=b", Undecided),
+            ("unit=a", "unknown=x", "unit=a", Undecided),
+            ("unit=a", "unknown=x", "unit=b", Unwanted),
         ] {
             let parse = |text| pairs(text).map(|(key, pattern)| Rule::new(key, pattern)).collect();
             let rules = Rules { include: parse(include), exclude: parse(exclude) };
             let labels = pairs(labels).map(|(key, value)| (key.into(), value.into())).collect();
-            assert_eq!((rules.excludes(&labels), rules.excludes_cgroup(&labels)), (sample, cgroup), "{rules:?}");
+            assert_eq!(rules.judge(&labels, |key| key != "unknown"), verdict, "{rules:?}");
         }
     }
 }

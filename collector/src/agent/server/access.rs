@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, bail};
 use axum::http::header::{AUTHORIZATION, HOST, WWW_AUTHENTICATE};
@@ -10,7 +11,9 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 
+use super::connections::Client;
 use crate::agent::outlet::secret;
+use crate::invoker::Invoker;
 use crate::text::printable;
 
 const PORT: u16 = 7071;
@@ -26,7 +29,7 @@ pub struct Settings {
     /// The bearer token that the profile routes ask for; or set STACKSLICE_TOKEN
     #[arg(long, value_name = "FILE", conflicts_with = "allow_anonymous")]
     token_file: Option<PathBuf>,
-    /// Serve profiles beyond loopback without a token
+    /// Serve profiles without a token to every user, and beyond loopback
     #[arg(long)]
     allow_anonymous: bool,
 }
@@ -43,19 +46,27 @@ fn address(text: &str) -> Result<SocketAddr, String> {
 
 pub enum Access {
     Anyone,
-    Loopback,
+    /// These users of this host, on loopback.
+    Users(Vec<u32>),
     Token(String),
     /// Read for each request, so that it can be replaced while the agent runs.
-    TokenFile(PathBuf),
+    TokenFile {
+        path: PathBuf,
+        /// The last reading failed, and the log has said so.
+        is_failing: AtomicBool,
+    },
 }
 
 impl Settings {
     pub fn access(&self) -> Result<Access> {
         Ok(match (&self.token_file, std::env::var_os(TOKEN_VARIABLE).filter(|token| !token.is_empty())) {
-            (Some(path), _) => secret::read(path).map(|_| Access::TokenFile(path.clone()))?,
+            (Some(path), _) => {
+                secret::read(path)?;
+                Access::TokenFile { path: path.clone(), is_failing: AtomicBool::new(false) }
+            }
             (None, Some(token)) => Access::Token(secret::parse(token.as_encoded_bytes(), TOKEN_VARIABLE)?),
             _ if self.allow_anonymous => Access::Anyone,
-            _ if self.listen.ip().to_canonical().is_loopback() => Access::Loopback,
+            _ if self.listen.ip().to_canonical().is_loopback() => Access::Users(trusted_users()),
             _ => bail!(
                 "anyone who can reach {} could read profiles; pass --token-file, set {TOKEN_VARIABLE}, or pass \
                  --allow-anonymous",
@@ -72,27 +83,62 @@ impl Settings {
     }
 }
 
+/// Root, the agent's own user, and the user who ran `sudo`.
+fn trusted_users() -> Vec<u32> {
+    let mut users = vec![0, rustix::process::geteuid().as_raw()];
+    users.extend(Invoker::through_sudo().map(|invoker| invoker.uid.as_raw()));
+    users
+}
+
 impl Access {
     /// The answer to a request that may not have profiles.
-    pub fn refusal(&self, headers: &HeaderMap) -> Option<Response> {
-        let token = match self {
-            Self::Anyone => return None,
-            Self::Loopback => {
-                let advice = "without a token, profiles are served only to localhost or an IP address\n";
-                return is_rebindable(headers).then(|| (StatusCode::FORBIDDEN, advice).into_response());
+    pub fn refusal(&self, client: Client, headers: &HeaderMap) -> Option<Response> {
+        match self {
+            Self::Anyone => None,
+            Self::Users(users) => user_refusal(users, client, headers),
+            Self::Token(token) => token_refusal(token, headers),
+            Self::TokenFile { path, is_failing } => {
+                let token = secret::read(path);
+                let was_failing = is_failing.swap(token.is_err(), Ordering::Relaxed);
+                match token {
+                    Ok(token) => token_refusal(&token, headers),
+                    Err(error) => {
+                        if !was_failing {
+                            log::warn!("{}", printable(&format!("{error:#}")));
+                        }
+                        let advice = "the agent's --token-file is missing or holds no token; its log has the cause\n";
+                        Some((StatusCode::SERVICE_UNAVAILABLE, advice).into_response())
+                    }
+                }
             }
-            Self::Token(token) => Some(token.clone()),
-            Self::TokenFile(path) => {
-                secret::read(path).inspect_err(|error| log::warn!("{}", printable(&format!("{error:#}")))).ok()
-            }
-        };
-        let offered = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let is_right = offered.zip(token).is_some_and(|((scheme, offered), token)| {
-            scheme.eq_ignore_ascii_case("bearer") && bool::from(offered.trim().as_bytes().ct_eq(token.as_bytes()))
-        });
-        let advice = "send the agent's token in the header `Authorization: Bearer TOKEN`\n";
-        (!is_right).then(|| (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], advice).into_response())
+        }
     }
+}
+
+fn user_refusal(users: &[u32], client: Client, headers: &HeaderMap) -> Option<Response> {
+    const CURE: &str = "start the agent with --token-file and send the token, or with --allow-anonymous";
+    let advice = match client {
+        Client::User(user) if !users.contains(&user) => format!(
+            "without a token, profiles are served only to root and to the user who started the agent; ask as one of \
+             them, or {CURE}\n"
+        ),
+        Client::Address(_) => format!("the kernel's tcp_diag does not tell which user is asking; {CURE}\n"),
+        Client::User(_) if is_rebindable(headers) => {
+            "without a token, profiles are served only to localhost or an IP address\n".into()
+        }
+        Client::User(_) => return None,
+    };
+    Some((StatusCode::FORBIDDEN, advice).into_response())
+}
+
+fn token_refusal(token: &str, headers: &HeaderMap) -> Option<Response> {
+    // `HeaderValue::to_str` would refuse a token with letters outside ASCII.
+    let offered = headers.get(AUTHORIZATION).and_then(|value| str::from_utf8(value.as_bytes()).ok()?.split_once(' '));
+    let is_right = offered.is_some_and(|(scheme, offered)| {
+        scheme.eq_ignore_ascii_case("bearer") && bool::from(offered.trim().as_bytes().ct_eq(token.as_bytes()))
+    });
+    let advice = "send the agent's token in the header `Authorization: Bearer TOKEN`\n";
+    (!is_right).then(|| (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], advice).into_response())
 }
 
 /// A web page can point its own domain at 127.0.0.1, and then read what a browser on this host fetches from it.

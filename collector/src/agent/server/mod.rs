@@ -1,24 +1,25 @@
 //! The agent's HTTP server.
 
 mod access;
+mod connections;
 mod page;
+mod peer;
 mod routes;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 pub use access::Settings;
+use axum::Extension;
+use connections::{Connection, Connections};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 pub use routes::Routes;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::request;
 
-const MAX_CONNECTIONS: u32 = 256;
 const HEADER_PATIENCE: Duration = Duration::from_secs(5);
 /// Beyond the longest profile, to symbolise it and for the client to read it.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(120);
@@ -27,30 +28,33 @@ const LAST_CALL: Duration = Duration::from_secs(1);
 
 /// Serves until `end` comes. `axum::serve` would bound neither the connections nor their time.
 pub async fn serve<T>(listener: TcpListener, routes: Routes, end: impl Future<Output = T>) -> T {
-    let (router, places) = (routes.router(), Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)));
+    let router = routes.router();
+    let mut connections = Connections::default();
     let accept = async {
         loop {
-            let Ok((stream, _)) = listener.accept().await else {
+            let Ok((stream, from)) = listener.accept().await else {
                 // Out of descriptors, most likely.
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let place = places.clone().acquire_owned().await;
-            let connection = (http1::Builder::new().keep_alive(false))
+            let Ok(to) = stream.local_addr() else { continue };
+            let connection = Connection::new(from, to);
+            let service = TowerToHyperService::new(router.clone().layer(Extension(connection.clone())));
+            let exchange = (http1::Builder::new().keep_alive(false))
                 .timer(TokioTimer::new())
                 .header_read_timeout(HEADER_PATIENCE)
                 .max_buf_size(32 << 10)
-                .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
-            tokio::spawn(async move {
-                let _ = timeout(request::LONGEST + ANSWER_PATIENCE, connection).await;
-                drop(place);
+                .serve_connection(TokioIo::new(stream), service);
+            let task = tokio::spawn(async move {
+                let _ = timeout(request::LONGEST + ANSWER_PATIENCE, exchange).await;
             });
+            connections.add(connection, task).await;
         }
     };
     let outcome = tokio::select! {
         outcome = end => outcome,
         never = accept => never,
     };
-    let _ = timeout(LAST_CALL, places.acquire_many(MAX_CONNECTIONS)).await;
+    let _ = timeout(LAST_CALL, connections.wait_for_all()).await;
     outcome
 }

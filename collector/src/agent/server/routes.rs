@@ -7,19 +7,20 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use axum::Router;
 use axum::extract::{self, Query, State};
 use axum::http::header::{CACHE_CONTROL, CONTENT_DISPOSITION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, HeaderName, StatusCode};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 use bytes::Bytes;
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::registry::Registry;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::access::Access;
+use super::connections::Connection;
 use super::page;
 use crate::agent::metrics::Metrics;
 use crate::agent::periods::Command;
@@ -29,6 +30,8 @@ use crate::export::Format;
 use crate::profile::Profile;
 
 const MAX_REQUESTS: usize = 16;
+/// Answers from recent intervals that are being made or sent.
+const MAX_RECENT_ANSWERS: usize = 4;
 /// As Go's own route has it.
 const DEFAULT_LENGTH: Duration = Duration::from_secs(30);
 const MAX_PARAMETERS: usize = 64;
@@ -38,6 +41,18 @@ const DOWNLOAD: [(HeaderName, &str); 2] =
 
 type Refusal = (StatusCode, String);
 type Parameters = Query<Vec<(String, String)>>;
+
+/// An encoded answer, which counts against a limit until the client has taken all of it.
+struct Answer {
+    body: Vec<u8>,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Answer {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
+    }
+}
 
 pub struct Routes {
     access: Access,
@@ -50,6 +65,7 @@ pub struct Routes {
     recent: Arc<Recent>,
     /// Recent intervals are many times larger once decoded, so requests for them take turns.
     turn: Arc<Semaphore>,
+    recent_answers: Arc<Semaphore>,
 }
 
 impl Routes {
@@ -61,8 +77,8 @@ impl Routes {
         registry: Registry,
         recent: Arc<Recent>,
     ) -> Self {
-        let [requests, turn] = [MAX_REQUESTS, 1].map(Semaphore::new).map(Arc::new);
-        Self { access, keys, commands, requests, metrics, registry, recent, turn }
+        let [requests, turn, recent_answers] = [MAX_REQUESTS, 1, MAX_RECENT_ANSWERS].map(Semaphore::new).map(Arc::new);
+        Self { access, keys, commands, requests, metrics, registry, recent, turn, recent_answers }
     }
 
     pub(super) fn router(self) -> Router {
@@ -117,17 +133,19 @@ impl Routes {
     async fn encode_recent(
         &self,
         parameters: &[(String, String)],
-        write: fn(&Profile, &mut Vec<u8>) -> io::Result<()>,
-    ) -> Result<Vec<u8>, Refusal> {
+        write: fn(Profile, &mut Vec<u8>) -> io::Result<()>,
+    ) -> Result<Bytes, Refusal> {
         let narrowing = self.narrowing(parameters, &["from", "to"]).map_err(bad_request)?;
         let span = span(parameters).map_err(bad_request)?;
+        let permit = self.recent_answers.clone().acquire_owned().await.map_err(stopping)?;
         let (recent, turn) = (self.recent.clone(), self.turn.clone().acquire_owned().await);
         let body = off_thread(move || {
             let (mut body, _turn) = (Vec::new(), turn);
             let profile = recent.profile(span, &narrowing).map_err(io::Error::other)?;
-            profile.map(|profile| write(&profile, &mut body).map(|()| body)).transpose()
+            profile.map(|profile| write(profile, &mut body).map(|()| body)).transpose()
         });
-        body.await?.ok_or((StatusCode::NOT_FOUND, "no interval of that time has ended and is still kept\n".into()))
+        let none = (StatusCode::NOT_FOUND, "no interval of that time has ended and is still kept\n".into());
+        Ok(Bytes::from_owner(Answer { body: body.await?.ok_or(none)?, _permit: permit }))
     }
 }
 
@@ -152,15 +170,27 @@ fn bad_request(why: String) -> Refusal {
     (StatusCode::BAD_REQUEST, why + "\n")
 }
 
+fn stopping<E>(_: E) -> Refusal {
+    (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into())
+}
+
 async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T, Refusal> {
     (tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into())))
         .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")))
 }
 
-async fn guard(State(routes): State<Arc<Routes>>, request: extract::Request, next: Next) -> Response {
-    let mut response = match routes.access.refusal(request.headers()) {
+async fn guard(
+    State(routes): State<Arc<Routes>>,
+    Extension(connection): Extension<Arc<Connection>>,
+    request: extract::Request,
+    next: Next,
+) -> Response {
+    let mut response = match routes.access.refusal(connection.client, request.headers()) {
         Some(refusal) => refusal,
-        None => next.run(request).await,
+        None => {
+            connection.is_admitted.store(true, Ordering::Relaxed);
+            next.run(request).await
+        }
     };
     routes.metrics.requests.get_or_create(&[("code", response.status().as_u16())]).inc();
     if !response.status().is_success() {
@@ -178,16 +208,17 @@ async fn profile(State(routes): State<Arc<Routes>>, Query(parameters): Parameter
     })?;
     let (reply, answer) = oneshot::channel();
     let _ = routes.commands.send(Command::Profile(Request { length, narrowing, reply, permit }));
-    let (profile, permit) = answer.await.map_err(|_| (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into()))?;
+    let (profile, permit) = answer.await.map_err(stopping)?;
     let body = off_thread(move || {
-        let (mut body, _permit) = (Vec::new(), permit);
-        Format::Pprof.write(&profile, &mut body).map(|()| body)
+        let mut body = Vec::new();
+        Format::Pprof.write(&profile, &mut body)?;
+        Ok(Bytes::from_owner(Answer { body, _permit: permit }))
     });
     Ok((DOWNLOAD, body.await?).into_response())
 }
 
 async fn recent(State(routes): State<Arc<Routes>>, Query(parameters): Parameters) -> Result<Response, Refusal> {
-    let body = routes.encode_recent(&parameters, |profile, body| Format::Pprof.write(profile, body)).await?;
+    let body = routes.encode_recent(&parameters, |profile, body| Format::Pprof.write(&profile, body)).await?;
     Ok((DOWNLOAD, body).into_response())
 }
 
@@ -200,8 +231,12 @@ async fn intervals(State(routes): State<Arc<Routes>>) -> Response {
 }
 
 /// A browser sends no token for an address that was typed. So the refusal is the page too, which then asks for it.
-async fn front_page(State(routes): State<Arc<Routes>>, headers: HeaderMap) -> Response {
-    match routes.access.refusal(&headers) {
+async fn front_page(
+    State(routes): State<Arc<Routes>>,
+    Extension(connection): Extension<Arc<Connection>>,
+    headers: HeaderMap,
+) -> Response {
+    match routes.access.refusal(connection.client, &headers) {
         None => page::document().into_response(),
         Some(refusal) if refusal.status() == StatusCode::UNAUTHORIZED => {
             (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], page::document()).into_response()

@@ -13,10 +13,12 @@ use foldhash::HashMap;
 
 use super::{RUNTIMES, file_name};
 use crate::event::{CompiledCode, EventKind, MappedFile, Mapping, Pid};
+use crate::memory_budget;
 
 /// Longer names are cut.
 const MAX_NAME: usize = 1024;
 const MAX_PROCESSES: usize = 1 << 16;
+const MAX_PROCESSES_IN_AGENT: usize = 1 << 14;
 
 /// One entry of a list.
 #[derive(Debug, PartialEq, Eq)]
@@ -67,7 +69,7 @@ impl Jits {
         if runtime.is_none() && !is_dump && !is_code {
             return;
         }
-        let has_room = self.processes.len() < MAX_PROCESSES;
+        let has_room = self.processes.len() < memory_budget::choose(MAX_PROCESSES, MAX_PROCESSES_IN_AGENT);
         let (code, lists) = match self.processes.entry(pid) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) if has_room => {

@@ -10,9 +10,11 @@ use super::layout;
 use crate::address::LinkAddress;
 use crate::binary::{Binary, Elf, Symbol, SymbolTable};
 use crate::event::Arch;
+use crate::memory_budget;
 use crate::runtime::wire::{Link, Plan, link};
 
-const MAX_NAMES: u64 = 64 << 20;
+const MAX_NAMES: usize = 64 << 20;
+const MAX_NAMES_IN_AGENT: usize = 32 << 20;
 const MAX_INTERPRETER: u64 = 1 << 20;
 /// `PY_RELEASE_LEVEL_GAMMA`. Structures change until the first release candidate.
 const CANDIDATE: u32 = 0xc;
@@ -76,7 +78,8 @@ pub fn examine(binary: &Binary) -> Result<Option<Plan>, String> {
 
 /// Those of [`SYMBOLS`] that the file defines.
 fn defined(elf: &Elf, table: &SymbolTable, names: &str) -> Option<[Option<Symbol>; SYMBOLS.len()]> {
-    let names = elf.stored(elf.section(names)?).ok()?.read_up_to(0, MAX_NAMES).ok()?;
+    let limit = memory_budget::choose(MAX_NAMES, MAX_NAMES_IN_AGENT);
+    let names = elf.stored(elf.section(names)?).ok()?.read_up_to(0, limit as u64).ok()?;
     let mut wanted = BTreeMap::new();
     for (index, name) in SYMBOLS.iter().enumerate() {
         wanted.extend(memmem::find_iter(&names, &format!("{name}\0")).take(64).map(|at| (at as u32, index)));

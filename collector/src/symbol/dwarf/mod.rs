@@ -23,11 +23,10 @@ use self::lines::Lines;
 use self::reader::Budget;
 use super::wanted::Wanted;
 use crate::binary::{DebugFinder, Elf, Unusable};
+use crate::memory_budget::FILE_NAMES;
 
 /// Between units, pages are dropped once they take more than this.
 const MAX_IDLE_PAGES: usize = 2 << 20;
-/// Of the frames and text of one batch.
-const MAX_ANSWER_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct Frame {
@@ -74,7 +73,7 @@ pub fn resolve(
         if !local.is_empty() {
             outcome = outcome.and(batch.read_unit(pairs[0].0, &local, finder, &mut answers));
         }
-        if answers.bytes > MAX_ANSWER_BYTES {
+        if FILE_NAMES.is_exceeded_by(answers.bytes) {
             return Err(Unusable::TooLarge);
         }
         if budget.loaded() > MAX_IDLE_PAGES {
@@ -148,7 +147,7 @@ impl Batch<'_> {
             if calls.around(index).next().is_none() && position.is_some() {
                 add(None, next, answers);
             }
-            if answers.bytes > MAX_ANSWER_BYTES {
+            if FILE_NAMES.is_exceeded_by(answers.bytes) {
                 break;
             }
             if !frames.is_empty() {

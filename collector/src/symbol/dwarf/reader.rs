@@ -10,11 +10,11 @@ use gimli::{Error, LittleEndian, ReaderOffsetId, Result};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::binary::{SectionData, Unusable};
+use crate::memory_budget::DWARF;
 
 const PAGE: usize = 4096;
 const PAGES_IN_GROUP: usize = 256;
 const MAX_SECTION: u64 = 64 << 30;
-const MAX_LOADED: usize = 1 << 30;
 /// Strings are the only ranges that are ever copied or searched.
 const MAX_STRING: usize = 64 << 10;
 /// Entries can share lists and tables, so crafted data can be made to be read without end.
@@ -93,7 +93,7 @@ impl<'b> Pages<'b> {
         if let Some(page) = page.get() {
             return Ok(&page[position % PAGE..]);
         }
-        if self.budget.loaded() > MAX_LOADED {
+        if DWARF.is_exceeded_by(self.budget.loaded()) {
             return Err(self.budget.fail(Unusable::TooLarge));
         }
         let size = PAGE.min(self.size - index * PAGE);

@@ -12,6 +12,7 @@ use foldhash::HashMap;
 use serde_json::{Value, json};
 
 use crate::agent::recent::Recent;
+use crate::agent::shorten;
 use crate::export::flame;
 use crate::profile::{Profile, text_label};
 use crate::text::printable;
@@ -25,6 +26,8 @@ const FILTERS: [&str; 5] = ["namespace", "pod", "container", "unit", "process"];
 const MAX_CHOICES: usize = 500;
 /// About 3 MB.
 const MAX_FRAMES: usize = 200_000;
+/// Each frame takes over 100 bytes until the narrowest have been merged.
+const MAX_LAID_OUT: usize = 600_000;
 
 pub const JSON: &str = "application/json";
 
@@ -59,7 +62,8 @@ pub fn intervals(recent: &Recent) -> String {
 }
 
 /// The flame graph, and the values of the labels in it.
-pub fn write_graph(profile: &Profile, out: &mut Vec<u8>) -> io::Result<()> {
+pub fn write_graph(profile: Profile, out: &mut Vec<u8>) -> io::Result<()> {
+    let profile = &shorten::to_fit(profile, MAX_LAID_OUT);
     let mut weights = vec![0.0; profile.label_sets.len()];
     for sample in &profile.samples {
         weights[sample.labels as usize] += sample.values[profile.default_sample_type] as f64;

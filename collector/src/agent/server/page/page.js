@@ -131,8 +131,9 @@ part("period").onchange = part("refresh").onclick = () => refresh().catch(fail);
 part("download").onclick = () => download().catch(fail);
 part("sign-in").onsubmit = (event) => {
   event.preventDefault();
-  // A header holds only visible ASCII, as the agent's token does.
-  sessionStorage.setItem("token", part("token").value.trim().replace(/[^ -~]/g, "?"));
+  // A header is sent as one byte for each character, and the agent compares the token's bytes in UTF-8.
+  const bytes = new TextEncoder().encode(part("token").value.trim());
+  sessionStorage.setItem("token", String.fromCharCode(...bytes));
   part("token").value = "";
   refresh().catch(fail);
 };

@@ -1,0 +1,116 @@
+//! Bounds on the memory that profiled processes can make us use. The agent has tighter ones than a single run.
+//!
+//! Each bound suits a large host by itself, so the agent's add up to more than it may use. Once its heap is large,
+//! they therefore all shrink, and the more so the larger it gets.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+const MIB: usize = 1 << 20;
+/// Of the heap. The rest of the agent's 384 MiB is for code, rings and work that is under way.
+const HIGH_WATER: usize = 256 * MIB;
+/// Code and rings take less than the first on a host of 16 CPUs. What they take past that counts as heap, up to the
+/// second, so that the very largest hosts still have room to work.
+const SHARED_AS_HEAP: Range<usize> = 48 * MIB..144 * MIB;
+/// Bounds are halved at the high water mark, and again with each such step past it.
+const STEP: usize = 6 * MIB;
+const MEASURING_PERIOD: Duration = Duration::from_millis(20);
+
+/// Unwind tables, Go's tables and ELF headers, of all files.
+pub static TABLES: Bound = Bound::new("tables", 3072 * MIB, 192 * MIB);
+/// Processes, threads and mappings, in each shard.
+pub static PROCESSES: Bound = Bound::new("processes", 1024 * MIB, 48 * MIB);
+/// The mappings of one process.
+pub static MAPPINGS: Bound = Bound::new("mappings", 768 * MIB, 12 * MIB);
+/// The JIT names of all processes.
+pub static JIT_NAMES: Bound = Bound::new("jit-names", 256 * MIB, 48 * MIB);
+/// The names that one file gives to one profile.
+pub static FILE_NAMES: Bound = Bound::new("file-names", 256 * MIB, 16 * MIB);
+/// The names that all files give to one profile.
+pub static PROFILE_NAMES: Bound = Bound::new("profile-names", usize::MAX, 48 * MIB);
+/// What is read of one file's DWARF for one profile.
+pub static DWARF: Bound = Bound::new("dwarf", 1024 * MIB, 128 * MIB);
+
+pub static ALL: [&Bound; 7] = [&TABLES, &PROCESSES, &MAPPINGS, &JIT_NAMES, &FILE_NAMES, &PROFILE_NAMES, &DWARF];
+
+static IS_AGENT: AtomicBool = AtomicBool::new(false);
+
+pub struct Bound {
+    pub name: &'static str,
+    usual: usize,
+    in_agent: usize,
+    hits: AtomicU64,
+}
+
+impl Bound {
+    const fn new(name: &'static str, usual: usize, in_agent: usize) -> Self {
+        Self { name, usual, in_agent, hits: AtomicU64::new(0) }
+    }
+
+    /// In bytes, at this moment.
+    pub fn get(&self) -> usize {
+        choose(self.usual, self.in_agent)
+    }
+
+    /// Counts that something was left out for this bound's sake.
+    pub fn hit(&self) {
+        self.hits.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Counts a hit if so.
+    pub fn is_exceeded_by(&self, bytes: usize) -> bool {
+        let is_exceeded = bytes > self.get();
+        if is_exceeded {
+            self.hit();
+        }
+        is_exceeded
+    }
+
+    pub fn hits(&self) -> u64 {
+        self.hits.load(Ordering::Relaxed)
+    }
+}
+
+/// Applies the agent's bounds to this process from now on.
+pub fn use_agent_bounds() {
+    IS_AGENT.store(true, Ordering::Relaxed);
+}
+
+/// The present value of a limit.
+pub fn choose(usual: usize, in_agent: usize) -> usize {
+    if IS_AGENT.load(Ordering::Relaxed) { under_pressure(in_agent) } else { usual }
+}
+
+/// One of the agent's limits, shrunk if its heap is large.
+pub fn under_pressure(limit: usize) -> usize {
+    limit.unbounded_shr(halvings())
+}
+
+pub fn is_under_pressure() -> bool {
+    halvings() > 0
+}
+
+fn halvings() -> u32 {
+    static MEASURED_IN: AtomicU64 = AtomicU64::new(0);
+    static HALVINGS: AtomicU32 = AtomicU32::new(0);
+    let now = Duration::try_from(clock_gettime(ClockId::MonotonicCoarse)).unwrap_or_default();
+    let period = now.as_millis() as u64 / MEASURING_PERIOD.as_millis() as u64;
+    if MEASURED_IN.swap(period, Ordering::Relaxed) != period {
+        let excess = heap_bytes().unwrap_or(0).saturating_sub(HIGH_WATER);
+        HALVINGS.store(excess.div_ceil(STEP) as u32, Ordering::Relaxed);
+    }
+    HALVINGS.load(Ordering::Relaxed)
+}
+
+/// The kernel answers from counters, so even a thread that drains a ring may ask.
+fn heap_bytes() -> Option<usize> {
+    let statm = std::fs::read_to_string("/proc/self/statm").ok()?;
+    let mut pages = statm.split(' ').skip(1).map(str::parse::<usize>);
+    let resident = pages.next()?.ok()? * rustix::param::page_size();
+    let shared = pages.next()?.ok()? * rustix::param::page_size();
+    let counted = shared.clamp(SHARED_AS_HEAP.start, SHARED_AS_HEAP.end) - SHARED_AS_HEAP.start;
+    Some(resident.saturating_sub(shared) + counted)
+}
