@@ -15,6 +15,7 @@ mod aggregate;
 mod binary;
 mod cli;
 mod cure;
+mod descendants;
 mod destination;
 mod event;
 mod export;

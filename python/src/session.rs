@@ -180,6 +180,12 @@ impl Session {
         status.code().or(status.signal().map(|signal| -signal))
     }
 
+    /// The ids of the target's processes and their descendants that are still running.
+    #[getter]
+    fn left_running(&self) -> Vec<u32> {
+        self.session.left_running()
+    }
+
     fn __iter__(&self, py: Python<'_>) -> PyResult<&Py<Events>> {
         self.events(py)
     }

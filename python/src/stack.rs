@@ -74,7 +74,7 @@ impl Frame {
         self.frame.module.as_deref()
     }
 
-    /// In the process. A caller's is its return address less one.
+    /// In the process, or moved in a profile's rows. A caller's is its return address less one.
     #[getter]
     fn address(&self) -> u64 {
         self.frame.address

@@ -132,11 +132,14 @@ fn only_a_complete_output_replaces_an_earlier_one() -> Result<()> {
 fn a_full_disk_keeps_the_earlier_output() -> Result<()> {
     let dir = TempDir::new()?;
     let script = r#"mount -t tmpfs -o size=4k none "$1"; cd "$1"; printf earlier > profile.pb.gz
-        "$2" -- "$3" || printf 'failed, '; cat profile.pb.gz; printf ', '; ls -A"#;
-    let inside = shell(script, &[dir.path(), &profiler::path(), &programs::path("chain")?]);
+        TMPDIR="$4" "$2" -- "$3" || printf 'failed, '; cat profile.pb.gz; printf ', '; ls -A"#;
+    let elsewhere = TempDir::new()?;
+    let inside = shell(script, &[dir.path(), &profiler::path(), &programs::path("chain")?, elsewhere.path()]);
     let finished = run(wrapped(&["unshare", "-m"], &inside).env_remove("SUDO_UID"))?.success()?;
     let seen = finished.stdout_text();
     ensure!(seen == "failed, earlier, profile.pb.gz\n", "{seen}{}", finished.stderr);
-    ensure!(finished.stderr.contains("No space left"), "{}", finished.stderr);
+    let saved = std::fs::read_dir(&elsewhere)?.next().transpose()?.map(|entry| entry.path().display().to_string());
+    let says_where = saved.is_some_and(|saved| finished.stderr.contains(&saved));
+    ensure!(finished.stderr.contains("No space left") && says_where, "{}", finished.stderr);
     Ok(())
 }

@@ -33,7 +33,7 @@ fn capture() -> Result<(TempDir, PathBuf)> {
     let path = dir.path().join("x.slices");
     let script = r#""$1" "$2"; sh -c 'kill -9 $$' || exit 3"#;
     let mut command = profiler::command();
-    command.args(["-F", "999", "-o"]).arg(&path).arg("--");
+    command.args(["-F", "999", "--arguments", "-o"]).arg(&path).arg("--");
     profiler::append_command(
         &mut command,
         shell(script, &[&programs::path("chain")?, SECRET.as_ref()]).env("PACE_MS", "50"),
@@ -129,11 +129,15 @@ fn an_anonymized_result_keeps_its_stacks_and_no_address() -> Result<()> {
             .map(|frame| frame.address)
             .collect()
     };
-    let pairs = addresses(&plain).into_iter().zip(addresses(&shared));
-    ensure!(pairs.clone().any(|(old, _)| old >> 63 == 1), "no kernel frame");
-    ensure!(pairs.clone().all(|(old, new)| new < PACKED && old % 4096 == new % 4096), "{:x?}", Vec::from_iter(pairs));
+    let moved = addresses(&plain);
+    ensure!(plain.samples.iter().any(|sample| !sample.kernel.is_empty()), "no kernel frame");
+    ensure!(moved == addresses(&shared) && moved.iter().all(|&address| address < PACKED), "{moved:x?}");
+    for line in perf.script(&["-F", "ip", "-G"])?.lines() {
+        let sampled = u64::from_str_radix(line.trim(), 16)?;
+        ensure!(moved.iter().any(|address| address % 4096 == sampled % 4096), "{sampled:x} lost its place in its page");
+    }
     let ranges: Vec<_> = shared.mappings.iter().flat_map(|mapping| [mapping.start, mapping.limit]).collect();
-    ensure!(ranges[0] == 0 && ranges.is_sorted(), "{ranges:x?}");
+    ensure!(ranges[0] == 4096 && ranges.is_sorted(), "{ranges:x?}");
     ensure!(shared.mappings.iter().all(|mapping| mapping.limit.max(mapping.file_offset) < PACKED));
 
     for subject in ["maps", "events"] {

@@ -72,8 +72,9 @@ fn stripped_code_does_not_borrow_a_neighbours_name() -> Result<()> {
     Expected::chains(&["MAIN exported hidden+0x*"]).on_the_way(pacing).check(&profile)?;
     let address = run(programs::command("hidden")?.env("PRINT_ADDRESS", "1"))?.success()?.stdout_text();
     let address = u64::from_str_radix(address.trim_start_matches("0x"), 16)?;
-    let main = &profile.mappings[0];
-    let expected = format!("hidden+{:#x}", address - main.start + main.file_offset);
+    // Both architectures' linkers put the start of a program that is not position-independent here.
+    const LINKED_AT: u64 = 0x40_0000;
+    let expected = format!("hidden+{:#x}", address - LINKED_AT);
     ensure!(commonest(&profile)?.names().last() == Some(&&*expected), "not {expected}:{}", describe(&profile.samples));
     Ok(())
 }

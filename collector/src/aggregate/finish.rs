@@ -38,8 +38,15 @@ pub struct Blame {
 }
 
 impl Aggregate {
-    /// `profile` brings the sample types and the times.
-    pub fn finish(self, symbolizer: &mut Symbolizer, mut profile: Profile) -> Finished {
+    /// `outline` brings the sample types and the times. The profile holds no true run-time address.
+    pub fn finish(self, symbolizer: &mut Symbolizer, outline: Profile) -> Finished {
+        let mut finished = self.finish_with_true_addresses(symbolizer, outline);
+        finished.profile.move_addresses();
+        finished
+    }
+
+    /// Only for the stacks of single events, which stay in memory and are never written as a profile.
+    pub fn finish_with_true_addresses(self, symbolizer: &mut Symbolizer, mut profile: Profile) -> Finished {
         let main = self.main_program().cloned();
         let is_main = |region: &Region| Some(&region.mapping.file.path) == main.as_ref();
         let mut order: Vec<_> = (0..self.sites.regions.len()).collect();

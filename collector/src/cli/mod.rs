@@ -13,6 +13,7 @@ mod agent_settings;
 mod capture;
 mod diff;
 mod doctor;
+mod empty_result;
 mod events;
 mod examples;
 mod inspect;
@@ -27,6 +28,7 @@ mod sampling;
 mod signals;
 mod summary;
 mod top;
+mod users;
 
 use std::ffi::OsString;
 

@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 
+use super::empty_result::is_empty;
 use crate::binary::DebugSearch;
 use crate::destination::Destination;
 use crate::export::Format;
@@ -18,7 +19,7 @@ use crate::text::printable;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
 pub struct OutputArgs {
-    /// Where to write; - for standard output [default: profile.pb.gz]
+    /// Where to write; - for standard output [default: profile.pb.gz, with the last one kept as .old]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// The format [default: by the output's name, else pprof]
@@ -30,7 +31,7 @@ pub struct OutputArgs {
     /// Also write the counts of samples, as JSON
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
-    /// Move all addresses, so that the profile does not give away where anything was in memory
+    /// Refuse to write true addresses or arguments, which only a capture holds
     #[arg(long)]
     anonymize: bool,
 }
@@ -104,7 +105,6 @@ pub struct Output {
     /// The output was given a name that asks for no format.
     is_kind_assumed: bool,
     pub stats: Option<Destination>,
-    pub anonymize: bool,
     column: Option<String>,
 }
 
@@ -124,7 +124,10 @@ impl OutputArgs {
             !(self.column.is_some() && kind == Kind::Capture),
             "a capture holds every event; pass --column to `stackslice report` instead"
         );
-        let destination = Destination::check(path)?;
+        let mut destination = Destination::check(path)?;
+        if self.output.is_none() {
+            destination = destination.keeping_old(is_empty);
+        }
         let stats = self.stats.as_deref().map(Destination::check).transpose()?;
         let collides = stats.as_ref().is_some_and(|stats| stats.collides_with(&destination));
         ensure!(!collides, "--stats and -o both name {}; give each its own", path.display());
@@ -132,7 +135,7 @@ impl OutputArgs {
             bail!("{} is not for a terminal; redirect it, or pass --format table", kind.name());
         }
         let is_kind_assumed = asked.is_none() && self.output.is_some();
-        Ok(Output { destination, kind, is_kind_assumed, anonymize: self.anonymize, column: self.column.clone(), stats })
+        Ok(Output { destination, kind, is_kind_assumed, column: self.column.clone(), stats })
     }
 }
 
@@ -142,20 +145,26 @@ impl Output {
         Ok(self.column.iter().try_for_each(|name| profile.show_column(name))?)
     }
 
-    pub fn write_profile(&self, format: Format, profile: &mut Profile) -> Result<()> {
+    /// Returns whether it was kept.
+    pub fn write_profile(&self, format: Format, profile: &mut Profile) -> Result<bool> {
         self.choose_column(profile)?;
         if format.shows_time() && profile.lacks_times() {
             say!("The input has no sample times, so the order in each track means nothing; a capture has them.");
         }
-        if self.anonymize {
-            profile.anonymize();
-        }
-        self.destination.write(|out| format.write(profile, out))?;
+        let is_kept = self.destination.write_result(!profile.samples.is_empty(), |out| format.write(profile, out))?;
         if let Some(path) = self.destination.path().filter(|path| self.is_kind_assumed && path.is_file()) {
             let (path, kind) = (path.to_string_lossy(), self.kind.name());
             say!("The name {} asks for no format, so it got {kind}; --format chooses another.", printable(&path));
         }
-        Ok(())
+        Ok(is_kept)
+    }
+
+    /// The last line of the summary.
+    pub fn print_next_step(&self, is_kept: bool) {
+        match self.destination.path().filter(|_| !is_kept) {
+            Some(path) => say!("Nothing was saved: {0} and {0}.old are still the earlier results.", path.display()),
+            None => super::summary::print_next_step(self),
+        }
     }
 
     fn destinations(&self) -> impl Iterator<Item = &Destination> {
@@ -169,8 +178,9 @@ impl Output {
     /// Whether writing would replace the file at `path`.
     pub fn replaces(&self, path: &Path) -> bool {
         let real = |path: &Path| path.canonicalize().ok().filter(|path| path.is_file());
-        real(path)
-            .is_some_and(|path| self.destinations().any(|other| other.path().and_then(real).as_ref() == Some(&path)))
+        let old = self.destination.old_path();
+        let mut replaced = self.destinations().filter_map(Destination::path).chain(old.as_deref());
+        real(path).is_some_and(|path| replaced.any(|other| real(other).as_ref() == Some(&path)))
     }
 }
 

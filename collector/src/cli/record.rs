@@ -1,5 +1,6 @@
 //! `stackslice record`: samples a target until told to stop, and writes its profile.
 
+use std::cell::RefCell;
 use std::ffi::OsString;
 use std::future::pending;
 use std::sync::Arc;
@@ -18,19 +19,25 @@ use super::progress::Progress;
 use super::sampling::{LimitArgs, TargetArgs};
 use super::signals::{Impatience, Signals};
 use super::summary::{self, Summary};
+use super::users::Users;
 use crate::aggregate::{Collector, Tally, outline};
 use crate::binary::Files;
-use crate::destination::Destination;
+use crate::descendants::{self, Descendants};
+use crate::event::Pid;
 use crate::export::Format;
 use crate::privileges::{self, Role};
 use crate::quantity;
 use crate::source::capture::Writer;
-use crate::source::live::{Cue, Options, Presence, Sampler, Session, Target};
+use crate::source::live::{Cue, Presence, Sampler, Session, Target};
 use crate::symbol::Symbolizer;
+use crate::text::printable;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// Ctrl-C on a terminal reaches the command too. It gets this long to end before we pass the signal on.
 const INTERRUPT_GRACE: Duration = Duration::from_millis(500);
+
+/// How many of the processes that were left running are named.
+const MOST_NAMED: usize = 5;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -41,7 +48,7 @@ pub struct Args {
     /// Samples a second, on each busy CPU
     #[arg(short = 'F', long, value_name = "HZ", default_value_t = 99, allow_negative_numbers = true)]
     frequency: u64,
-    /// Stop after this long: 10, 10s, 1.5m, 500ms [default: at Ctrl-C or the target's end]
+    /// Stop after this long: 10, 10s, 1.5m, 500ms [default: at Ctrl-C or the target's end, even if it leaves descendants]
     #[arg(short, long, value_name = "TIME", value_parser = quantity::duration)]
     duration: Option<Duration>,
     #[command(flatten)]
@@ -69,8 +76,10 @@ async fn record(args: Args) -> Result<u8> {
         args.target.target().or(to_launch).context("nothing to profile; pass --pid, --cgroup, --all or -- COMMAND")?;
     let output = args.output.check(Format::Pprof)?;
     let capture_to = args.capture.check(&output)?;
-    let options = Options { lifecycle: capture_to.is_some(), ..args.limits.options(target, args.frequency) };
-    let options = args.events.apply(options);
+    let mut options = args.events.apply(args.limits.options(target, args.frequency));
+    if capture_to.is_some() {
+        args.capture.apply(&mut options);
+    }
     let files = Arc::new(Files::new(args.symbols.search()?));
     let open_files = super::open_files::raise_limit();
     let presence = Presence::of(&options.target)?;
@@ -81,10 +90,12 @@ async fn record(args: Args) -> Result<u8> {
     let mut facts = options.facts();
     // A wrong name must not cost a whole recording.
     output.choose_column(&mut outline(&facts))?;
-    let (writer, unpublished) =
-        capture_to.as_ref().map(|to| args.capture.start(to, &facts, &files)).transpose()?.unzip();
+    let mut capture = capture_to.map(|to| args.capture.start(to, &facts, &files)).transpose()?;
+    let users = Users::start()?;
+    let descendants = Descendants::of(&options.target);
+    let mut for_first_shard = descendants.clone();
     let mut launched = None;
-    let mut session = sampler.start(
+    let session = sampler.start(
         |resync| {
             let on_unknown = move |pid| resync.process(pid);
             let mut collector =
@@ -92,7 +103,12 @@ async fn record(args: Args) -> Result<u8> {
             if matches!(output.kind, Kind::Profile(format) if format.shows_time()) {
                 collector.iter_mut().for_each(|collector| collector.keep_timeline(facts.origin));
             }
-            Sinks { collector, capture: writer.as_ref().map(|writer| writer.sink(on_unknown)) }
+            Sinks {
+                collector,
+                capture: capture.as_ref().map(|capture| capture.writer.sink(on_unknown)),
+                users: users.sink(),
+                descendants: for_first_shard.take(),
+            }
         },
         |targets| {
             let streams = if output.uses_stdout() { Streams::OffStdout } else { Streams::Ours };
@@ -100,19 +116,31 @@ async fn record(args: Args) -> Result<u8> {
             anyhow::Ok(launched.as_ref().and_then(Launched::pid))
         },
     )?;
-    if let Some((unpublished, to)) = unpublished.zip(capture_to.as_ref()) {
-        unpublished.publish().with_context(|| to.cannot_write())?;
+    if let Some(capture) = &mut capture {
+        capture.file.publish()?;
     }
 
     privileges::give_up(Role::Command);
 
     let progress = Progress::new();
+    let session = RefCell::new(session);
+    let mut has_target_ended = false;
+    let all_end = async {
+        target_ends(launched.as_mut(), presence).await;
+        has_target_ended = true;
+        if let (Some(descendants), Some(_)) = (&descendants, args.duration) {
+            while !descendants.have_ended(|| _ = session.borrow().catch_up(descendants::PATIENCE)) {
+                sleep(descendants::CHECK_INTERVAL).await;
+            }
+        }
+    };
     let signal = tokio::select! {
         signal = signals.next() => Some(signal),
-        () = target_ends(launched.as_mut(), presence) => None,
+        () = all_end => None,
         () = sleep(args.duration.unwrap_or(Duration::MAX)) => None,
-        () = follow(&progress, &mut session, writer.as_ref(), began) => None,
+        () = follow(&progress, &session, capture.as_ref().map(|capture| &capture.writer), began) => None,
     };
+    let mut session = session.into_inner();
     facts.duration = began.elapsed();
     let impatience = Impatience::allow();
     let counts = session.stop()?;
@@ -120,28 +148,31 @@ async fn record(args: Args) -> Result<u8> {
         launched.signal(signal);
     }
 
+    let left_running = descendants.filter(|_| has_target_ended).map(|it| it.running()).unwrap_or_default();
+    let users = users.finish();
+
     progress.show("Looking up symbols…".into());
     let aggregates = session.sinks().filter_map(|mut sinks| sinks.collector.as_mut().map(Collector::take));
     let aggregate = aggregates.reduce(|all, shard| all.merge(&shard)).unwrap_or_default();
     drop(session);
-    let finish = |(writer, to): (Writer, Destination)| {
-        let cut_off = || format!("{} any further (`stackslice report` reads what it holds)", to.cannot_write());
-        writer.finish(facts.duration, &counts).with_context(cut_off)
-    };
-    let captured = writer.zip(capture_to).map(finish).transpose()?;
+    let captured = capture.map(|capture| capture.finish(facts.duration, &counts, users.clone())).transpose()?;
+    let mut is_kept = true;
     if let Kind::Profile(format) = output.kind {
         let mut finished = aggregate.finish(&mut Symbolizer::new(files, args.symbols.symbols), outline(&facts));
         drop(progress);
-        output.write_profile(format, &mut finished.profile)?;
+        finished.profile.label_users(&users);
+        is_kept = output.write_profile(format, &mut finished.profile)?;
         let summary = Summary { finished: &finished, counts: &counts };
         output.stats.iter().try_for_each(|stats| stats.write(|out| summary.write_stats(out)))?;
         summary.print_counts();
         summary.print_blame(args.symbols.symbols);
-    } else {
+    } else if let Some(captured) = captured {
         drop(progress);
-        summary::print_captured(&counts, facts.duration, captured.unwrap_or(0));
+        summary::print_captured(&counts, facts.duration, captured.bytes);
+        is_kept = captured.is_kept;
     }
-    summary::print_next_step(&output);
+    print_left_running(&left_running, args.duration.is_none());
+    output.print_next_step(is_kept);
 
     drop(impatience);
     match launched {
@@ -166,8 +197,23 @@ async fn target_ends(launched: Option<&mut Launched>, mut presence: Presence) {
     }
 }
 
+fn print_left_running(pids: &[Pid], needs_duration: bool) {
+    let describe = |pid| {
+        let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+        format!("{} (pid {pid})", printable(String::from_utf8_lossy(&name).trim_end()))
+    };
+    let mut named: Vec<_> = pids.iter().take(MOST_NAMED).map(describe).collect();
+    if pids.len() > MOST_NAMED {
+        named.push(format!("and {} more", pids.len() - MOST_NAMED));
+    }
+    if !named.is_empty() {
+        let cure = if needs_duration { " With --duration, the recording goes on while they live." } else { "" };
+        say!("The target ended, and left running: {}.{cure}", named.join(", "));
+    }
+}
+
 /// Shows progress, and keeps a capture's counts current. Returns only if the capture cannot be written.
-async fn follow(progress: &Progress, session: &mut Session<Sinks>, writer: Option<&Writer>, began: Instant) {
+async fn follow(progress: &Progress, session: &RefCell<Session<Sinks>>, writer: Option<&Writer>, began: Instant) {
     if writer.is_none() && !progress.is_shown() && !log::log_enabled!(log::Level::Debug) {
         return pending().await;
     }
@@ -175,6 +221,7 @@ async fn follow(progress: &Progress, session: &mut Session<Sinks>, writer: Optio
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
+        let mut session = session.borrow_mut();
         let counts = session.counts().unwrap_or_default();
         if let Some(writer) = writer {
             if !writer.update(began.elapsed(), &counts) {

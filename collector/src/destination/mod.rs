@@ -1,17 +1,27 @@
 //! Where a result goes. An existing file is replaced only by a complete new one.
 
+mod draft;
+mod earlier;
+mod growing;
+mod rescue;
 pub mod walk;
 
-use std::fs::{self, File, Permissions};
+use std::fs::{File, Metadata};
 use std::io::{self, Write};
-use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tempfile::{NamedTempFile, TempPath};
+use rustix::fs::{Mode, OFlags};
 
-use crate::invoker::Invoker;
+use self::draft::Draft;
+pub use self::earlier::IsEmpty;
+use self::earlier::Rotation;
+pub use self::growing::Growing;
+use self::walk::Entry;
+
+/// The mode of a file that only its owner may read.
+const PRIVATE: u32 = 0o600;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot write {}: {}; choose another path", .path.display(), reason(.path, .error))]
@@ -21,120 +31,132 @@ pub struct Unwritable {
 }
 
 fn reason(path: &Path, error: &io::Error) -> String {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
+    // A working folder that has been removed can still be looked at.
+    let has_folder = folder.metadata().is_ok_and(|folder| folder.nlink() > 0);
     match error.kind() {
-        io::ErrorKind::NotFound if folder_of(path).is_dir() => "its folder takes no new files".into(),
+        io::ErrorKind::NotFound if has_folder && !path.is_symlink() => "its folder takes no new files".into(),
         io::ErrorKind::NotFound => "its folder does not exist".into(),
-        kind => kind.to_string(),
+        kind @ (io::ErrorKind::IsADirectory | io::ErrorKind::PermissionDenied) if error.get_ref().is_none() => {
+            kind.to_string()
+        }
+        _ => error.to_string(),
     }
 }
 
+/// A path is [walked](walk) anew for each write, as its folder may have been replaced since it was checked.
 #[derive(Clone)]
 pub enum Destination {
     Stdout,
-    /// A device or a pipe, which must not be replaced.
+    /// A device, a pipe or an open descriptor, which must not be replaced.
     Stream(PathBuf),
-    File(PathBuf),
+    File {
+        path: PathBuf,
+        /// Given if the last result is to be kept as `.old`.
+        is_empty: Option<IsEmpty>,
+    },
 }
 
 impl Destination {
     /// Fails now if writing would fail later.
     pub fn check(path: &Path) -> Result<Self> {
-        if path == Path::new("-") {
+        if path == Path::new("-") || path == Path::new("/dev/stdout") {
             return Ok(Self::Stdout);
         }
-        let checked = match fs::metadata(path) {
-            Ok(existing) if existing.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
-            // `/dev/stdout` may stand for a file that others are writing to as well.
-            Ok(_) if path == Path::new("/dev/stdout") => Ok(Self::Stdout),
-            Ok(_) if path == Path::new("/dev/stderr") || path.starts_with("/dev/fd") => Ok(Self::Stream(path.into())),
-            Ok(existing) if !existing.is_file() => Ok(Self::Stream(path.into())),
-            // Through a symbolic link, it is the link's target that is replaced.
-            Ok(_) if path.is_symlink() => fs::canonicalize(path).map(Self::File),
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            Err(_) if path.as_os_str().as_encoded_bytes().ends_with(b"/") => Err(io::ErrorKind::IsADirectory.into()),
-            _ => Ok(Self::File(path.into())),
-        };
-        let checked = checked.and_then(|destination| match &destination {
-            Self::File(path) => draft(path).map(|_| destination),
-            _ => Ok(destination),
+        let checked = Entry::find(path).and_then(|entry| {
+            if entry.existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+                return Ok(Self::Stream(path.into()));
+            }
+            Draft::new(&entry.folder, PRIVATE)?;
+            Ok(Self::File { path: path.into(), is_empty: None })
         });
         Ok(checked.map_err(|error| Unwritable { path: path.into(), error })?)
+    }
+
+    /// For a name that the user did not choose.
+    pub fn keeping_old(self, is_empty: IsEmpty) -> Self {
+        match self {
+            Self::File { path, .. } => Self::File { path, is_empty: Some(is_empty) },
+            other => other,
+        }
     }
 
     pub fn path(&self) -> Option<&Path> {
         match self {
             Self::Stdout => None,
-            Self::Stream(path) | Self::File(path) => Some(path),
+            Self::Stream(path) | Self::File { path, .. } => Some(path),
         }
+    }
+
+    /// Where the last result goes, if it is kept.
+    pub fn old_path(&self) -> Option<PathBuf> {
+        let Self::File { path, is_empty: Some(_) } = self else { return None };
+        Some(earlier::with_ending(path.canonicalize().ok()?.as_os_str(), earlier::OLD).into())
     }
 
     /// Whether writing one would spoil the other.
     pub fn collides_with(&self, other: &Self) -> bool {
-        let place = |path: &Path| Some(folder_of(path).canonicalize().ok()?.join(path.file_name()?));
+        let place = |path| {
+            let entry = Entry::find(path).ok()?;
+            let folder = entry.folder.metadata().ok()?;
+            Some((folder.dev(), folder.ino(), entry.name))
+        };
         match (self, other) {
             (Self::Stdout, Self::Stdout) => true,
-            (Self::File(one), Self::File(other)) => place(one) == place(other),
+            (Self::File { path: one, .. }, Self::File { path: other, .. }) => place(one) == place(other),
             _ => false,
         }
     }
 
     pub fn write(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-        let written = match self {
-            // A reader such as `head` may stop when it has seen enough.
-            Self::Stdout => contents(&mut io::stdout().lock())
-                .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }),
-            Self::Stream(path) => File::options().append(true).open(path).and_then(|mut stream| contents(&mut stream)),
-            Self::File(path) => draft(path).and_then(|mut draft| {
-                contents(draft.as_file_mut())?;
-                draft.persist(path)?;
-                Ok(())
-            }),
-        };
-        written.with_context(|| self.cannot_write())
+        self.put(true, contents).map(drop).with_context(|| self.cannot_write())
+    }
+
+    /// For what was recorded: if its file cannot be written, it is saved elsewhere, and the error says where.
+    /// Returns whether the result has its name, which an empty one does not get at the cost of an earlier one.
+    pub fn write_result(&self, has_samples: bool, contents: impl Fn(&mut dyn Write) -> io::Result<()>) -> Result<bool> {
+        match (self.put(has_samples, &contents), self) {
+            (Err(error), Self::File { path, .. }) => Err(rescue::rescue(path, error, |file| contents(file))),
+            (written, _) => written.with_context(|| self.cannot_write()),
+        }
     }
 
     pub fn cannot_write(&self) -> String {
         format!("cannot write {}", self.path().unwrap_or("standard output".as_ref()).display())
     }
 
-    /// For a result that is written bit by bit, and that only its owner may read.
-    pub fn open_private(&self) -> io::Result<(File, Unpublished)> {
-        Ok(match self {
-            Self::Stdout => (io::stdout().as_fd().try_clone_to_owned()?.into(), Unpublished(None)),
-            Self::Stream(path) => (File::options().write(true).open(path)?, Unpublished(None)),
-            Self::File(path) => {
-                let (file, name) = draft_with_mode(path, 0o600)?.into_parts();
-                (file, Unpublished(Some((name, path.clone()))))
+    fn put(&self, has_samples: bool, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<bool> {
+        match self {
+            Self::Stdout => match contents(&mut io::stdout().lock()) {
+                // A reader such as `head` may stop when it has seen enough.
+                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
+                _ => Ok(true),
+            },
+            Self::Stream(path) => contents(&mut open_stream(path)?).map(|()| true),
+            Self::File { path, .. } => {
+                let entry = Entry::find(path)?;
+                let mode = entry.existing.as_ref().map_or(0o666, |existing| existing.mode() & 0o666);
+                let mut draft = Draft::new(&entry.folder, mode)?;
+                contents(&mut draft.file)?;
+                self.publish(entry, &mut draft)?.map_or(Ok(true), |rotation| rotation.end(has_samples))
             }
-        })
+        }
+    }
+
+    fn publish(&self, entry: Entry, draft: &mut Draft) -> io::Result<Option<Rotation>> {
+        match *self {
+            Self::File { is_empty: Some(is_empty), .. } => Rotation::begin(entry, draft, is_empty),
+            _ => draft.publish(&entry.name).map(|()| None),
+        }
     }
 }
 
-/// A file that is being written, and has not yet taken the place of the one at its path. Dropping it deletes it.
-pub struct Unpublished(Option<(TempPath, PathBuf)>);
-
-impl Unpublished {
-    pub fn publish(self) -> io::Result<()> {
-        self.0.map_or(Ok(()), |(name, path)| Ok(name.persist(path)?))
+/// The walk lets a stream through only in a folder where no other user can swap it for something else.
+fn open_stream(path: &Path) -> io::Result<File> {
+    let Entry { folder, name, existing } = Entry::find(path)?;
+    if existing.as_ref().is_none_or(Metadata::is_file) {
+        return Err(io::Error::other("it is no longer a pipe or a device"));
     }
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref())
-}
-
-/// A hidden file beside `path`, with the mode and the owner that `path` should have.
-fn draft(path: &Path) -> io::Result<NamedTempFile> {
-    draft_with_mode(path, fs::metadata(path).map_or(0o666, |existing| existing.permissions().mode() & 0o666))
-}
-
-fn draft_with_mode(path: &Path, mode: u32) -> io::Result<NamedTempFile> {
-    let folder = folder_of(path);
-    let draft =
-        tempfile::Builder::new().prefix(".stackslice").permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;
-    if let Some(invoker) = Invoker::through_sudo() {
-        // Some file systems have no owners to give.
-        let _ = std::os::unix::fs::fchown(draft.as_file(), Some(invoker.uid.into()), Some(invoker.gid.into()));
-    }
-    Ok(draft)
+    let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::NOCTTY | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat(folder, name, flags, Mode::empty())?.into())
 }

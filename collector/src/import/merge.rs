@@ -7,7 +7,7 @@ use smallvec::smallvec;
 
 use super::{ImportError, MAX_SAMPLE_TYPES, TOO_MANY_TYPES, check_size};
 use crate::profile::{
-    Function, Label, LabelSetId, Line, Location, Mapping, Moment, Profile, Sample, StackId, ValueType,
+    Function, Label, LabelSetId, Location, Mapping, Moment, PAGE, Profile, Sample, StackId, ValueType,
 };
 
 #[derive(Default)]
@@ -24,19 +24,26 @@ pub struct Merger {
     samples: HashMap<(StackId, LabelSetId), u32>,
 }
 
-/// The index that each entry has in `table`, which gains those that it lacks.
-fn intern<T: Clone + Eq + Hash>(
+/// The index that each entry has in `table`, which gains those that it lacks. Entries with the same key are one.
+fn intern<T: Eq + Hash>(
     table: &mut Vec<T>,
     ids: &mut HashMap<T, u32>,
     entries: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> T,
 ) -> Vec<u32> {
     let id = |entry| {
-        *ids.entry(entry).or_insert_with_key(|entry| {
-            table.push(entry.clone());
+        *ids.entry(key(&entry)).or_insert_with(|| {
+            table.push(entry);
             table.len() as u32 - 1
         })
     };
     entries.into_iter().map(id).collect()
+}
+
+/// Each profile has moved a mapping to a place of its own.
+fn without_place(mapping: &Mapping) -> Mapping {
+    let limit = if mapping.is_scattered() { u64::MAX } else { mapping.size() };
+    Mapping { start: 0, limit, ..mapping.clone() }
 }
 
 impl Merger {
@@ -52,6 +59,8 @@ impl Merger {
         let width = self.merged.sample_types.len();
         self.merged.samples.iter_mut().for_each(|sample| sample.values.resize(width, 0));
         self.merged.timeline.sort_by_key(|moment| moment.time);
+        // The mappings of different profiles overlap.
+        self.merged.move_addresses();
         self.only.unwrap_or(self.merged)
     }
 
@@ -59,19 +68,32 @@ impl Merger {
         let columns = self.columns(&other)?;
         let shift = self.times(&other);
         let merged = &mut self.merged;
-        let mappings = intern(&mut merged.mappings, &mut self.mappings, other.mappings);
-        let functions = intern(&mut merged.functions, &mut self.functions, other.functions);
-        let moved = other.locations.into_iter().map(|location| Location {
-            mapping: location.mapping.map(|mapping| mappings[mapping as usize]),
-            lines: location
-                .lines
-                .iter()
-                .map(|&line| Line { function: functions[line.function as usize], ..line })
-                .collect(),
-            ..location
+        let starts: Vec<_> = other.mappings.iter().map(|mapping| mapping.start).collect();
+        let mappings = intern(&mut merged.mappings, &mut self.mappings, other.mappings, without_place);
+        let functions = intern(&mut merged.functions, &mut self.functions, other.functions, Function::clone);
+        let moved = other.locations.into_iter().map(|mut location| {
+            if let Some(index) = &mut location.mapping {
+                let start = starts[*index as usize];
+                *index = mappings[*index as usize];
+                let mapping = &merged.mappings[*index as usize];
+                if !mapping.is_scattered() {
+                    location.address = location.address.wrapping_sub(start).wrapping_add(mapping.start);
+                }
+            }
+            for line in &mut location.lines {
+                line.function = functions[line.function as usize];
+            }
+            location
         });
-        let locations = intern(&mut merged.locations, &mut self.locations, moved);
-        let label_sets = intern(&mut merged.label_sets, &mut self.label_sets, other.label_sets);
+        // Code that was moved page by page is known again by its function and its place in the page.
+        let key = |location: &Location| match location.mapping {
+            Some(index) if merged.mappings[index as usize].is_scattered() && !location.lines.is_empty() => {
+                Location { address: location.address % PAGE, ..location.clone() }
+            }
+            _ => location.clone(),
+        };
+        let locations = intern(&mut merged.locations, &mut self.locations, moved, key);
+        let label_sets = intern(&mut merged.label_sets, &mut self.label_sets, other.label_sets, Vec::clone);
         let mut stacks = vec![StackId::EMPTY];
         for (_, caller, location) in other.stacks.nodes() {
             stacks.push(merged.stacks.push(stacks[caller.index()], locations[location as usize]));

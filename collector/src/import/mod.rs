@@ -10,7 +10,7 @@ mod tests;
 use std::io;
 
 pub use merge::Merger;
-pub use symbolize::{locate_program, symbolize};
+pub use symbolize::{file_of, locate_program, symbolize};
 
 use crate::profile::{Function, Label, LabelValue, Location, Profile};
 use crate::source::Input;

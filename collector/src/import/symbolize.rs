@@ -18,8 +18,7 @@ pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symboliz
             && (location.lines.is_empty() || has_new_files && has_placeholder(profile, location))
         {
             let mapping = &profile.mappings[index as usize];
-            let offset = location.address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset);
-            wanted[index as usize].push((FileOffset(offset), id));
+            wanted[index as usize].push((mapping.offset_of(location.address), id));
         }
     }
     let total = wanted.iter().map(|places| places.len() as u64).sum();
@@ -71,13 +70,13 @@ fn has_placeholder(profile: &Profile, location: &Location) -> bool {
 pub fn locate_program(profile: &mut Profile, files: &Files) -> Option<()> {
     let mapping = profile.mappings.first_mut()?;
     let address = profile.locations.iter().find(|location| location.mapping == Some(0))?.address;
-    let offset = FileOffset(address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset));
+    let offset = mapping.offset_of(address);
     let binary = files.binary(&file_of(mapping), Waiting::Allowed).ok()?.ok()?;
     mapping.program = ProgramLayout::new(&binary, FileOffset(mapping.file_offset), offset);
     Some(())
 }
 
-fn file_of(mapping: &Mapping) -> MappedFile {
+pub fn file_of(mapping: &Mapping) -> MappedFile {
     MappedFile { path: (*mapping.path).into(), build_id: build_id(&mapping.build_id), ..MappedFile::default() }
 }
 

@@ -18,7 +18,7 @@ impl Batch {
         // Names of its own, or a caller that drops events would contend for their counts with the next batch.
         let origins: Vec<_> = aggregate.origins.iter().map(|(it, _)| (Arc::<str>::from(&*it.thread), it.end)).collect();
         aggregate.look_up_by_file(symbolizer);
-        let mut profile = aggregate.finish(symbolizer, outline(facts)).profile;
+        let mut profile = aggregate.finish_with_true_addresses(symbolizer, outline(facts)).profile;
         // A caller that keeps a stack keeps the rest of the profile too.
         let (samples, timeline) = (std::mem::take(&mut profile.samples), std::mem::take(&mut profile.timeline));
         profile.label_sets = Vec::new();

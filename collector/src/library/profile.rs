@@ -50,7 +50,7 @@ pub struct Row<'a> {
     pub process: &'a str,
     /// The thread's name.
     pub thread: &'a str,
-    /// Its frames have the addresses at which their file was first seen, in whichever process.
+    /// Its frames have their true offsets, but moved addresses.
     pub stack: Stack,
     /// One for each of [`Profile::columns`].
     pub values: &'a [u64],
@@ -72,6 +72,7 @@ impl Profile {
     pub(super) fn new(aggregate: Aggregate, symbolizer: &mut Symbolizer, facts: &Facts) -> Self {
         let origins = aggregate.origins.iter().map(|(origin, _)| origin.clone()).collect();
         let mut finished = aggregate.finish(symbolizer, outline(facts));
+        finished.profile.label_users(&facts.users);
         let (samples, mut lost) = (finished.tally.samples(), facts.counts.lost.clone());
         lost.extend(Some(("profile-full", finished.tally.no_room)).filter(|&(_, count)| count > 0));
         if finished.profile.timeline.len() as u64 != samples {

@@ -1,6 +1,5 @@
 //! Starts sampling for a caller, and ends it when its time is up or its target gone.
 
-use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command};
@@ -16,6 +15,7 @@ use super::shard::Shard;
 use super::{Symbols, worker};
 use crate::aggregate::Collector;
 use crate::cure::NotLaunched;
+use crate::descendants::{self, Descendants};
 use crate::source::live::options::MAX_STACK_RANGE;
 use crate::source::live::{self, Cue, Options, Presence, Sampler, TargetSet};
 
@@ -81,7 +81,8 @@ impl Recorder {
         Self { frequency, ..self }
     }
 
-    /// Stops sampling after this long, if the target has not ended by then.
+    /// Stops sampling after this long, unless the target and its descendants have all ended by then. Without a
+    /// duration, sampling ends with the target; see [`Session::left_running`].
     pub fn duration(self, duration: Duration) -> Self {
         Self { duration: Some(duration), ..self }
     }
@@ -118,7 +119,7 @@ impl Recorder {
         let supervise = move || match self.begin() {
             Ok((shared, ending)) => {
                 let _ = sender.send(Ok(shared.clone()));
-                ending.wait(&shared.alarm);
+                ending.wait(&shared);
                 shared.finish();
             }
             Err(error) => drop(sender.send(Err(error))),
@@ -167,12 +168,13 @@ impl Recorder {
         let sampler = Sampler::attach(&options).map_err(Error::explained)?;
         let (facts, began) = (options.facts(), Instant::now());
         let (mut shards, mut child) = (0, None);
+        let descendants = Descendants::of(&options.target);
         let shard = |resync: live::Resync| {
             shards += 1;
             let collector = Collector::new(files.clone(), move |pid| resync.process(pid));
             let mut batcher = Batcher::new(collector, shards > 1);
             batcher.keeps_all = self.keep_profile;
-            Shard::new(batcher, facts.origin)
+            Shard::new(batcher, facts.origin, descendants.clone().filter(|_| shards == 1))
         };
         let launch = |targets| {
             let Target::Command(command) = self.target else { return Ok(None) };
@@ -184,7 +186,7 @@ impl Recorder {
             presence: child.as_ref().map_or(presence, |child| Presence::of_processes(&[child.id()])),
         };
         let symbolizer = self.symbols.level.symbolizer(&files);
-        Ok((Arc::new(Shared::new(sampling, facts, symbolizer, child, alarm, self.keep_profile)), ending))
+        Ok((Arc::new(Shared::new(sampling, facts, symbolizer, child, descendants, alarm, self.keep_profile)), ending))
     }
 }
 
@@ -205,14 +207,16 @@ struct Ending {
 }
 
 impl Ending {
-    fn wait(mut self, alarm: &OwnedFd) {
+    fn wait(mut self, shared: &Shared) {
         loop {
             let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if left.is_some_and(|left| left.is_zero()) || self.presence.loss().is_some() {
+            let is_gone = self.presence.loss().is_some();
+            if left.is_some_and(|left| left.is_zero()) || is_gone && (left.is_none() || shared.have_descendants_ended())
+            {
                 return;
             }
-            let (mut watched, mut timeout) = (vec![PollFd::new(alarm, PollFlags::IN)], left);
-            match self.presence.cue() {
+            let (mut watched, mut timeout) = (vec![PollFd::new(&shared.alarm, PollFlags::IN)], left);
+            match if is_gone { Cue::After(descendants::CHECK_INTERVAL) } else { self.presence.cue() } {
                 Cue::Readable(process) => watched.push(PollFd::from_borrowed_fd(process, PollFlags::IN)),
                 Cue::After(pause) => timeout = Some(left.unwrap_or(pause).min(pause)),
                 Cue::Never => {}

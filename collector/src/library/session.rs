@@ -14,6 +14,7 @@ use super::error::{Error, Result};
 use super::shard::Shard;
 use super::{Event, Events, Profile};
 use crate::aggregate::Aggregate;
+use crate::descendants::{self, Descendants};
 use crate::mutex::lock;
 use crate::source::{Facts, live};
 use crate::symbol::Symbolizer;
@@ -43,6 +44,7 @@ pub(super) struct Shared {
     /// Taken before `live`.
     stream: Mutex<Stream>,
     command: Option<Mutex<Child>>,
+    descendants: Option<Descendants>,
 }
 
 struct Live {
@@ -118,6 +120,12 @@ impl Session {
         self.command()?.try_wait().ok()?
     }
 
+    /// The ids of the target's processes and their descendants that are still running, of those that began while
+    /// it was sampled or before. It is empty for a target that does not take in descendants.
+    pub fn left_running(&self) -> Vec<u32> {
+        self.shared.descendants.as_ref().filter(|_| self.is_ours()).map(Descendants::running).unwrap_or_default()
+    }
+
     /// Sends `SIGTERM` to a launched command that is still running, and `SIGKILL` if it is there two seconds later.
     pub fn end_command(&self) {
         let signal = |signal| {
@@ -181,6 +189,7 @@ impl Shared {
         facts: Facts,
         symbolizer: Symbolizer,
         command: Option<Child>,
+        descendants: Option<Descendants>,
         alarm: OwnedFd,
         keep_profile: bool,
     ) -> Self {
@@ -193,7 +202,17 @@ impl Shared {
             ended: Condvar::new(),
             stream: Mutex::new(Stream { symbolizer, held, latest: 0, fetched: Instant::now(), told_lost }),
             command: command.map(Mutex::new),
+            descendants,
         }
+    }
+
+    pub fn have_descendants_ended(&self) -> bool {
+        let catch_up = || {
+            if let Some(sampling) = &lock(&self.live).sampling {
+                sampling.catch_up(descendants::PATIENCE);
+            }
+        };
+        self.descendants.as_ref().is_none_or(|descendants| descendants.have_ended(catch_up))
     }
 
     fn wait(&self, timeout: Duration) -> bool {

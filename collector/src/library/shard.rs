@@ -4,6 +4,7 @@ use foldhash::HashSet;
 
 use super::batch::Batcher;
 use super::worker::THREAD_NAME;
+use crate::descendants::Descendants;
 use crate::event::{Event, EventKind, Pid, Sink, Waiting, WouldWait};
 use crate::source::PerfFields;
 
@@ -11,14 +12,16 @@ pub struct Shard {
     pub batcher: Batcher,
     /// The time of the latest event.
     pub latest: u64,
+    /// Only the first shard has them.
+    descendants: Option<Descendants>,
     origin: u64,
     own_pid: Pid,
     own_threads: HashSet<Pid>,
 }
 
 impl Shard {
-    pub fn new(batcher: Batcher, origin: u64) -> Self {
-        Self { batcher, latest: 0, origin, own_pid: std::process::id(), own_threads: HashSet::default() }
+    pub fn new(batcher: Batcher, origin: u64, descendants: Option<Descendants>) -> Self {
+        Self { batcher, latest: 0, descendants, origin, own_pid: std::process::id(), own_threads: HashSet::default() }
     }
 
     fn follow_own_threads(&mut self, event: &Event<'_>) {
@@ -47,6 +50,9 @@ impl Sink for Shard {
             }
         }
         self.batcher.add(event, (self.origin, &PerfFields::default()), waiting)?;
+        if let Some(descendants) = &self.descendants {
+            descendants.follow(event);
+        }
         self.latest = self.latest.max(event.time);
         Ok(())
     }

@@ -20,7 +20,8 @@ pub struct Frame {
     pub line: Option<u32>,
     /// The path of the program or library, or a name such as `[vdso]`.
     pub module: Option<Arc<str>>,
-    /// In the process. A caller's is its return address less one, which lies within its call.
+    /// A caller's is its return address less one, which lies within its call. In an event it is the address in the
+    /// process. A [`Profile`](super::Profile) has moved it, so as not to give away where anything was in memory.
     pub address: u64,
     /// The same place in the module's file.
     pub offset: Option<u64>,
@@ -109,7 +110,7 @@ fn frames_at(profile: &profile::Profile, location: &Location) -> Vec<Frame> {
     };
     let place = location.mapping.map(|id| {
         let mapping = &profile.mappings[id as usize];
-        (mapping.path.clone(), location.address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset))
+        (mapping.path.clone(), mapping.offset_of(location.address).0)
     });
     let calls = location.lines.iter().map(|line| {
         let function = &profile.functions[line.function as usize];

@@ -60,6 +60,5 @@ pub fn place(profile: &Profile, location: &Location) -> String {
     let Some(mapping) = location.mapping else { return format!("{:#x}", location.address) };
     let mapping = &profile.mappings[mapping as usize];
     let file = mapping.path.rsplit('/').next().unwrap_or_default();
-    let offset = location.address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset);
-    format!("{file}+{offset:#x}")
+    format!("{file}+{:#x}", mapping.offset_of(location.address).0)
 }

@@ -1,15 +1,17 @@
 //! The one model that every export and view reads. Ids are indices into its tables.
 
-mod anonymize;
 mod frame_names;
+mod placement;
 mod select;
 mod stack_tree;
 mod validate;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use frame_names::{FrameNames, NameId, place};
+pub use placement::PAGE;
 use smallvec::SmallVec;
 pub use stack_tree::{StackId, StackTree, Translation};
 
@@ -60,6 +62,17 @@ impl Profile {
         Ok(())
     }
 
+    /// Adds the label `uid` to the samples of the processes that `users` lists.
+    pub fn label_users(&mut self, users: &BTreeMap<u32, u32>) {
+        let key = Arc::<str>::from("uid");
+        for labels in &mut self.label_sets {
+            let pid = number_label(labels, "pid").and_then(|pid| pid.try_into().ok());
+            if let Some(&uid) = pid.and_then(|pid| users.get(&pid)) {
+                labels.push(Label { key: key.clone(), value: LabelValue::Number(uid.into()) });
+            }
+        }
+    }
+
     /// Whether it has samples, but does not know when they were taken.
     pub fn lacks_times(&self) -> bool {
         self.timeline.is_empty() && !self.samples.is_empty()
@@ -85,6 +98,13 @@ pub struct Mapping {
     pub has_lines: bool,
     /// Known for the main program, if its file was at hand.
     pub program: Option<ProgramLayout>,
+}
+
+impl Mapping {
+    /// The place in its file of one of its addresses.
+    pub fn offset_of(&self, address: u64) -> FileOffset {
+        FileOffset(address.wrapping_sub(self.start).wrapping_add(self.file_offset))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -116,7 +136,7 @@ pub struct Function {
 pub struct Location {
     pub kind: FrameKind,
     pub mapping: Option<MappingId>,
-    /// A run-time address inside the mapping.
+    /// Inside the mapping, which has been [moved](Profile::move_addresses) from its place at run time.
     pub address: u64,
     /// The innermost inlined call first. Empty when the address was not symbolised.
     pub lines: SmallVec<[Line; 2]>,

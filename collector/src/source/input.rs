@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Chain, Cursor, Read, Seek};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
@@ -15,6 +16,8 @@ pub struct Input {
     stream: Chain<Cursor<Vec<u8>>, BufReader<Box<dyn Read + Send>>>,
     /// The same bytes, when they are all of a regular file.
     seekable: Option<File>,
+    /// The user who owns the file or the pipe.
+    pub owner: Option<u32>,
 }
 
 impl Input {
@@ -22,17 +25,20 @@ impl Input {
     pub fn open(path: &Path) -> io::Result<Self> {
         let is_stdin = path == Path::new("-");
         let mut file = if is_stdin { io::stdin().as_fd().try_clone_to_owned()?.into() } else { File::open(path)? };
-        let is_whole_file = file.metadata()?.is_file() && file.stream_position()? == 0;
+        let metadata = file.metadata()?;
+        let is_whole_file = metadata.is_file() && file.stream_position()? == 0;
         let seekable = is_whole_file.then(|| file.try_clone()).transpose()?;
         let input = Self { seekable, ..Self::new(file)? };
-        if input.head().starts_with(&[0x1f, 0x8b]) { Self::new(MultiGzDecoder::new(input)) } else { Ok(input) }
+        let input =
+            if input.head().starts_with(&[0x1f, 0x8b]) { Self::new(MultiGzDecoder::new(input))? } else { input };
+        Ok(Self { owner: Some(metadata.uid()), ..input })
     }
 
     pub fn new(mut reader: impl Read + Send + 'static) -> io::Result<Self> {
         let mut head = Vec::new();
         reader.by_ref().take(HEAD).read_to_end(&mut head)?;
         let rest = BufReader::with_capacity(128 << 10, Box::new(reader) as Box<dyn Read + Send>);
-        Ok(Self { stream: Cursor::new(head).chain(rest), seekable: None })
+        Ok(Self { stream: Cursor::new(head).chain(rest), seekable: None, owner: None })
     }
 
     /// The first 512 bytes, or all if there are fewer.

@@ -1,5 +1,6 @@
 //! What all sources that read a file have in common: events pulled one at a time, and facts about the whole.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
@@ -29,6 +30,8 @@ pub struct Facts {
     /// The samples taken are those yielded plus those lost.
     pub counts: Counts,
     pub kernel: KernelNames,
+    /// The user that each process ran as, where that is known.
+    pub users: BTreeMap<Pid, u32>,
     /// What was wrong with the file, each as a clause for the user.
     pub warnings: Vec<String>,
     pub latest: PerfFields,

@@ -1,6 +1,7 @@
 //! `stackslice report`: turns recordings and finished profiles into a view or any output format, without privileges.
 
 mod filter;
+mod permission;
 mod read;
 mod source_text;
 mod views;
@@ -50,7 +51,7 @@ pub fn run(args: Args) -> Result<u8> {
     }
 
     let (mut profile, totals) = Reader::new(&args.read, format)?.read_all(&args.inputs)?;
-    let Totals { tally, frames, blame, counts, filtered_out, profiles, unchecked } = totals;
+    let Totals { tally, frames, blame, counts, filtered_out, profiles, unchecked, owners } = totals;
     ensure!(profiles == 0 || output.stats.is_none(), "--stats needs captures or perf.data; leave it out");
     output.choose_column(&mut profile)?;
     let (rows, whole) = (profile.samples.len(), text::sum(&profile, profile.default_sample_type));
@@ -58,13 +59,11 @@ pub fn run(args: Args) -> Result<u8> {
     let is_narrowed = profile.samples.len() < rows;
 
     let mut finished = Finished { profile, tally, frames, blame };
+    let mut is_kept = true;
     if args.views.flag().is_some() {
-        if output.anonymize {
-            finished.profile.anonymize();
-        }
-        args.views.write(&finished.profile, &output.destination)?;
+        args.views.write(&finished.profile, &owners, &output.destination)?;
     } else {
-        output.write_profile(format, &mut finished.profile)?;
+        is_kept = output.write_profile(format, &mut finished.profile)?;
     }
     let (profile, summary) = (&finished.profile, Summary { finished: &finished, counts: &counts });
     output.stats.iter().try_for_each(|stats| stats.write(|out| summary.write_stats(out)))?;
@@ -82,6 +81,6 @@ pub fn run(args: Args) -> Result<u8> {
     }
     summary.print_blame(args.read.symbols.symbols);
     summary::print_unchecked(unchecked);
-    summary::print_next_step(&output);
+    output.print_next_step(is_kept);
     Ok(0)
 }

@@ -1,5 +1,6 @@
 //! Reads inputs of every kind into one profile, for `report` and for `diff`.
 
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -71,6 +72,8 @@ pub struct Totals {
     pub profiles: usize,
     /// Binaries that were used though the input has no build id for them.
     pub unchecked: Vec<PathBuf>,
+    /// The users who own the inputs.
+    pub owners: BTreeSet<u32>,
 }
 
 impl<'a> Reader<'a> {
@@ -99,7 +102,9 @@ impl<'a> Reader<'a> {
     /// Adds an input, and returns what was wrong with it.
     fn read(&mut self, path: &Path) -> Result<Vec<String>> {
         ensure!(!path.is_dir(), "it is a folder; name the files in it, as with {}", path.join("*").display());
-        let (profile, warnings) = match source::open(Input::open(path)?)? {
+        let input = Input::open(path)?;
+        self.totals.owners.extend(input.owner);
+        let (profile, warnings) = match source::open(input)? {
             Opened::Recording(mut recording) => (self.replay(&mut *recording)?, recording.facts().warnings.clone()),
             Opened::Other(input) => (self.import(input)?, Vec::new()),
         };
@@ -132,6 +137,7 @@ impl<'a> Reader<'a> {
         self.symbolizer.kernel_names = facts.kernel.clone();
         let Finished { mut profile, tally, frames, blame } =
             collector.take().finish(&mut self.symbolizer, outline(facts));
+        profile.label_users(&facts.users);
         filter.narrow(&mut profile, facts)?;
 
         let totals = &mut self.totals;
@@ -161,6 +167,8 @@ impl<'a> Reader<'a> {
             let (frames, blame) = import::symbolize(&mut profile, &self.files, &mut self.symbolizer);
             self.totals.add_blame(frames, blame);
         }
+        // Other tools, and our own earlier versions, write true addresses.
+        profile.move_addresses();
         Ok(profile)
     }
 }

@@ -1,5 +1,6 @@
 //! The options that choose what the terminal shows of a profile.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
 
 use anyhow::{Result, bail, ensure};
@@ -57,11 +58,12 @@ impl ViewArgs {
         flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag))
     }
 
-    pub fn write(&self, profile: &Profile, destination: &Destination) -> Result<()> {
+    /// `owners` are the users who own the inputs.
+    pub fn write(&self, profile: &Profile, owners: &BTreeSet<u32>, destination: &Destination) -> Result<()> {
         profile.validate()?;
         let usual = if self.tree || self.lines { MIN_PERCENT } else { 0.0 };
         let extent = Extent { rows: self.limit.unwrap_or(usize::MAX), min_percent: self.min_percent.unwrap_or(usual) };
-        let write = |view: &dyn Fn(&mut dyn Write) -> io::Result<()>| {
+        let write = |view: &mut dyn FnMut(&mut dyn Write) -> io::Result<()>| {
             destination.write(|out| {
                 let mut out = BufWriter::new(out);
                 view(&mut out)?;
@@ -71,20 +73,24 @@ impl ViewArgs {
         if let Some(pattern) = &self.callers {
             let graph = CallGraph::with_calls(profile, profile.default_sample_type);
             let function = find(&graph, pattern)?;
-            write(&|out| text::neighbours(profile, &graph, function, extent, out))
+            write(&mut |out| text::neighbours(profile, &graph, function, extent, out))
         } else if self.lines {
             ensure!(
                 profile.samples.is_empty() || text::has_lines(profile),
                 "the profile has no source lines; build with -g, and record with --symbols lines to pprof or a capture"
             );
-            write(&|out| {
-                let mut source = SourceText::default();
-                text::lines(profile, extent, |file, line| source.line(file, line), out)
-            })
+            let mut source = SourceText::new(profile, owners);
+            write(&mut |out| text::lines(profile, extent, |file, line| source.line(file, line), out))?;
+            if let Some((first, others)) = source.withheld.split_first() {
+                let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+                let first = crate::text::printable(first);
+                say!("No text is shown of {first}{more}, which the profiled user may not be able to read.");
+            }
+            Ok(())
         } else if self.tree {
-            write(&|out| text::tree(profile, extent, out))
+            write(&mut |out| text::tree(profile, extent, out))
         } else {
-            write(&|out| text::functions(profile, extent, out))
+            write(&mut |out| text::functions(profile, extent, out))
         }
     }
 }

@@ -15,7 +15,7 @@ pub struct Record {
     #[prost(uint32, tag = "4")]
     pub tid: u32,
     /// `None` for a kind from a later version.
-    #[prost(oneof = "Kind", tags = "8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 32, 33, 34, 35, 36, 37")]
+    #[prost(oneof = "Kind", tags = "8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 32, 33, 34, 35, 36, 37, 38")]
     pub kind: Option<Kind>,
 }
 
@@ -59,6 +59,8 @@ pub enum Kind {
     KernelFunction(KernelFunction),
     #[prost(message, tag = "37")]
     Compiled(Compiled),
+    #[prost(message, tag = "38")]
+    Users(Users),
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -264,6 +266,12 @@ pub struct Totals {
     pub last: bool,
     #[prost(string, repeated, tag = "16")]
     pub notes: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Users {
+    #[prost(btree_map = "uint32, uint32", tag = "1")]
+    pub by_process: std::collections::BTreeMap<u32, u32>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -3,6 +3,7 @@
 //! [`Writer`] hands out a [`CaptureSink`] for each shard and does all I/O on a thread of its own. [`Reader`] merges
 //! what they wrote back into one order.
 
+mod arguments;
 pub mod block;
 mod bundle;
 mod catalog;

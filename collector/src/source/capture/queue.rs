@@ -1,12 +1,13 @@
 //! The bounded queue from the sinks to the thread that writes. Its lock is never held during I/O.
 
 use std::collections::VecDeque;
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::arguments::KeptArguments;
 use super::block::Place;
-use super::messages::{Record, Totals};
-use crate::event::{Event, Waiting, WouldWait};
+use super::messages::{Arguments, Kind, Record, Totals, Users};
+use crate::event::{Event, EventKind, Waiting, WouldWait};
 use crate::mutex::lock;
 
 /// Past this, sinks wait, and the source's own backlog takes the strain and counts what it drops.
@@ -20,12 +21,27 @@ pub enum Job {
     /// A block of samples, and the kernel addresses that are new in it.
     Samples(Place, Vec<u8>, Vec<u64>),
     Totals(Totals),
+    Users(Users),
+    /// The job of an event with a command line, and what is to be kept of that.
+    Filtered(Box<Job>, KeptArguments),
 }
 
 impl Job {
     /// Roughly.
     fn bytes(&self) -> usize {
         512 + if let Self::Samples(_, records, _) = self { records.len() } else { 0 }
+    }
+
+    pub fn replace_arguments(&mut self, kept: Vec<String>) {
+        match self {
+            Self::Record(_, record) => record.kind = Some(Kind::Arguments(Arguments { arguments: kept })),
+            Self::Mapped(event) => {
+                if let EventKind::Snapshot(snapshot) = &mut event.kind {
+                    Arc::make_mut(snapshot).arguments = kept.into();
+                }
+            }
+            _ => {}
+        }
     }
 }
 

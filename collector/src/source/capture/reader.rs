@@ -109,6 +109,7 @@ impl<R: BufRead> Reader<R> {
                 facts.start = Duration::from_nanos(start.unix_time);
             }
             Kind::Totals(totals) => self.totals = totals,
+            Kind::Users(users) => facts.users = users.by_process,
             Kind::File(file) => self.merge.bundle.define(file)?,
             Kind::KernelFunction(function) => kernel_names::add(&mut facts.kernel, function),
             other => return Ok(history::event(other, |id| self.merge.bundle.file(id))),

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::HashSet;
 
+use super::arguments::ArgumentFilter;
 use super::block::{Place, SAMPLES};
 use super::history;
 use super::messages::{Draft, Kind, Record};
@@ -73,6 +74,8 @@ pub struct CaptureSink {
     pub(super) block: Arc<Mutex<OpenBlock>>,
     /// Every shard hears of all processes, and the first tells of them.
     pub(super) tells_history: bool,
+    /// `None` if whole command lines are kept.
+    pub(super) arguments: Option<ArgumentFilter>,
     pub(super) raw_stacks: bool,
     pub(super) on_unknown: Box<dyn Fn(Pid) + Send>,
     pub(super) sieve: Sieve,
@@ -102,7 +105,11 @@ impl CaptureSink {
         if self.tells_history {
             // News from `/proc` can come late. A reader must not apply it to samples that were sifted without it.
             let time = self.latest_sample.map_or(event.time, |latest| event.time.max(latest.saturating_add(1)));
-            history::job(time, event).into_iter().for_each(|job| self.queue.push(job));
+            let Some(job) = history::job(time, event) else { return };
+            match self.arguments.as_mut().and_then(|filter| filter.follow(event)) {
+                Some(kept) => self.queue.push(Job::Filtered(Box::new(job), kept)),
+                None => self.queue.push(job),
+            }
         }
     }
 

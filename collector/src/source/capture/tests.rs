@@ -33,6 +33,7 @@ fn start(out: impl Write + Send + 'static, raw_stacks: bool) -> Writer {
     let options = Options {
         raw_stacks,
         bundle: false,
+        all_arguments: true,
         files: Arc::new(Files::new(DebugSearch::default())),
         name_kernel: Box::new(|addresses| vec![Some("schedule".into()); addresses.len()]),
     };

@@ -1,10 +1,12 @@
 //! The thread that looks at files, compresses blocks and writes them.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use super::arguments::ArgumentFilter;
 use super::block::{self, COMPILED, CONTENTS, HISTORY, Packer, Place};
 use super::catalog::Catalog;
 use super::history;
@@ -32,6 +34,8 @@ type NameKernel = Box<dyn FnMut(&[RunAddress]) -> Vec<Option<Arc<str>>> + Send>;
 pub struct Options {
     pub raw_stacks: bool,
     pub bundle: bool,
+    /// Whole command lines, and not just the program and the arguments that name a file.
+    pub all_arguments: bool,
     pub files: Arc<Files>,
     pub name_kernel: NameKernel,
 }
@@ -40,13 +44,16 @@ pub struct Writer {
     queue: Arc<Queue>,
     blocks: Arc<OpenBlocks>,
     raw_stacks: bool,
+    /// For the first sink, which tells of all processes.
+    arguments: Mutex<Option<ArgumentFilter>>,
     thread: JoinHandle<io::Result<u64>>,
 }
 
 impl Writer {
     /// Returns once the start of the file is written. Of the facts, it takes those that are known at the start.
     pub fn start(out: Box<dyn Write + Send>, facts: &Facts, options: Options) -> io::Result<Self> {
-        let Options { raw_stacks, bundle, files, name_kernel } = options;
+        let Options { raw_stacks, bundle, all_arguments, files, name_kernel } = options;
+        let arguments = Mutex::new((!all_arguments).then(ArgumentFilter::start).transpose()?);
         let mut file = BlockFile::new(out, facts.origin as u32 ^ facts.start.subsec_nanos(), facts.origin)?;
         let events = facts.events.iter().cloned().map(|event| messages::SampledEvent {
             name: event.name,
@@ -75,7 +82,7 @@ impl Writer {
             totals: None,
         };
         let thread = std::thread::Builder::new().name("capture".into()).spawn(move || worker.run())?;
-        Ok(Self { queue, blocks, raw_stacks, thread })
+        Ok(Self { queue, blocks, raw_stacks, arguments, thread })
     }
 
     /// The sink of the next shard. `on_unknown` hears of a process that is unknown, or runs outside its known mappings.
@@ -88,6 +95,7 @@ impl Writer {
             blocks: self.blocks.clone(),
             block,
             tells_history: blocks.len() == 1,
+            arguments: lock(&self.arguments).take(),
             raw_stacks: self.raw_stacks,
             on_unknown: Box::new(on_unknown),
             sieve: Sieve::new(),
@@ -102,6 +110,11 @@ impl Writer {
             self.queue.push(Job::Totals(totals(duration, counts)));
         }
         !self.thread.is_finished()
+    }
+
+    /// Notes the user that each process ran as.
+    pub fn add_users(&self, by_process: BTreeMap<Pid, u32>) {
+        self.queue.push(Job::Users(messages::Users { by_process }));
     }
 
     /// Call it once the sinks have had all events. Returns the capture's size.
@@ -175,22 +188,30 @@ impl Worker {
 
     /// Does the next job, if one comes by the deadline.
     fn work(&mut self, deadline: Instant) -> io::Result<()> {
-        match self.queue.pop(deadline) {
-            Some(Job::Record(time, record)) => self.file.event(time, *record)?,
-            Some(Job::Mapped(event)) => {
+        self.queue.pop(deadline).map_or(Ok(()), |job| self.write(job))
+    }
+
+    fn write(&mut self, job: Job) -> io::Result<()> {
+        match job {
+            Job::Record(time, record) => self.file.event(time, *record)?,
+            Job::Mapped(event) => {
                 self.catalog.trim();
                 let event = self.catalog.files.unzip(&event, Waiting::Allowed).ok().flatten().unwrap_or(*event);
                 let record = history::mapped(&event, |file| self.catalog.id(file, |kind| self.file.note(kind)))?;
                 self.file.event(event.time, record)?;
             }
-            Some(Job::Samples(place, records, in_kernel)) => {
+            Job::Samples(place, records, in_kernel) => {
                 self.unnamed.extend(in_kernel.into_iter().map(RunAddress));
                 // Wherever the file is cut, the samples before the cut have their maps.
                 self.file.write_history()?;
                 self.file.write_block(place, &records)?;
             }
-            Some(Job::Totals(totals)) => self.totals = Some(totals),
-            None => {}
+            Job::Totals(totals) => self.totals = Some(totals),
+            Job::Users(users) => self.file.note(Kind::Users(users))?,
+            Job::Filtered(mut job, kept) => {
+                job.replace_arguments(kept.wait());
+                self.write(*job)?;
+            }
         }
         Ok(())
     }

@@ -1,0 +1,113 @@
+//! A result survives the next recording, and the loss of its folder.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, ensure};
+use stackslice_tests::harness::Need::{Host, Privileges, Program};
+use stackslice_tests::harness::Test;
+use stackslice_tests::offline::report;
+use stackslice_tests::process::{Finished, run};
+use stackslice_tests::target::Target;
+use stackslice_tests::{programs, test};
+use tempfile::TempDir;
+
+use super::stackslice;
+
+pub fn tests() -> Vec<Test> {
+    let formats = [
+        ("pprof", "profile.pb.gz"),
+        ("capture", "profile.slices"),
+        ("folded", "profile.folded"),
+        ("svg", "profile.svg"),
+        ("firefox", "profile.json.gz"),
+        ("gmon", "gmon.out"),
+    ];
+    let kept = formats.map(|(format, name)| {
+        let title = format!("safe_output::results::the_last_result_is_kept_as_old::{format}");
+        Test::new(title, &[Privileges, Host, Program("chain")], move || the_last_result_is_kept_as_old(format, name))
+    });
+    let others = [
+        test!(a_chosen_name_is_simply_replaced, Host),
+        test!(a_result_whose_folder_is_removed_is_saved_elsewhere, Privileges, Host, Program("chain")),
+        test!(a_result_whose_folder_is_made_again_is_saved_there, Privileges, Host, Program("chain")),
+    ];
+    kept.into_iter().chain(others).collect()
+}
+
+fn the_last_result_is_kept_as_old(format: &str, name: &str) -> Result<()> {
+    let dir = TempDir::new()?;
+    let (newest, old) = (dir.path().join(name), dir.path().join(format!("{name}.old")));
+    let idle = Target::start(&mut programs::command("chain")?)?;
+    let record_nothing =
+        || run(&mut stackslice(dir.path(), &format!("--format {format} -d 1ms --pid {}", idle.pid())))?.success();
+    let record_work = || -> Result<_> {
+        let mut command = stackslice(dir.path(), &format!("--format {format} -F 999 --symbols none --"));
+        run(command.arg(programs::path("chain")?).env("PACE_MS", "50"))?.success()?;
+        // Two recordings can give the same bytes, so files are told apart by their inodes too.
+        Ok((fs::metadata(&newest)?.ino(), fs::read(&newest)?))
+    };
+    let is_at = |path, result: &(u64, Vec<u8>)| {
+        fs::metadata(path).is_ok_and(|file| file.ino() == result.0) && fs::read(path).is_ok_and(|it| it == result.1)
+    };
+
+    let first = record_work()?;
+    record_nothing()?;
+    ensure!(is_at(&old, &first) && !is_at(&newest, &first), "the first result was not kept as .old");
+    record_nothing()?;
+    let second = record_work()?;
+    ensure!(is_at(&old, &first), "an empty result pushed the first one out");
+    let summary = record_nothing()?.stderr;
+    ensure!(is_at(&old, &first) && is_at(&newest, &second) && summary.contains("Nothing was saved"), "{summary}");
+    record_work()?;
+    ensure!(is_at(&old, &second) && fs::read_dir(&dir)?.count() == 2);
+    Ok(())
+}
+
+fn a_chosen_name_is_simply_replaced() -> Result<()> {
+    let dir = TempDir::new()?;
+    fs::write(dir.path().join("in.folded"), "main;work 3\n")?;
+    for _ in 0..2 {
+        run(&mut stackslice(dir.path(), "report in.folded -o profile.pb.gz"))?.success()?;
+    }
+    ensure!(fs::read_dir(&dir)?.count() == 2);
+    run(&mut stackslice(dir.path(), "report in.folded --format pprof"))?.success()?;
+    let refused = run(&mut stackslice(dir.path(), "report profile.pb.gz.old --format pprof"))?;
+    ensure!(refused.stderr.contains("both an input and an output"), "{refused:?}");
+    Ok(())
+}
+
+/// Records `chain` to `out/NAME`, and runs `script` once the output has been opened and the work is done.
+fn record_and(dir: &TempDir, name: &str, script: &str) -> Result<Finished> {
+    fs::create_dir(dir.path().join("out"))?;
+    let mut command = stackslice(dir.path(), &format!("-F 999 -o out/{name} -- sh -c"));
+    let opened = if name.ends_with(".slices") { "until [ -e out/x.slices ]; do sleep 0.01; done" } else { ":" };
+    command.arg(format!(r#""$0"; {opened}; {script}"#)).arg(programs::path("chain")?);
+    run(command.env("TMPDIR", dir.path()))
+}
+
+fn a_result_whose_folder_is_removed_is_saved_elsewhere() -> Result<()> {
+    for name in ["x.slices", "x.pb.gz"] {
+        let dir = TempDir::new()?;
+        let finished = record_and(&dir, name, "rm -r out")?;
+        let saved = fs::read_dir(&dir)?.next().with_context(|| format!("{name} is lost: {finished:?}"))??.path();
+        ensure!(
+            finished.status.code() == Some(1) && finished.stderr.contains(&*saved.to_string_lossy()),
+            "{finished:?}"
+        );
+        ensure!(fs::metadata(&saved)?.mode() & 0o777 == 0o600);
+        let (profile, warnings) = report(&saved, &[])?;
+        ensure!(profile.count(|sample| sample.names().contains(&"leaf")) > 0 && !warnings.contains("cut off"));
+    }
+    Ok(())
+}
+
+fn a_result_whose_folder_is_made_again_is_saved_there() -> Result<()> {
+    for name in ["x.slices", "x.pb.gz"] {
+        let dir = TempDir::new()?;
+        record_and(&dir, name, "rm -r out; mkdir out")?.success()?;
+        let (profile, _) = report(&dir.path().join("out").join(name), &[])?;
+        ensure!(profile.count(|sample| sample.names().contains(&"leaf")) > 0, "{name}");
+    }
+    Ok(())
+}

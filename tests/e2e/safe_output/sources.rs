@@ -1,0 +1,98 @@
+//! `report --lines` shows only text that the profiled user could read.
+
+use std::fs;
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use stackslice_tests::harness::Need::{Privileges, Program, Tool};
+use stackslice_tests::harness::Test;
+use stackslice_tests::offline::Perf;
+use stackslice_tests::process::run;
+use stackslice_tests::profiler::{Recorder, Recording, wrapped};
+use stackslice_tests::{programs, test};
+use tempfile::TempDir;
+
+use super::{STRANGER, prepare, stackslice};
+
+/// Of the hot line.
+const TEXT: &str = "BURN();";
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        test!(the_user_who_ran_the_program_must_be_able_to_read_the_file, Privileges, Tool("gcc"), Program("chain")),
+        test!(so_must_the_user_who_owns_the_profile, Privileges, Tool("gcc"), Program("chain")),
+        test!(root_in_a_container_is_not_the_hosts_root, Privileges, Tool("unshare"), Tool("gcc"), Program("chain")),
+        test!(without_users_only_a_private_program_shows_private_text, Privileges, Tool("perf"), Program("chain")),
+    ]
+}
+
+/// Root's `app`, which anyone can run, and its source, which only root can reach.
+fn scene() -> Result<TempDir> {
+    let dir = TempDir::new()?;
+    let script = r#"chmod 755 .; mkdir -m 700 private; cp "$2/chain.c" private
+        gcc -O1 -g -I "$2" "$PWD/private/chain.c" -o app"#;
+    prepare(dir.path(), script)?;
+    Ok(dir)
+}
+
+fn record(dir: &Path, recorder: Recorder, uid: u32) -> Result<Recording> {
+    recorder.attach(programs::command_at(&dir.join("app")).env("PACE_MS", "100").uid(uid).gid(uid))
+}
+
+fn shows_text(input: &Path) -> Result<bool> {
+    let lines = run(stackslice("/".as_ref(), "report --lines").arg(input))?.success()?;
+    let text = lines.stdout_text();
+    ensure!(text.contains("chain.c:4"), "{text}");
+    ensure!(text.contains(TEXT) != lines.stderr.contains("No text is shown of"), "{text}{}", lines.stderr);
+    Ok(text.contains(TEXT))
+}
+
+fn the_user_who_ran_the_program_must_be_able_to_read_the_file() -> Result<()> {
+    let dir = scene()?;
+    let capture = dir.path().join("x.slices");
+    let recorder = Recorder::new()?.args(["--also-capture".as_ref(), capture.as_os_str()]);
+    let strangers = record(dir.path(), recorder, STRANGER)?;
+    ensure!(!shows_text(&strangers.path())? && !shows_text(&capture)?, "root's source is shown");
+    ensure!(shows_text(&record(dir.path(), Recorder::new()?, 0)?.path())?, "root's own source is not shown");
+
+    chown(dir.path().join("private"), Some(STRANGER), None)?;
+    ensure!(shows_text(&strangers.path())? && shows_text(&capture)?, "the user's own source is not shown");
+    prepare(dir.path(), "chmod 600 private/chain.c")?;
+    ensure!(!shows_text(&strangers.path())?, "root's file in the user's folder is shown");
+    Ok(())
+}
+
+fn so_must_the_user_who_owns_the_profile() -> Result<()> {
+    let dir = scene()?;
+    let roots = record(dir.path(), Recorder::new()?, 0)?;
+    chown(roots.path(), Some(STRANGER), None)?;
+    ensure!(!shows_text(&roots.path())?, "a profile that another user could have written is believed");
+    Ok(())
+}
+
+fn root_in_a_container_is_not_the_hosts_root() -> Result<()> {
+    let dir = scene()?;
+    let mut contained =
+        wrapped(&["unshare", "-m"], programs::command_at(&dir.path().join("app")).env("PACE_MS", "100"));
+    ensure!(!shows_text(&Recorder::new()?.attach(&mut contained)?.path())?);
+    Ok(())
+}
+
+fn without_users_only_a_private_program_shows_private_text() -> Result<()> {
+    let dir = scene()?;
+    let app = dir.path().join("app");
+    let perf = Perf::record(&[], programs::command_at(&app).env("PACE_MS", "100"))?;
+    ensure!(!shows_text(&perf.path())?, "anyone could have run the program");
+    prepare(dir.path(), "chmod 700 .")?;
+    ensure!(shows_text(&perf.path())?, "only root could have run the program");
+
+    // A profile that names the program, and with it a file that is not its source.
+    run(stackslice(dir.path(), "report -o x.pb.gz").arg(perf.path()))?.success()?;
+    ensure!(shows_text(&dir.path().join("x.pb.gz"))?);
+    fs::create_dir(dir.path().join("secrets"))?;
+    prepare(dir.path(), "cp private/chain.c secrets; zcat x.pb.gz | LC_ALL=C sed s,/private/,/secrets/,g > forged")?;
+    ensure!(!shows_text(&dir.path().join("forged"))?, "the profile's word was taken for the program's source");
+    Ok(())
+}
