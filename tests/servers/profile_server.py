@@ -51,7 +51,8 @@ MESSAGES = compile_schema()
 
 def stamp(nanos):
     """A profile's start, as the agent writes it in a file's name."""
-    assert -600 < time.time() - nanos / 1e9 < 3600, "outside the ingestion window"
+    age = time.time() - nanos / 1e9
+    assert options.any_time or -600 < age < 3600, "outside the ingestion window"
     start = datetime.datetime.fromtimestamp(nanos // 10**9, datetime.UTC)
     return f"{start:%Y%m%dT%H%M%S}.{nanos // 10**6 % 1000:03}Z"
 
@@ -119,6 +120,13 @@ def read_otlp(headers, body):
             "samples": sum(sum(sample.values) for sample in profile.samples),
             "labels": {pair.key: pair.value.string_value for pair in attributes},
             "stacks": [" ".join(names(sample)) for sample in profile.samples],
+            "attributes": sorted(
+                {
+                    text[tables.attribute_table[index].key_strindex]
+                    for sample in profile.samples
+                    for index in sample.attribute_indices
+                }
+            ),
         }
 
 
@@ -130,6 +138,7 @@ ROUTES = {
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def do_POST(self):
         outlet, read = ROUTES[self.path]
@@ -147,9 +156,16 @@ class Handler(BaseHTTPRequestHandler):
             # Until the agent hangs up.
             self.rfile.read()
             return
-        # A careless server's error page.
-        page = b"" if answer == "200" else str(self.headers["authorization"]).encode()
-        self.send_response_only(int(answer))
+        if answer == "200":
+            status, kind, page = 200, self.headers["content-type"], b""
+        elif answer == "sign-in":
+            status, kind, page = 200, "text/html", b"<html>Please sign in</html>"
+        else:
+            # A careless server's error page.
+            status, kind = int(answer), "text/plain"
+            page = entry["headers"].get("authorization", "").encode()
+        self.send_response_only(status)
+        self.send_header("Content-Type", kind)
         if answer == "429":
             self.send_header("Retry-After", "2")
         self.send_header("Content-Length", str(len(page)))
@@ -160,7 +176,8 @@ class Handler(BaseHTTPRequestHandler):
 parser = argparse.ArgumentParser()
 parser.add_argument("--keep", type=Path, help="a folder for the pushed pprof files")
 parser.add_argument("--tls", nargs=2, metavar=("CERTIFICATE", "KEY"))
-parser.add_argument("answers", nargs="*", help="each route's first: a status, or slow")
+parser.add_argument("--any-time", action="store_true", help="take old profiles too")
+parser.add_argument("answers", nargs="*", help="the first ones: status, slow, sign-in")
 options = parser.parse_args()
 scripts = {outlet: iter(options.answers) for outlet, _ in ROUTES.values()}
 lock = threading.Lock()

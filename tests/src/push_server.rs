@@ -1,5 +1,7 @@
 //! Runs `servers/profile_server.py`, and reads what it was sent.
 
+pub mod scene;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -9,6 +11,7 @@ use tempfile::TempDir;
 
 use crate::harness::Need;
 use crate::process::{Process, run};
+use scene::{Intervals, wait_to_find};
 
 /// A Python that has `opentelemetry-proto`. `cargo xtask test` sets it.
 const PYTHON: &str = "STACKSLICE_OTLP_PYTHON";
@@ -24,6 +27,11 @@ impl PushServer {
     /// It refuses connections until [`Self::listen`]. Each route gives `answers` first, and then 200.
     pub fn new(answers: &[&str]) -> Result<Self> {
         Self::run_by(std::env::var(PYTHON)?.as_ref(), answers)
+    }
+
+    /// It takes profiles from any time.
+    pub fn timeless() -> Result<Self> {
+        Self::new(&["--any-time"])
     }
 
     pub fn run_by(python: &Path, answers: &[&str]) -> Result<Self> {
@@ -86,5 +94,20 @@ impl PushServer {
         profiles.sort_by_key(|profile| profile["id"].to_string());
         profiles.dedup();
         Ok(profiles)
+    }
+
+    /// What the requests that got one of `answers` hold together.
+    pub fn intervals(&self, outlet: &str, answers: &[&str]) -> Result<Intervals> {
+        let mut intervals = Intervals::new();
+        for profile in self.profiles(outlet, answers)? {
+            let start = profile["start"].as_str().context("no start")?;
+            *intervals.entry(start.into()).or_default() += profile["samples"].as_u64().context("no samples")?;
+        }
+        Ok(intervals)
+    }
+
+    /// Waits until it has accepted exactly the samples of each of `intervals`.
+    pub fn wait_for(&self, outlet: &str, intervals: &Intervals) -> Result<()> {
+        wait_to_find(intervals, || self.intervals(outlet, &["200"])).with_context(|| format!("pushed by {outlet}"))
     }
 }

@@ -1,12 +1,17 @@
 //! Fetches debug files from debuginfod servers, into the cache folder that gdb and other clients share.
 
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, io};
 
+use ureq::http::{Response, Uri};
+
 use super::{DebugFinder, Located};
+use crate::destination::walk;
 use crate::event::BuildId;
+use crate::http;
 use crate::mutex::lock;
 
 /// What is asked for, which is also its name in the cache.
@@ -14,6 +19,7 @@ const DEBUG_FILE: &str = "debuginfo";
 const EXECUTABLE: &str = "executable";
 
 const MAX_DOWNLOAD: u64 = 4 << 30;
+const MAX_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A server may have to unpack a package before it answers.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -108,7 +114,9 @@ impl Debuginfod {
             _ => {}
         }
         remove_unused(cache);
-        fs::create_dir_all(&folder)?;
+        // From here on the folder is reached by its descriptor, so that no other user can swap a link into its path.
+        let opened = walk::create_folder(&folder, 0o777)?;
+        let folder = path_of(&opened);
         let mut failure = FetchFailure::Missing;
         for server in &self.servers {
             let mut download = tempfile::NamedTempFile::new_in(&folder)?;
@@ -116,14 +124,14 @@ impl Debuginfod {
                 Ok(false) => {}
                 Ok(true) if !DebugFinder::has_build_id(download.path(), id) => failure = FetchFailure::WrongFile,
                 Ok(true) => {
-                    download.persist(&path).map_err(io::Error::from)?;
+                    download.persist(folder.join(kind)).map_err(io::Error::from)?;
                     return Ok(path);
                 }
                 Err(reason) => failure = reason,
             }
         }
         if matches!(failure, FetchFailure::Missing) {
-            tempfile::NamedTempFile::new_in(&folder)?.persist(&path).map_err(io::Error::from)?;
+            tempfile::NamedTempFile::new_in(&folder)?.persist(folder.join(kind)).map_err(io::Error::from)?;
         }
         Err(failure)
     }
@@ -140,17 +148,8 @@ impl Server {
             return Err(failure.clone());
         }
         log::info!("asking a debuginfod server for {id}");
-        let config = crate::http::client(ureq::tls::RootCerts::WebPki)
-            .timeout_resolve(Some(CONNECT_TIMEOUT))
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_recv_response(Some(ANSWER_TIMEOUT))
-            .timeout_global(Some(
-                users_limit("DEBUGINFOD_MAXTIME").map_or(DOWNLOAD_TIMEOUT, Duration::from_secs).min(DOWNLOAD_TIMEOUT),
-            ))
-            .build();
-        let request = config.new_agent().get(format!("{}/buildid/{id}/{kind}", self.url));
         let limit = users_limit("DEBUGINFOD_MAXSIZE").unwrap_or(MAX_DOWNLOAD).min(MAX_DOWNLOAD);
-        let outcome = request.call().and_then(|response| {
+        let outcome = get(&format!("{}/buildid/{id}/{kind}", self.url)).and_then(|response| {
             Ok(io::copy(&mut response.into_body().into_with_config().limit(limit).reader(), into)?)
         });
         match outcome {
@@ -170,6 +169,28 @@ impl Server {
     }
 }
 
+/// Follows redirects itself, so that each address gets the proxy that is meant for it.
+fn get(url: &str) -> Result<Response<ureq::Body>, ureq::Error> {
+    let mut url: Uri = url.parse().map_err(ureq::http::Error::from)?;
+    let patience = users_limit("DEBUGINFOD_MAXTIME").map_or(DOWNLOAD_TIMEOUT, Duration::from_secs);
+    let deadline = Instant::now() + patience.min(DOWNLOAD_TIMEOUT);
+    for _ in 0..=MAX_REDIRECTS {
+        let config = http::client(ureq::tls::RootCerts::WebPki)
+            .proxy(http::proxy_for(&url))
+            .timeout_resolve(Some(CONNECT_TIMEOUT))
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_recv_response(Some(ANSWER_TIMEOUT))
+            .timeout_global(Some(deadline.saturating_duration_since(Instant::now())))
+            .build();
+        let response = config.new_agent().get(&url).call()?;
+        if !response.status().is_redirection() {
+            return Ok(response);
+        }
+        url = http::redirect_target(&url, response.headers()).ok_or(ureq::Error::RedirectFailed)?;
+    }
+    Err(ureq::Error::TooManyRedirects)
+}
+
 /// Zero stands for none.
 fn users_limit(variable: &str) -> Option<u64> {
     env::var(variable).ok()?.parse().ok().filter(|&limit| limit > 0)
@@ -183,16 +204,22 @@ fn setting(cache: &Path, name: &str) -> Option<Duration> {
 /// Keeps the cache to the age that its own setting gives, as every client does.
 fn remove_unused(cache: &Path) {
     let max_unused = setting(cache, "max_unused_age_s").unwrap_or(DEFAULT_MAX_UNUSED);
-    let folders: Vec<_> = fs::read_dir(cache).into_iter().flatten().flatten().collect();
-    for (folder, kind) in folders.iter().flat_map(|folder| [(folder, DEBUG_FILE), (folder, EXECUTABLE)]) {
-        let path = folder.path().join(kind);
-        if folder.file_type().is_ok_and(|kind| kind.is_dir())
-            && fs::symlink_metadata(&path).is_ok_and(|file| age(file.accessed()) > max_unused)
-        {
-            // Another client may have got there first, or may keep other files in the folder.
-            let _ = fs::remove_file(path).and_then(|()| fs::remove_dir(folder.path()));
+    for entry in fs::read_dir(cache).into_iter().flatten().flatten() {
+        let Ok(folder) = walk::open_folder(&entry.path()) else { continue };
+        for kind in [DEBUG_FILE, EXECUTABLE] {
+            let path = path_of(&folder).join(kind);
+            if entry.file_type().is_ok_and(|kind| kind.is_dir())
+                && fs::symlink_metadata(&path).is_ok_and(|file| age(file.accessed()) > max_unused)
+            {
+                // Another client may have got there first, or may keep other files in the folder.
+                let _ = fs::remove_file(path).and_then(|()| fs::remove_dir(entry.path()));
+            }
         }
     }
+}
+
+fn path_of(folder: &fs::File) -> PathBuf {
+    format!("/proc/self/fd/{}", folder.as_raw_fd()).into()
 }
 
 fn age(time: io::Result<SystemTime>) -> Duration {
@@ -213,7 +240,7 @@ mod tests {
         std::thread::spawn(move || {
             for (status, stream) in statuses.iter().zip(listener.incoming().flatten()) {
                 BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
-                write!(&stream, "HTTP/1.1 {status} -\r\nContent-Length: 0\r\n\r\n").unwrap();
+                write!(&stream, "HTTP/1.1 {status} -\r\nLocation: /moved\r\nContent-Length: 0\r\n\r\n").unwrap();
             }
         });
         url
@@ -230,6 +257,13 @@ mod tests {
         for (id, expected) in [(1, "403"), (2, "no debuginfod server has"), (3, "503"), (4, "503")] {
             assert!(failure(&client, id).contains(expected), "{id}");
         }
+    }
+
+    #[test]
+    fn a_redirect_is_followed() {
+        let cache = tempfile::tempdir().unwrap();
+        let client = Debuginfod::new(&[serve(&[302, 307, 403])], Some(cache.path().into()));
+        assert!(failure(&client, 1).contains("403"));
     }
 
     #[test]

@@ -1,14 +1,17 @@
-//! The output directory: one pprof for each interval.
+//! A directory with one pprof for each interval: the output directory, or the intervals that a server did not get.
 
-use std::io::Write;
-use std::path::Path;
-use std::time::SystemTime;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-
-use super::folder::{Bounds, Folder};
+use super::file_name::FileName;
+use super::folder::{Bounds, Contents, Folder, is_disk_full};
 use super::metrics::{Loss, Metrics};
 use super::trouble::Trouble;
+
+pub const PPROF: &str = ".pb.gz";
+/// For one new file, so that another program that takes all the room does not cost the whole history at once.
+const MOST_DISPLACED: usize = 2;
 
 pub struct Directory {
     folder: Folder,
@@ -17,32 +20,62 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn open(path: &Path, bounds: Bounds, metrics: Metrics) -> Result<Self> {
-        let folder = Folder::open(path, ".pb.gz", bounds)
-            .map_err(|error| anyhow!("cannot write in {}: {error}; choose another --output-dir", path.display()))?;
+    pub fn open(path: &Path, contents: Contents, bounds: Bounds, metrics: Metrics) -> io::Result<Self> {
+        let folder = Folder::open(path, contents, bounds)?;
         let mut directory = Self { folder, trouble: Trouble::new(metrics.clone()), metrics };
         directory.prune();
         Ok(directory)
     }
 
-    pub fn write(&mut self, start: SystemTime, pprof: &[u8]) {
-        let name = self.folder.name(start, None);
-        match self.folder.put_displacing(&name, |file| file.write_all(pprof)) {
-            Ok(bytes) => {
-                self.trouble.clear();
-                self.metrics.succeeded(bytes);
-            }
-            Err(error) => {
-                self.trouble
-                    .report("disk-error", &format!("cannot write in {}: {error}", self.folder.path().display()));
-                self.metrics.dropped(Loss::Disk, 1);
-            }
-        }
+    /// Returns the file's path. On a full disk, a few of the oldest files make way.
+    pub fn write(&mut self, name: FileName, contents: Vec<u8>) -> PathBuf {
+        let name = self.folder.add(name, Duration::ZERO, contents);
+        self.flush(MOST_DISPLACED);
+        self.prune();
+        self.folder.path().join(name)
+    }
+
+    pub fn end_interval(&mut self) {
+        self.folder.end_interval();
+        self.flush(0);
         self.prune();
     }
 
+    /// Tries once more to write what is still in memory.
+    pub fn close(&mut self) {
+        self.flush(0);
+        self.trouble.report_unwritten(&self.folder);
+    }
+
+    fn flush(&mut self, mut may_displace: usize) {
+        loop {
+            match self.folder.write_next() {
+                Ok(None) => return,
+                Ok(Some(bytes)) => {
+                    self.trouble.clear();
+                    self.metrics.succeeded(bytes);
+                }
+                Err(error) => {
+                    let must_displace = is_disk_full(&error) && may_displace > 0;
+                    let Some(oldest) = self.folder.oldest_on_disk().filter(|_| must_displace) else {
+                        return self.trouble.report_unwritable(&self.folder, &error);
+                    };
+                    log::warn!("the disk is full, so {oldest} is deleted early");
+                    self.folder.remove(&oldest);
+                    may_displace -= 1;
+                }
+            }
+        }
+    }
+
     fn prune(&mut self) {
-        self.folder.prune();
+        for (name, loss) in self.folder.excess() {
+            if loss == Loss::Disk {
+                log::warn!("dropped {}, as the disk does not take it", self.folder.path().join(&name).display());
+                self.metrics.dropped(loss, 1);
+            }
+            self.folder.remove(&name);
+        }
         self.metrics.stored(self.folder.bytes());
     }
 }

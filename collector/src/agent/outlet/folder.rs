@@ -1,23 +1,25 @@
-//! A folder of files that appear whole or not at all, bounded in age and size. Other people's files are left alone.
+//! A folder's files in the order of their arrival, bounded in age and size. Other people's files are left alone.
+//!
+//! A file waits in memory for as long as the disk does not take it.
 
-use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::DirBuilderExt;
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-const PREFIX: &str = "stackslice-";
-/// How a time looks in a name, with 0 for any digit.
-const STAMP: &str = "00000000T000000.000Z";
-/// Always the same name, so that the next start removes what a killed agent left.
-const DRAFT: &str = ".stackslice-draft";
+use rustix::fs::OFlags;
+
+use super::clock::{Birth, Clock};
+use super::file_name::{FileName, MILLISECOND};
+use super::locked_folder::{Listed, LockedFolder};
+use super::metrics::Loss;
+
 /// Files count as whole blocks, which also bounds their number.
 const BLOCK: u64 = 4096;
-/// For one new file, so that another program that takes all the room does not cost the whole history at once.
-const MOST_DISPLACED: usize = 2;
-/// A killed agent holds its lock until the kernel has torn it down.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const MEMORY_BYTES: u64 = 8 << 20;
+/// The coarsest steps in which file systems keep modification times.
+const DATE_RESOLUTION: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 pub struct Bounds {
@@ -25,75 +27,148 @@ pub struct Bounds {
     pub bytes: u64,
 }
 
-/// How many files were deleted for each bound.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Pruned {
-    pub for_age: u64,
-    pub for_size: u64,
+/// What a folder holds.
+pub struct Contents {
+    pub suffixes: &'static [&'static str],
+    pub mode: u32,
 }
 
 pub struct Folder {
     path: PathBuf,
-    suffix: &'static str,
+    contents: Contents,
     bounds: Bounds,
-    /// Names sort by time.
-    files: BTreeMap<String, Kept>,
-    lock: Option<File>,
+    /// `None` while the folder cannot be made.
+    disk: Option<LockedFolder>,
+    /// The oldest first.
+    entries: VecDeque<Entry>,
+    clock: Clock,
 }
 
-#[derive(Clone, Copy)]
-struct Kept {
+struct Entry {
+    name: String,
     bytes: u64,
-    dated: SystemTime,
+    birth: Birth,
+    /// These rise from each entry to the next, so that a later run finds the same order.
+    modified: SystemTime,
+    unwritten: Option<Vec<u8>>,
 }
 
 impl Folder {
     /// Fails now if writing would fail later, except on a full disk, which may pass.
-    pub fn open(path: &Path, suffix: &'static str, bounds: Bounds) -> io::Result<Self> {
-        let mut folder = Self { path: path.into(), suffix, bounds, files: BTreeMap::new(), lock: None };
-        match folder.draft().and_then(|_| fs::remove_file(path.join(DRAFT))) {
+    pub fn open(path: &Path, contents: Contents, bounds: Bounds) -> io::Result<Self> {
+        let mut folder =
+            Self { path: path.into(), contents, bounds, disk: None, entries: VecDeque::new(), clock: Clock::new(None) };
+        match folder.claim().and_then(|()| folder.disk()?.probe()) {
             Err(error) if !is_disk_full(&error) => Err(error),
             _ => Ok(folder),
         }
     }
 
-    /// The name for a profile that began at `start`, or for one part of it.
-    pub fn name(&self, start: SystemTime, part: Option<usize>) -> String {
-        let stamp = humantime::format_rfc3339_millis(start).to_string().replace(['-', ':'], "");
-        let part = part.map(|part| format!("-{part:04}")).unwrap_or_default();
-        format!("{PREFIX}{stamp}{part}{}", self.suffix)
-    }
-
-    /// Stores a file whose age counts from `dated`, and returns its size.
-    pub fn put(
-        &mut self,
-        name: &str,
-        dated: SystemTime,
-        contents: impl FnOnce(&mut File) -> io::Result<()>,
-    ) -> io::Result<u64> {
-        let mut draft = self.draft()?;
-        let written = contents(&mut draft).and_then(|()| {
-            draft.set_modified(dated)?;
-            // Or a power cut could leave the name on an empty file.
-            draft.sync_all()?;
-            let bytes = draft.metadata()?.len();
-            fs::rename(self.path.join(DRAFT), self.path.join(name)).map(|()| bytes)
+    /// Adds a file that is `age` old already, for [`Self::write_next`] to write. Returns the name that it got.
+    pub fn add(&mut self, mut name: FileName, age: Duration, contents: Vec<u8>) -> String {
+        // A clock that has stepped back passes the same times again.
+        while self.position(&name.to_string()).is_some() {
+            name.start += MILLISECOND;
+        }
+        let birth = Birth::ago(age);
+        let earliest = self.entries.back().and_then(|last| last.modified.checked_add(MILLISECOND));
+        self.entries.push_back(Entry {
+            name: name.to_string(),
+            bytes: contents.len() as u64,
+            birth,
+            modified: self.clock.date(birth).max(earliest.unwrap_or(UNIX_EPOCH)),
+            unwritten: Some(contents),
         });
-        let bytes = written.inspect_err(|_| drop(fs::remove_file(self.path.join(DRAFT))))?;
-        self.files.insert(name.into(), Kept { bytes, dated });
-        Ok(bytes)
+        name.to_string()
     }
 
-    /// Like [`Self::put`], but on a full disk a few of our oldest files make way.
-    pub fn put_displacing(&mut self, name: &str, contents: impl Fn(&mut File) -> io::Result<()>) -> io::Result<u64> {
-        let mut displaced = 0;
-        loop {
-            let outcome = self.put(name, SystemTime::now(), &contents);
-            let must_displace = outcome.as_ref().is_err_and(is_disk_full) && displaced < MOST_DISPLACED;
-            let Some(oldest) = self.files.keys().next().filter(|_| must_displace).cloned() else { return outcome };
-            log::warn!("the disk is full, so {oldest} is deleted early");
-            self.remove(&oldest);
-            displaced += 1;
+    /// Writes the oldest file that is still in memory, and returns its size. `None` if there is none.
+    pub fn write_next(&mut self) -> io::Result<Option<u64>> {
+        if self.unwritten() == 0 {
+            return Ok(None);
+        }
+        if !self.disk.as_ref().is_some_and(|disk| disk.is_at(&self.path)) {
+            self.claim()?;
+        }
+        for entry in &mut self.entries {
+            if let (Some(disk), Some(contents)) = (&self.disk, &entry.unwritten) {
+                disk.write(&entry.name, self.contents.mode, entry.modified, contents)?;
+                entry.unwritten = None;
+                return Ok(Some(entry.bytes));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn read(&self, name: &str) -> io::Result<Vec<u8>> {
+        let entry = &self.entries[self.position(name).ok_or(ErrorKind::NotFound)?];
+        if let Some(contents) = &entry.unwritten {
+            return Ok(contents.clone());
+        }
+        let mut contents = Vec::new();
+        self.disk()?.file(name, OFlags::RDONLY)?.take(entry.bytes).read_to_end(&mut contents)?;
+        Ok(contents)
+    }
+
+    /// Changes one of a file's bytes in place.
+    pub fn patch(&mut self, name: &str, offset: usize, byte: u8) -> io::Result<()> {
+        let position = self.position(name).ok_or(ErrorKind::NotFound)?;
+        if let Some(contents) = &mut self.entries[position].unwritten {
+            contents[offset] = byte;
+            return Ok(());
+        }
+        let file = self.disk()?.file(name, OFlags::WRONLY)?;
+        file.write_all_at(&[byte], offset as u64)?;
+        file.set_modified(self.entries[position].modified)
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        if let Some(entry) = self.position(name).and_then(|position| self.entries.remove(position))
+            && entry.unwritten.is_none()
+            && let Err(error) = self.disk().and_then(|disk| disk.remove(name))
+            && error.kind() != ErrorKind::NotFound
+        {
+            log::warn!("cannot delete {}: {error}", self.path.join(name).display());
+        }
+    }
+
+    /// The files that are beyond a bound, the oldest first. The newest file may have any size.
+    pub fn excess(&self) -> Vec<(String, Loss)> {
+        let mut total = 0;
+        let mut in_memory = 0;
+        let mut excess = Vec::new();
+        for entry in self.entries.iter().rev() {
+            let is_newest = total == 0;
+            total += entry.bytes.max(1).next_multiple_of(BLOCK);
+            if entry.unwritten.is_some() {
+                in_memory += entry.bytes;
+            }
+            let loss = if self.clock.age(entry.birth) > self.bounds.age {
+                Loss::Expired
+            } else if total > self.bounds.bytes && !is_newest {
+                Loss::SpoolFull
+            } else if entry.unwritten.is_some() && in_memory > MEMORY_BYTES {
+                Loss::Disk
+            } else {
+                continue;
+            };
+            excess.push((entry.name.clone(), loss));
+        }
+        excess.reverse();
+        excess
+    }
+
+    /// Follows the wall clock. It must be called once for each interval.
+    pub fn end_interval(&mut self) {
+        let has_settled = self.clock.end_interval();
+        let Some(disk) = self.disk.as_ref().filter(|_| has_settled) else { return };
+        for entry in &mut self.entries {
+            let date = self.clock.date(entry.birth);
+            if date.duration_since(entry.modified).unwrap_or_else(|error| error.duration()) > DATE_RESOLUTION {
+                entry.modified = date;
+                // The file may still be in memory, or gone.
+                let _ = disk.file(&entry.name, OFlags::RDONLY).and_then(|file| file.set_modified(date));
+            }
         }
     }
 
@@ -103,169 +178,114 @@ impl Folder {
 
     /// The oldest first.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.files.keys().map(String::as_str)
+        self.entries.iter().map(|entry| entry.name.as_str())
+    }
+
+    pub fn oldest_on_disk(&self) -> Option<String> {
+        self.entries.iter().find(|entry| entry.unwritten.is_none()).map(|entry| entry.name.clone())
+    }
+
+    /// How many files are still in memory.
+    pub fn unwritten(&self) -> usize {
+        self.entries.iter().filter(|entry| entry.unwritten.is_some()).count()
     }
 
     pub fn bytes(&self) -> u64 {
-        self.files.values().map(|kept| kept.bytes).sum()
+        self.entries.iter().map(|entry| entry.bytes).sum()
     }
 
-    /// Returns whether the file was still ours to remove.
-    pub fn remove(&mut self, name: &str) -> bool {
-        let was_kept = self.files.remove(name).is_some();
-        if was_kept
-            && let Err(error) = fs::remove_file(self.path.join(name))
-            && error.kind() != ErrorKind::NotFound
-        {
-            log::warn!("cannot delete {}: {error}", self.path.join(name).display());
-        }
-        was_kept
+    fn position(&self, name: &str) -> Option<usize> {
+        self.entries.iter().position(|entry| entry.name == name)
     }
 
-    /// The newest file stays whatever its size.
-    pub fn prune(&mut self) -> Pruned {
-        let (now, mut total, mut pruned, mut doomed) = (SystemTime::now(), 0, Pruned::default(), Vec::new());
-        for (name, kept) in self.files.iter().rev() {
-            if now.duration_since(kept.dated).is_ok_and(|age| age > self.bounds.age) {
-                pruned.for_age += 1;
-            } else {
-                let is_newest = total == 0;
-                total += kept.bytes.max(1).next_multiple_of(BLOCK);
-                if is_newest || total <= self.bounds.bytes {
-                    continue;
-                }
-                pruned.for_size += 1;
-            }
-            doomed.push(name.clone());
-        }
-        for name in doomed {
-            self.remove(&name);
-        }
-        pruned
+    fn disk(&self) -> io::Result<&LockedFolder> {
+        self.disk.as_ref().ok_or(ErrorKind::NotFound.into())
     }
 
-    fn draft(&mut self) -> io::Result<File> {
-        if self.lock.is_none() || !self.path.exists() {
-            self.claim()?;
-        }
-        let path = self.path.join(DRAFT);
-        // A new file, so that a link in its place leads nowhere.
-        let _ = fs::remove_file(&path);
-        File::create_new(path)
-    }
-
-    /// Makes the folder, keeps other agents out of it, and lists what earlier runs left.
+    /// Takes the folder that is now at the path, with what earlier runs left in it.
     fn claim(&mut self) -> io::Result<()> {
-        self.lock = None;
-        // Profiles show kernel addresses and what every user runs.
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
-        let (lock, start) = (File::open(&self.path)?, Instant::now());
-        // Any other failure is a file system without locks.
-        while matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
-            if start.elapsed() > LOCK_PATIENCE {
-                return Err(io::Error::new(ErrorKind::ResourceBusy, "another agent is using it"));
-            }
-            std::thread::sleep(Duration::from_millis(50));
+        self.disk = None;
+        self.entries.retain(|entry| entry.unwritten.is_some());
+        let disk = LockedFolder::open(&self.path)?;
+        let is_ours = |name: &str| FileName::parse(name, self.contents.suffixes).is_some();
+        let mut files = disk.list(is_ours)?;
+        files.sort_by(|one, other| one.modified.cmp(&other.modified).then_with(|| one.name.cmp(&other.name)));
+        self.clock = Clock::new(files.last().map(|newest| newest.modified));
+        for Listed { name, bytes, modified } in files.into_iter().rev() {
+            let birth = self.clock.birth_at(modified);
+            self.entries.push_front(Entry { name, bytes, birth, modified, unwritten: None });
         }
-        let ours = fs::read_dir(&self.path)?.flatten().filter_map(|entry| {
-            let name = entry.file_name().into_string().ok().filter(|name| self.is_ours(name))?;
-            let metadata = entry.metadata().ok().filter(fs::Metadata::is_file)?;
-            Some((name, Kept { bytes: metadata.len(), dated: metadata.modified().ok()? }))
-        });
-        self.files = ours.collect();
-        self.lock = Some(lock);
+        self.disk = Some(disk);
         Ok(())
-    }
-
-    fn is_ours(&self, name: &str) -> bool {
-        let Some(middle) = name.strip_prefix(PREFIX).and_then(|rest| rest.strip_suffix(self.suffix)) else {
-            return false;
-        };
-        let shape = middle.replace(|c: char| c.is_ascii_digit(), "0");
-        matches!(shape.strip_prefix(STAMP), Some("" | "-0000" | "-00000"))
     }
 }
 
-fn is_disk_full(error: &io::Error) -> bool {
+pub fn is_disk_full(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
+    use std::fs::{self, File};
 
+    use super::super::locked_folder::DRAFT;
     use super::*;
 
-    const HOUR: Duration = Duration::from_secs(3600);
+    const MINUTE: Duration = Duration::from_secs(60);
 
-    fn open(path: &Path, blocks: u64) -> io::Result<Folder> {
-        Folder::open(path, ".pb.gz", Bounds { age: HOUR, bytes: blocks * BLOCK })
+    fn open(path: &Path, blocks: u64) -> Folder {
+        let bounds = Bounds { age: 60 * MINUTE, bytes: blocks * BLOCK };
+        Folder::open(path, Contents { suffixes: &[".pb.gz"], mode: 0o600 }, bounds).unwrap()
     }
 
-    fn put(folder: &mut Folder, minutes_ago: u32) -> String {
-        let time = SystemTime::now() - HOUR / 60 * minutes_ago;
-        let name = folder.name(time, None);
-        folder.put(&name, time, |file| file.write_all(b"profile")).unwrap();
+    fn put(folder: &mut Folder, start: SystemTime, minutes_old: u32) -> String {
+        let name = folder.add(FileName::new(start, ".pb.gz"), MINUTE * minutes_old, b"profile".into());
+        folder.write_next().unwrap();
         name
     }
 
-    fn listing(path: &Path) -> Vec<String> {
-        let names = fs::read_dir(path).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
-        let mut names: Vec<_> = names.collect();
-        names.sort();
-        names
-    }
-
     #[test]
-    fn a_later_run_prunes_by_age_and_size_and_only_our_own_files() {
+    fn a_later_run_bounds_age_and_size_in_the_order_of_arrival_and_only_for_our_own_files() {
         let dir = tempfile::tempdir().unwrap();
-        let mut folder = open(dir.path(), 2).unwrap();
-        let [_, _, third, fourth] = [90, 30, 20, 10].map(|age| put(&mut folder, age));
+        let mut folder = open(dir.path(), 2);
+        // The names run backwards.
+        let [first, second, _, _] = [90, 30, 20, 10].map(|age| put(&mut folder, UNIX_EPOCH + MINUTE * age, age));
         drop(folder);
-        let others = ["notes.txt", "stackslice-20200101T000000.000Z-incident.pb.gz", "stackslice-before.pb.gz"];
-        for name in others.iter().chain(&[DRAFT]) {
-            File::create(dir.path().join(name)).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        for name in ["notes.txt", "stackslice-20200101T000000.000Z-incident.pb.gz", "stackslice-before.pb.gz", DRAFT] {
+            File::create(dir.path().join(name)).unwrap().set_modified(UNIX_EPOCH).unwrap();
         }
-        assert_eq!(open(dir.path(), 2).unwrap().prune(), Pruned { for_age: 1, for_size: 1 });
-        assert_eq!(listing(dir.path()), [others[0], others[1], &third, &fourth, others[2]]);
+        assert_eq!(open(dir.path(), 2).excess(), [(first, Loss::Expired), (second, Loss::SpoolFull)]);
+        assert!(!dir.path().join(DRAFT).exists());
     }
 
     #[test]
-    fn a_failed_write_leaves_nothing() {
+    fn a_time_that_comes_twice_replaces_no_file() {
         let dir = tempfile::tempdir().unwrap();
-        let mut folder = open(dir.path(), 2).unwrap();
-        let half = |file: &mut File| file.write_all(b"half").and(Err(ErrorKind::StorageFull.into()));
-        assert!(folder.put("name", SystemTime::now(), half).is_err());
-        assert_eq!((listing(dir.path()).len(), folder.bytes()), (0, 0));
+        let mut folder = open(dir.path(), 2);
+        let names = [0, 0].map(|age| put(&mut folder, UNIX_EPOCH, age));
+        assert_eq!(names, ["stackslice-19700101T000000.000Z.pb.gz", "stackslice-19700101T000000.001Z.pb.gz"]);
     }
 
     #[test]
-    fn on_a_full_disk_a_few_of_the_oldest_files_make_way() {
+    fn a_date_in_the_future_is_set_right_once_the_clock_has_settled() {
         let dir = tempfile::tempdir().unwrap();
-        let mut folder = open(dir.path(), 9).unwrap();
-        let [first, _, _, fourth] = [4, 3, 2, 1].map(|age| put(&mut folder, age));
-        let name = folder.name(SystemTime::now(), None);
-        let full_if = |is_full| if is_full { Err(ErrorKind::StorageFull.into()) } else { Ok(()) };
-        folder.put_displacing(&name, |_| full_if(dir.path().join(&first).exists())).unwrap();
-        assert!(folder.put_displacing("never", |_| full_if(true)).is_err());
-        assert_eq!(listing(dir.path()), [fourth, name]);
+        let path = dir.path().join(put(&mut open(dir.path(), 2), UNIX_EPOCH, 0));
+        File::open(&path).unwrap().set_modified(SystemTime::now() + 1000 * MINUTE).unwrap();
+        let mut folder = open(dir.path(), 2);
+        for _ in 0..200 {
+            folder.end_interval();
+        }
+        assert!(fs::metadata(&path).unwrap().modified().unwrap() < SystemTime::now() + MINUTE);
     }
 
     #[test]
     fn a_deleted_folder_is_made_again() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("profiles");
-        let mut folder = open(&path, 0).unwrap();
-        put(&mut folder, 2);
+        let mut folder = open(&path, 0);
+        put(&mut folder, UNIX_EPOCH, 2);
         fs::remove_dir_all(&path).unwrap();
-        let name = put(&mut folder, 1);
-        assert_eq!((folder.prune(), listing(&path)), (Pruned::default(), vec![name]));
-    }
-
-    #[test]
-    fn two_agents_cannot_share_a_folder() {
-        let dir = tempfile::tempdir().unwrap();
-        let _first = open(dir.path(), 1).unwrap();
-        assert_eq!(open(dir.path(), 1).err().map(|error| error.kind()), Some(ErrorKind::ResourceBusy));
+        let name = put(&mut folder, SystemTime::now(), 1);
+        assert!(folder.excess().is_empty() && path.join(name).exists());
     }
 }

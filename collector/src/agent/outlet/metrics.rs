@@ -12,9 +12,9 @@ type Labels = Vec<(&'static str, String)>;
 /// Why a profile or a request will never arrive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
-    BacklogFull,
     Disk,
     Expired,
+    OtherServer,
     Refused,
     SpoolFull,
     Unencodable,
@@ -22,16 +22,28 @@ pub enum Loss {
 
 impl Loss {
     const ALL: [Self; 6] =
-        [Self::BacklogFull, Self::Disk, Self::Expired, Self::Refused, Self::SpoolFull, Self::Unencodable];
+        [Self::Disk, Self::Expired, Self::OtherServer, Self::Refused, Self::SpoolFull, Self::Unencodable];
 
     fn name(self) -> &'static str {
         match self {
-            Self::BacklogFull => "backlog-full",
             Self::Disk => "disk-error",
             Self::Expired => "expired",
+            Self::OtherServer => "other-server",
             Self::Refused => "refused",
             Self::SpoolFull => "spool-full",
             Self::Unencodable => "unencodable",
+        }
+    }
+
+    /// Why an interval left a spool, for the log.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Disk => "the spool cannot be written",
+            Self::Expired => "it is older than --spool-age",
+            Self::OtherServer => "it was made for another server, tenant or user",
+            Self::Refused => "the server refused it",
+            Self::SpoolFull => "the spool has reached --spool-size",
+            Self::Unencodable => "it cannot be encoded",
         }
     }
 }

@@ -1,8 +1,13 @@
 //! Where finished profiles go: memory, a directory, and servers by way of a spool. One thread encodes and writes, and
 //! one for each server sends, so that neither a disk nor a server can hold up sampling.
 
+mod answer;
+mod batch;
+mod clock;
 mod directory;
+mod file_name;
 mod folder;
+mod locked_folder;
 mod metrics;
 mod otlp;
 mod protocol;
@@ -16,29 +21,28 @@ mod spool;
 #[cfg(test)]
 mod tests;
 mod trouble;
+mod writer;
 
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use bytes::Bytes;
+use anyhow::{Context, Result, anyhow};
 use prometheus_client::registry::Registry;
 
 use super::recent::Recent;
-use crate::export::Format;
 use crate::mutex::lock;
 use crate::profile::Profile;
-use directory::Directory;
-use folder::Bounds;
-use metrics::{Loss, Metrics};
-use protocol::Protocol;
+use directory::{Directory, PPROF};
+use folder::{Bounds, Contents};
+use metrics::Metrics;
 use sender::Sender;
 use server::Server;
 pub use server::certificates;
 pub use settings::Settings;
 use spool::Spool;
+use writer::{Inlet, Writer};
 
 /// How many profiles may wait for a slow disk.
 const BACKLOG: usize = 4;
@@ -48,92 +52,80 @@ const SERVER_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Outlet {
     profiles: SyncSender<Profile>,
-    metrics: Vec<Metrics>,
     writer: Running,
-    senders: Vec<Running>,
+    senders: Vec<(Running, Arc<Mutex<Spool>>)>,
 }
 
 impl Outlet {
     /// Checks the settings, and begins to send what an earlier run left.
     pub fn start(settings: &Settings, recent: Arc<Recent>, registry: &mut Registry) -> Result<Self> {
-        let (servers, families) = (Server::all(settings)?, Metrics::register(registry));
-        let mut all_metrics = Vec::new();
-        let mut metrics_of = |outlet| all_metrics.push_mut(families.of(outlet)).clone();
+        let servers = Server::all(settings)?;
+        let families = Metrics::register(registry);
+        let mut writer = Writer { recent, directory: None, inlets: Vec::new(), metrics: Vec::new() };
         let kept = Bounds { age: settings.keep_age, bytes: settings.keep_size };
-        let output_dir = settings.output_dir(!servers.is_empty());
-        let mut directory = output_dir.map(|path| Directory::open(&path, kept, metrics_of("directory"))).transpose()?;
+        if let Some(path) = settings.output_dir(!servers.is_empty()) {
+            let metrics = writer.metrics.push_mut(families.of("directory")).clone();
+            let directory = Directory::open(&path, Contents { suffixes: &[PPROF], mode: 0o666 }, kept, metrics)
+                .map_err(|error| anyhow!("cannot write in {}: {error}; choose another --output-dir", path.display()))?;
+            writer.directory = Some(directory);
+        }
 
-        let (mut inlets, mut senders) = (Vec::new(), Vec::new());
+        retire_unused_spools(settings, &servers, kept);
+        let root = settings.spool_dir();
+        let kept_for_each = Bounds { bytes: kept.bytes / servers.len().max(1) as u64, ..kept };
+        let mut senders = Vec::new();
         for server in servers {
-            let (protocol, metrics) = (server.protocol, metrics_of(server.protocol.name));
-            let bounds = Bounds { age: settings.spool_age, bytes: settings.spool_size };
-            let spool = Spool::open(&settings.spool_dir().join(protocol.name), bounds, metrics.clone())?;
-            let (spool, (tell, news)) = (Arc::new(Mutex::new(spool)), mpsc::sync_channel(1));
-            inlets.push(Inlet { protocol, spool: spool.clone(), metrics: metrics.clone(), tell });
-            senders.push(Running::spawn(protocol.name, || Sender { server, spool, metrics, news }.run())?);
+            let protocol = server.protocol;
+            let metrics = writer.metrics.push_mut(families.of(protocol.name)).clone();
+            let bounds = Bounds { age: settings.spool_age.unwrap_or(protocol.max_age), bytes: settings.spool_size };
+            let spool = Spool::open(&root, Some(server.recipient()), bounds, kept_for_each, metrics.clone())
+                .map_err(|error| anyhow!("cannot write in {}: {error}; choose another --spool-dir", root.display()))?;
+            let spool = Arc::new(Mutex::new(spool));
+            let (tell, news) = mpsc::sync_channel(1);
+            writer.inlets.push(Inlet { protocol, labels: settings.otlp_label.clone(), spool: spool.clone(), tell });
+            let sender = Sender { server, spool: spool.clone(), metrics, news };
+            senders.push((Running::spawn(protocol.name, || sender.run())?, spool));
         }
 
-        let (profiles, backlog) = mpsc::sync_channel::<Profile>(BACKLOG);
-        let metrics = all_metrics.clone();
-        let writer = Running::spawn("outlet", move || {
-            for profile in backlog {
-                let mut pprof = Vec::new();
-                // This also checks the profile, as the protocols require.
-                if let Err(error) = Format::Pprof.write(&profile, &mut pprof) {
-                    log::warn!("dropped a profile: {error}");
-                    metrics.iter().for_each(|metrics| metrics.dropped(Loss::Unencodable, 1));
-                    continue;
-                }
-                let pprof = Bytes::from(pprof.into_boxed_slice());
-                recent.keep(&profile, pprof.clone());
-                // The spools come first: a profile that shows in the directory is safe for every server.
-                inlets.iter().for_each(|inlet| inlet.add(&profile));
-                directory.iter_mut().for_each(|directory| directory.write(UNIX_EPOCH + profile.start, &pprof));
-            }
-        })?;
-        Ok(Self { profiles, metrics: all_metrics, writer, senders })
+        let (profiles, backlog) = mpsc::sync_channel(BACKLOG);
+        Ok(Self { profiles, writer: Running::spawn("outlet", || writer.run(backlog))?, senders })
     }
 
-    /// Never blocks: behind a disk that hangs, the profile is dropped and counted.
+    /// Waits while the disk is behind. The current interval is then prolonged, so that no sample is lost.
     pub fn submit(&self, profile: Profile) {
-        if self.profiles.try_send(profile).is_err() {
-            log::warn!("dropped a profile, as earlier ones are still being written");
-            self.metrics.iter().for_each(|metrics| metrics.dropped(Loss::BacklogFull, 1));
+        if self.profiles.send(profile).is_err() {
+            log::warn!("dropped a profile, as the thread that writes them has failed");
         }
     }
 
-    /// Writes what was submitted and tries once more to send it, within ten seconds.
+    /// Writes what was submitted and tries once more to send it.
     pub fn close(self) {
         let start = Instant::now();
         drop(self.profiles);
         if !self.writer.ends_by(start + DISK_PATIENCE) {
-            log::warn!("gave up waiting for the last profile to be written");
+            return log::warn!("gave up waiting for the last profile to be written");
         }
-        for sender in self.senders {
+        for (sender, spool) in self.senders {
             sender.ends_by(start + SERVER_PATIENCE);
+            lock(&spool).close();
         }
     }
 }
 
-/// The writer's end of a spool.
-struct Inlet {
-    protocol: &'static Protocol,
-    spool: Arc<Mutex<Spool>>,
-    metrics: Metrics,
-    tell: SyncSender<()>,
-}
-
-impl Inlet {
-    fn add(&self, profile: &Profile) {
-        match (self.protocol.encode)(profile) {
-            Ok(bodies) => lock(&self.spool).add(UNIX_EPOCH + profile.start, bodies),
-            Err(error) => {
-                log::warn!("{}: dropped a profile: {error}", self.protocol.name);
-                self.metrics.dropped(Loss::Unencodable, 1);
-            }
+/// Turns into profiles what an earlier run spooled for a protocol that now has no server.
+fn retire_unused_spools(settings: &Settings, servers: &[Server], kept: Bounds) {
+    let root = settings.spool_dir();
+    for name in [pyroscope::PROTOCOL.name, otlp::PROTOCOL.name] {
+        let is_used = servers.iter().any(|server| server.protocol.name == name);
+        if is_used || !root.join(name).read_dir().is_ok_and(|mut files| files.next().is_some()) {
+            continue;
         }
-        // When the channel is full, the sender has been told already.
-        let _ = self.tell.try_send(());
+        let unbounded = Bounds { age: Duration::MAX, bytes: u64::MAX };
+        match Spool::open(&root, None, unbounded, kept, Metrics::default().of(name)) {
+            Ok(spool) => spool.retire(),
+            // Another agent may be sending it.
+            Err(error) => log::info!("{} is left as it is: {error}", root.join(name).display()),
+        }
     }
 }
 

@@ -1,26 +1,30 @@
 //! OTLP over HTTP, as gzipped protobuf.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use foldhash::HashMap;
 use prost::Message;
 
-use super::protocol::Protocol;
+use super::protocol::{Protocol, Receipt};
+use super::pyroscope;
 use super::split::{Limits, split};
 use crate::export::otlp::{self, messages::ExportResponse};
-use crate::profile::Profile;
+use crate::profile::{Label, Profile, Sample};
 
 pub const PROTOCOL: Protocol = Protocol {
     name: "otlp",
     path: "/v1development/profiles",
     headers: &[("content-type", "application/x-protobuf"), ("content-encoding", "gzip")],
     encode,
+    max_age: Duration::MAX,
     // The specification forbids retrying any other.
     retries: |status| matches!(status, 429 | 502..=504),
-    partly_refused: |body| {
-        let partial = ExportResponse::decode(body).ok()?.partial_success?;
-        (partial.rejected_profiles > 0).then_some(partial.error_message)
+    receipt: |body| match ExportResponse::decode(body).ok()?.partial_success {
+        Some(partial) if partial.rejected_profiles > 0 => Some(Receipt::Part(partial.error_message)),
+        _ => Some(Receipt::Whole),
     },
     message: |body| Some(Status::decode(body).ok()?.message).filter(|message| !message.is_empty()),
 };
@@ -32,17 +36,40 @@ struct Status {
     message: String,
 }
 
-/// OTLP sets no limits. Size and samples follow Pyroscope's, as it takes OTLP too.
-const LIMITS: Limits = Limits { depth: usize::MAX, labels: true, ..super::pyroscope::LIMITS };
+/// OTLP sets no limits, but Pyroscope takes it too. That turns each sample into pprof, with its stack and its
+/// attributes spelled out, and the result must pass its rate limiter.
+const LIMITS: Limits = Limits { samples: 4000, frames: 200_000, depth: usize::MAX, labels: true, ..pyroscope::LIMITS };
 
-fn encode(profile: &Profile) -> io::Result<Vec<Vec<u8>>> {
-    let mut samples: Vec<_> = profile.samples.iter().collect();
-    // One process's samples share the most.
-    samples.sort_by_key(|sample| sample.labels);
-    let parts = split(profile, &samples, LIMITS, |part, out| {
-        let mut gzip = GzEncoder::new(out, Compression::fast());
-        gzip.write_all(&otlp::request(part).encode_to_vec())?;
-        gzip.finish().map(drop)
-    })?;
-    Ok(parts.into_iter().map(|part| part.gzipped).collect())
+fn encode(profile: &Profile, asked_for: &[String]) -> io::Result<Vec<Vec<u8>>> {
+    let is_sent =
+        |label: &Label| !pyroscope::LEFT_OUT.contains(&&*label.key) || asked_for.iter().any(|key| **key == *label.key);
+    let mut bodies = Vec::new();
+    for samples in by_resource(profile, is_sent) {
+        let samples: Vec<_> = samples.iter().collect();
+        bodies.extend(split(profile, &samples, LIMITS, |part, out| {
+            let mut gzip = GzEncoder::new(out, Compression::fast());
+            gzip.write_all(&otlp::request(part, is_sent).encode_to_vec())?;
+            gzip.finish().map(drop)
+        })?);
+    }
+    Ok(bodies)
+}
+
+/// Samples whose sent labels are the same get the same label set, so that they can be added up.
+fn by_resource(profile: &Profile, is_sent: impl Fn(&Label) -> bool) -> Vec<Vec<Sample>> {
+    let mut resources = HashMap::default();
+    let mut first_alike = HashMap::default();
+    let mut places = Vec::new();
+    for (id, labels) in (0..).zip(&profile.label_sets) {
+        let next = resources.len();
+        let resource = *resources.entry(otlp::resource(labels)).or_insert(next);
+        let sent: Vec<_> = labels.iter().filter(|label| is_sent(label)).collect();
+        places.push((resource, *first_alike.entry(sent).or_insert(id)));
+    }
+    let mut groups = vec![Vec::new(); resources.len()];
+    for sample in &profile.samples {
+        let (resource, labels) = places[sample.labels as usize];
+        groups[resource].push(Sample { labels, ..sample.clone() });
+    }
+    groups
 }

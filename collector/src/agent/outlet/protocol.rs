@@ -1,6 +1,7 @@
 //! What differs between the kinds of server.
 
 use std::io;
+use std::time::Duration;
 
 use crate::profile::Profile;
 
@@ -9,12 +10,22 @@ pub struct Protocol {
     pub name: &'static str,
     pub path: &'static str,
     pub headers: &'static [(&'static str, &'static str)],
-    /// The request bodies for a valid profile.
-    pub encode: fn(&Profile) -> io::Result<Vec<Vec<u8>>>,
+    /// The request bodies for a valid profile, given the labels of `--otlp-label`. Each holds one series: a server
+    /// takes or refuses each series on its own, and would count those that it took again if they came with a retry.
+    pub encode: fn(&Profile, &[String]) -> io::Result<Vec<Vec<u8>>>,
+    /// The default of `--spool-age`.
+    pub max_age: Duration,
     /// Whether a request that was answered with this status is sent again.
     pub retries: fn(u16) -> bool,
-    /// The server's reason, if the body of a successful answer says that it kept only a part.
-    pub partly_refused: fn(&[u8]) -> Option<String>,
+    /// Decodes the body of a successful answer.
+    pub receipt: fn(&[u8]) -> Option<Receipt>,
     /// The message in the body of a failure, unless the body is text itself.
     pub message: fn(&[u8]) -> Option<String>,
+}
+
+/// How much of a request the server kept.
+pub enum Receipt {
+    Whole,
+    /// With the server's reason.
+    Part(String),
 }

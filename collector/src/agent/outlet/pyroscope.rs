@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::time::Duration;
 
 use prost::Message;
 
-use super::protocol::Protocol;
+use super::protocol::{Protocol, Receipt};
 use super::split::{Limits, split};
 use crate::export::pprof;
 use crate::profile::{Label, LabelValue, Profile};
@@ -14,21 +15,24 @@ pub const PROTOCOL: Protocol = Protocol {
     name: "pyroscope",
     path: "/push.v1.PusherService/Push",
     headers: &[("content-type", "application/proto"), ("connect-protocol-version", "1")],
-    encode,
+    encode: |profile, _| encode(profile),
+    // The server's default for `reject_older_than`.
+    max_age: Duration::from_secs(3600),
     // A wrong token or address is no fault of the request, which can wait for the right one.
-    retries: |status| matches!(status, 300..=399 | 401 | 403 | 404 | 408 | 429 | 500..),
-    partly_refused: |_| None,
+    retries: |status| matches!(status, 401 | 403 | 404 | 408 | 429 | 500..),
+    // `PushResponse` has no fields.
+    receipt: |body| <()>::decode(body).ok().map(|()| Receipt::Whole),
     message: |_| None,
 };
 
 /// The server's defaults. It takes profiles of 4 MiB, but its rate limiter never passes a request above 2 MiB.
-pub const LIMITS: Limits = Limits { bytes: 1 << 20, samples: 16_000, depth: 1000, labels: false };
+pub const LIMITS: Limits = Limits { bytes: 1 << 20, samples: 16_000, frames: usize::MAX, depth: 1000, labels: false };
 const MAX_LABELS: usize = 30;
 const MAX_NAME: usize = 1024;
 const MAX_VALUE: usize = 2048;
 
 /// The server makes a series of every distinct label, so these would multiply them without end.
-const LEFT_OUT: &[&str] = &["pid", "tid", "thread", "unwind"];
+pub const LEFT_OUT: [&str; 4] = ["pid", "tid", "thread", "unwind"];
 /// The labels that stay when there are too many.
 const PREFERRED: &[&str] = &[
     "__name__",
@@ -82,21 +86,11 @@ fn encode(profile: &Profile) -> io::Result<Vec<Vec<u8>>> {
         by_series.entry(series_labels(labels)).or_default().extend(samples);
     }
 
-    let (mut bodies, mut room) = (Vec::<Vec<u8>>::new(), 0);
+    let mut bodies = Vec::new();
     for (labels, samples) in by_series {
         for part in split(profile, &samples, LIMITS, pprof::write)? {
-            let size = part.plain_len() + labels.iter().map(Message::encoded_len).sum::<usize>();
-            let samples = vec![RawSample { raw_profile: part.gzipped, id: random_uuid() }];
-            let request = PushRequest { series: vec![Series { labels: labels.clone(), samples }] }.encode_to_vec();
-            match bodies.last_mut() {
-                // Messages that follow each other merge.
-                Some(body) if size <= room => body.extend(request),
-                _ => {
-                    bodies.push(request);
-                    room = LIMITS.bytes;
-                }
-            }
-            room = room.saturating_sub(size);
+            let samples = vec![RawSample { raw_profile: part, id: random_uuid() }];
+            bodies.push(PushRequest { series: vec![Series { labels: labels.clone(), samples }] }.encode_to_vec());
         }
     }
     Ok(bodies)

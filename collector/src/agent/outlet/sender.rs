@@ -4,9 +4,10 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::metrics::{Loss, Metrics};
-use super::server::{Next, Server};
-use super::spool::Spool;
+use super::answer::{Failure, Scope};
+use super::metrics::Metrics;
+use super::server::Server;
+use super::spool::{Spool, Spooled};
 use super::trouble::Trouble;
 use crate::mutex::lock;
 
@@ -25,42 +26,60 @@ impl Sender {
     /// Once `news` has closed, ends at the first failure or when nothing is left.
     pub fn run(self) {
         let mut trouble = Trouble::new(self.metrics.clone());
-        let (mut failures, mut closed) = (0, false);
+        let mut failures = 0;
+        let mut closed = false;
         loop {
-            let Some(request) = lock(&self.spool).next() else {
+            let Some(spooled) = lock(&self.spool).next() else {
                 if closed {
                     return;
                 }
                 closed = self.news.recv().is_err();
                 continue;
             };
-            let Err(failure) = self.server.send(&request.body) else {
-                lock(&self.spool).remove(&request);
-                self.metrics.succeeded(request.body.len() as u64);
+            let Some(failure) = self.send(spooled, &mut trouble) else {
                 trouble.clear();
                 failures = 0;
                 continue;
             };
-            let fate = if failure.next == Next::GiveUp { "dropped" } else { "will retry" };
-            trouble.report(&failure.result, &format!("{} ({fate})", failure.message));
-            match failure.next {
-                Next::Retry => {}
-                Next::RetryAfterOthers => lock(&self.spool).postpone(request),
-                Next::GiveUp => {
-                    lock(&self.spool).remove(&request);
-                    self.metrics.dropped(Loss::Refused, 1);
-                }
-            }
             if closed {
                 return;
             }
-            // After a refusal too, or a passing fault in the server's settings would cost a whole backlog.
+            // After a refusal too, or a passing fault in the server's settings would turn a whole backlog away.
             closed = self.closes_within(pause(failures, failure.retry_after));
-            failures = failures.saturating_add(1);
+            // A server that only turns some requests away is well, and the others should not wait ever longer.
+            let is_well = failure.scope == Scope::Request && !failure.is_retried;
+            failures = if is_well { 0 } else { failures.saturating_add(1) };
             if closed && failure.retry_after.is_some() {
                 return;
             }
         }
+    }
+
+    /// Tries each of an interval's waiting requests, unless the server as a whole fails. Returns the last failure.
+    fn send(&self, mut spooled: Spooled, trouble: &mut Trouble) -> Option<Failure> {
+        let mut last_failure = None;
+        let mut postpone = false;
+        for request in spooled.batch.waiting() {
+            let body = &spooled.batch.payload.requests[request];
+            let Err(failure) = self.server.send(body) else {
+                self.metrics.succeeded(body.len() as u64);
+                lock(&self.spool).mark_delivered(&mut spooled, request);
+                continue;
+            };
+            let fate = if failure.is_retried { "will retry" } else { "not sent again" };
+            trouble.report(&failure.result, &format!("{} ({fate})", failure.message));
+            if !failure.is_retried {
+                lock(&self.spool).mark_refused(&mut spooled, request);
+            }
+            postpone |= failure.is_retried && failure.scope == Scope::Request;
+            let must_stop = failure.scope == Scope::Server || failure.retry_after.is_some();
+            last_failure = Some(failure);
+            if must_stop {
+                break;
+            }
+        }
+        lock(&self.spool).put_back(spooled, postpone);
+        last_failure
     }
 
     fn closes_within(&self, pause: Duration) -> bool {

@@ -1,15 +1,16 @@
-//! One server: its address, our credentials, and the meaning of its answers.
+//! One server: its address, our credentials, and the way to it.
 
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use ureq::http::{HeaderName, HeaderValue, Uri, header};
+use ureq::http::{HeaderName, HeaderValue, Response, Uri, header};
 use ureq::tls::{Certificate, PemItem, RootCerts};
 
+use super::answer::{Failure, Scope, judge};
+use super::batch::Recipient;
 use super::protocol::Protocol;
 use super::settings::Settings;
 use super::{otlp, pyroscope, secret};
@@ -25,22 +26,6 @@ pub struct Server {
     client: ureq::Agent,
     tenant: Option<HeaderValue>,
     credentials: Credentials,
-}
-
-pub struct Failure {
-    /// For the metrics: a status, or the name of what kept us from getting one.
-    pub result: String,
-    pub message: String,
-    pub next: Next,
-    pub retry_after: Option<Duration>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Next {
-    Retry,
-    /// The request itself may be to blame.
-    RetryAfterOthers,
-    GiveUp,
 }
 
 struct Credentials {
@@ -76,8 +61,7 @@ impl Server {
             let client = crate::http::client(roots(settings.ca_file.as_deref())?)
                 .timeout_global(Some(settings.push_timeout))
                 .http_status_as_error(false)
-                // A redirect would turn the push into a GET, or take the token elsewhere.
-                .max_redirects(0)
+                .proxy(crate::http::proxy_for(&url))
                 .build()
                 .new_agent();
             servers.push(Self { protocol, url, client, tenant: settings.tenant.clone(), credentials });
@@ -85,9 +69,22 @@ impl Server {
         Ok(servers)
     }
 
+    pub fn recipient(&self) -> Recipient {
+        Recipient {
+            url: self.url.to_string(),
+            tenant: self.tenant.as_ref().map(|tenant| tenant.as_bytes().into()).unwrap_or_default(),
+            user: self.credentials.user.clone().unwrap_or_default(),
+        }
+    }
+
     pub fn send(&self, body: &[u8]) -> Result<(), Failure> {
-        let unanswered =
-            |result: &str, message| Failure { result: result.into(), message, next: Next::Retry, retry_after: None };
+        let unanswered = |result: &str, message| Failure {
+            result: result.into(),
+            message,
+            is_retried: true,
+            scope: Scope::Server,
+            retry_after: None,
+        };
         let token = self.credentials.token().map_err(|error| unanswered("no-token", error.to_string()))?;
         let mut request = self.client.post(&self.url);
         for &(name, value) in self.protocol.headers {
@@ -100,51 +97,42 @@ impl Server {
         if let Some((name, value)) = &authorization {
             request = request.header(name, value);
         }
-        let mut response = request.send(body).map_err(|error| match error {
+        let response = request.send(body).map_err(|error| match error {
             ureq::Error::Timeout(_) => unanswered("timeout", format!("{} did not answer in --push-timeout", self.url)),
             _ => unanswered("unreachable", format!("cannot reach {}: {error}{}", self.url, cure(&error))),
         })?;
 
+        let (head, mut rest) = response.into_parts();
         let mut answer = Vec::new();
-        // The status has settled the matter, whether or not the rest arrives.
-        let _ = response.body_mut().as_reader().take(ANSWER_BYTES).read_to_end(&mut answer);
-        let status = response.status();
-        let (result, reason) = match status.as_u16() {
-            200..=299 => match (self.protocol.partly_refused)(&answer) {
-                Some(reason) => ("partly-refused", reason),
-                None => return Ok(()),
-            },
-            300..=399 => (status.as_str(), "pass the address that it redirects to".into()),
-            401 | 403 => (status.as_str(), "check the token, the user and --tenant".into()),
-            _ => (
-                status.as_str(),
-                (self.protocol.message)(&answer).unwrap_or_else(|| String::from_utf8_lossy(&answer).into()),
-            ),
-        };
-        // Some servers echo the request.
-        let sent = authorization.as_ref().and_then(|(_, value)| value.rsplit(' ').next());
-        let reason = token.as_deref().into_iter().chain(sent).fold(reason, |text, hide| text.replace(hide, "[token]"));
-        let reason: String = reason.trim().chars().take(SHOWN_CHARACTERS).collect();
-        let next = match status.as_u16() {
-            status if !(self.protocol.retries)(status) => Next::GiveUp,
-            429 | 500 => Next::RetryAfterOthers,
-            _ => Next::Retry,
-        };
-        Err(Failure {
-            result: result.into(),
-            message: format!("{} answered {status}: {reason}", self.url),
-            next,
-            retry_after: crate::http::retry_after(response.headers()),
+        // The head has settled the matter, whether or not the rest arrives.
+        let _ = rest.as_reader().take(ANSWER_BYTES).read_to_end(&mut answer);
+        let status = head.status;
+        judge(self.protocol, &Response::from_parts(head, answer)).map_err(|failure| {
+            // Some servers echo the request.
+            let sent = authorization.as_ref().and_then(|(_, value)| value.rsplit(' ').next());
+            let secrets = sent.into_iter().chain(token.as_deref());
+            let reason = secrets.fold(failure.message, |text, secret| text.replace(secret, "[token]"));
+            let reason: String = reason.trim().chars().take(SHOWN_CHARACTERS).collect();
+            Failure { message: format!("{} answered {status}: {reason}", self.url), ..failure }
         })
     }
 }
 
 impl Credentials {
     fn token(&self) -> Result<Option<String>> {
-        match (&self.file, std::env::var_os(&self.variable).filter(|value| !value.is_empty())) {
-            (Some(file), _) => secret::read(file).map(Some),
-            (None, value) => value.map(|value| secret::parse(value.as_bytes(), &self.variable)).transpose(),
+        let token = match (&self.file, std::env::var_os(&self.variable).filter(|value| !value.is_empty())) {
+            (Some(file), _) => secret::read(file)?,
+            (None, Some(value)) => secret::parse(value.as_bytes(), &self.variable)?,
+            (None, None) => return Ok(None),
+        };
+        let is_bearer = self.user.is_none() && self.header.as_ref().is_none_or(|name| name == header::AUTHORIZATION);
+        if is_bearer && !token.is_ascii() {
+            let source = self.file.as_ref().map_or(self.variable.clone(), |file| file.display().to_string());
+            bail!(
+                "{source} has letters beyond ASCII, which HTTP allows in a password but not in a bearer token; make another token"
+            );
         }
+        Ok(Some(token))
     }
 
     fn header(&self, token: &str) -> (HeaderName, String) {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ureq::http::{HeaderName, HeaderValue};
 
+use super::pyroscope;
 use crate::quantity;
 
 const STATE: &str = "/var/lib/stackslice";
@@ -45,6 +46,9 @@ pub struct Settings {
     /// Send the bare token in this header, such as api-key
     #[arg(long, value_name = "NAME", conflicts_with = "otlp_user")]
     pub(super) otlp_token_header: Option<HeaderName>,
+    /// Also send this label by OTLP, for a server that does not make a series of each value
+    #[arg(long, value_name = "KEY", value_delimiter = ',', value_parser = pyroscope::LEFT_OUT)]
+    pub(super) otlp_label: Vec<String>,
 
     /// Sent to servers as X-Scope-OrgID
     #[arg(long, value_name = "NAME")]
@@ -58,18 +62,22 @@ pub struct Settings {
     /// Keep unsent requests here [default: .spool in --output-dir, or else /var/lib/stackslice/spool]
     #[arg(long, value_name = "DIR")]
     spool_dir: Option<PathBuf>,
-    /// Give up on a profile that began this long ago
-    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = quantity::duration)]
-    pub(super) spool_age: Duration,
-    /// Give up on a server's oldest requests beyond this total size
+    /// Stop sending a profile that began this long ago, and keep it [default: 1h for Pyroscope, never for OTLP]
+    #[arg(long, value_name = "TIME", value_parser = quantity::duration)]
+    pub(super) spool_age: Option<Duration>,
+    /// Stop sending a server's oldest profiles beyond this total size, and keep them
     #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = quantity::size)]
     pub(super) spool_size: u64,
 }
 
 impl Settings {
-    /// How long after its start a profile is still pushed, if there is a server.
+    /// How long after its start a profile is still pushed, if there is a limit.
     pub fn push_age(&self) -> Option<Duration> {
-        (self.pyroscope.is_some() || self.otlp.is_some()).then_some(self.spool_age)
+        match (&self.pyroscope, &self.otlp) {
+            (Some(_), _) => self.spool_age.or(Some(pyroscope::PROTOCOL.max_age)),
+            (None, Some(_)) => self.spool_age,
+            (None, None) => None,
+        }
     }
 
     pub(super) fn output_dir(&self, has_server: bool) -> Option<PathBuf> {

@@ -10,21 +10,17 @@ pub struct Limits {
     /// Of a part before compression.
     pub bytes: usize,
     pub samples: usize,
-    /// In locations.
+    /// Of all samples together, in locations.
+    pub frames: usize,
+    /// Of one sample, in locations.
     pub depth: usize,
     /// Whether samples keep their labels.
     pub labels: bool,
 }
 
-pub struct Part {
-    pub gzipped: Vec<u8>,
-}
-
-impl Part {
-    /// The size before compression, which gzip records last.
-    pub fn plain_len(&self) -> usize {
-        self.gzipped.last_chunk().map_or(0, |&size| u32::from_le_bytes(size) as usize)
-    }
+/// The size before compression, which gzip records last.
+fn plain_len(gzipped: &[u8]) -> usize {
+    gzipped.last_chunk().map_or(0, |&size| u32::from_le_bytes(size) as usize)
 }
 
 /// Encodes `samples`, which belong to the valid `profile`, as gzipped parts within `limits`.
@@ -33,19 +29,20 @@ pub fn split(
     samples: &[&Sample],
     limits: Limits,
     encode: impl Fn(&Profile, &mut Vec<u8>) -> io::Result<()>,
-) -> io::Result<Vec<Part>> {
+) -> io::Result<Vec<Vec<u8>>> {
     let mut pending: Vec<_> = samples.chunks(limits.samples).rev().map(|chunk| (chunk, limits)).collect();
     let mut parts = Vec::new();
     while let Some((samples, limits)) = pending.pop() {
         let mut subset = profile.reduce(samples.iter().copied(), limits.depth, limits.labels);
         // Servers take two profiles of one series and one time for copies of each other.
         subset.start += Duration::from_millis(parts.len() as u64);
-        let mut part = Part { gzipped: Vec::new() };
-        encode(&subset, &mut part.gzipped)?;
-        if part.plain_len() <= limits.bytes {
+        let mut part = Vec::new();
+        encode(&subset, &mut part)?;
+        let frames: usize = subset.samples.iter().map(|sample| subset.stacks.locations(sample.stack).count()).sum();
+        let pieces = plain_len(&part).div_ceil(limits.bytes).max(frames.div_ceil(limits.frames));
+        if pieces <= 1 {
             parts.push(part);
         } else if samples.len() > 1 {
-            let pieces = part.plain_len().div_ceil(limits.bytes);
             pending.extend(samples.chunks(samples.len().div_ceil(pieces)).rev().map(|chunk| (chunk, limits)));
         } else if subset.stacks.len() > 1 {
             pending.push((samples, Limits { depth: subset.stacks.len() / 2, ..limits }));

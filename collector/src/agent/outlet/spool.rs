@@ -1,154 +1,311 @@
-//! One server's unsent requests. They wait on disk, or in memory while the disk is full.
+//! One server's unsent intervals. One that will never arrive whole is kept as a profile beside the spool.
 
-use std::collections::BTreeMap;
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::UNIX_EPOCH;
 
-use anyhow::{Result, anyhow};
-
-use super::folder::{Bounds, Folder};
+use super::batch::{BARE_REQUEST, BATCH, Batch, DELIVERED, Payload, REFUSED, Recipient, WAITING};
+use super::directory::{Directory, PPROF};
+use super::file_name::FileName;
+use super::folder::{Bounds, Contents, Folder};
 use super::metrics::{Loss, Metrics};
 use super::trouble::Trouble;
+use crate::profile::Profile;
 
-const MEMORY_BYTES: usize = 8 << 20;
+const SPOOLED: Contents = Contents { suffixes: &[BATCH, BARE_REQUEST], mode: 0o600 };
+const UNDELIVERED: Contents = Contents { suffixes: &[PPROF, BARE_REQUEST], mode: 0o600 };
 
 pub struct Spool {
     folder: Folder,
-    /// By name, with the start of each one's profile.
-    in_memory: BTreeMap<String, (SystemTime, Vec<u8>)>,
-    max_age: Duration,
-    /// The name after which the next request is looked for.
-    postponed: Option<String>,
+    undelivered: Directory,
+    /// `None` if the settings no longer name a server of this protocol.
+    recipient: Option<Recipient>,
+    /// The files that go after all others, in this order.
+    postponed: Vec<String>,
     metrics: Metrics,
     trouble: Trouble,
 }
 
-pub struct Request {
+/// An interval that is being sent. It stays in the spool meanwhile.
+pub struct Spooled {
     name: String,
-    pub body: Vec<u8>,
+    pub batch: Batch,
 }
 
 impl Spool {
-    pub fn open(path: &Path, bounds: Bounds, metrics: Metrics) -> Result<Self> {
-        let folder = Folder::open(path, ".push", bounds)
-            .map_err(|error| anyhow!("cannot write in {}: {error}; choose another --spool-dir", path.display()))?;
+    /// `root` holds the spools of all protocols. `kept` bounds the intervals that are given up on.
+    pub fn open(
+        root: &Path,
+        recipient: Option<Recipient>,
+        bounds: Bounds,
+        kept: Bounds,
+        metrics: Metrics,
+    ) -> io::Result<Self> {
+        let folder = Folder::open(&root.join(metrics.outlet()), SPOOLED, bounds)?;
+        let beside = root.join("undelivered").join(metrics.outlet());
+        let undelivered = Directory::open(&beside, UNDELIVERED, kept, Metrics::default().of("undelivered"))?;
         let trouble = Trouble::new(metrics.clone());
-        Ok(Self { folder, in_memory: BTreeMap::new(), max_age: bounds.age, postponed: None, metrics, trouble })
+        Ok(Self { folder, undelivered, recipient, postponed: Vec::new(), metrics, trouble })
     }
 
-    /// Adds the requests for a profile that began at `start`.
-    pub fn add(&mut self, start: SystemTime, bodies: Vec<Vec<u8>>) {
-        for (part, body) in bodies.into_iter().enumerate() {
-            let name = self.folder.name(start, Some(part));
-            match self.folder.put(&name, start, |file| file.write_all(&body)) {
-                Ok(_) => self.trouble.clear(),
-                Err(error) => {
-                    let path = self.folder.path().display();
-                    self.trouble.report("disk-error", &format!("cannot write in {path}: {error}; using memory"));
-                    self.in_memory.insert(name, (start, body));
-                }
+    /// Adds an interval's requests. `pprof` is `profile`, encoded.
+    pub fn add(&mut self, profile: &Profile, pprof: &[u8], requests: io::Result<Vec<Vec<u8>>>) {
+        let name = FileName::new(UNIX_EPOCH + profile.start, BATCH);
+        match requests {
+            Ok(requests) if requests.is_empty() => {}
+            Ok(requests) => {
+                let payload = Payload { recipient: self.recipient.clone(), profile: Some(pprof.into()), requests };
+                self.folder.add(name, profile.duration, Batch::new(payload).encode());
+            }
+            Err(error) => {
+                self.metrics.dropped(Loss::Unencodable, 1);
+                self.write_undelivered(FileName::new(name.start, PPROF), pprof.into(), &error.to_string());
             }
         }
+        self.flush();
+        self.folder.end_interval();
+        self.undelivered.end_interval();
         self.prune();
     }
 
-    /// The oldest request, which stays until it is removed.
-    pub fn next(&mut self) -> Option<Request> {
+    /// The oldest interval that may go to the server.
+    pub fn next(&mut self) -> Option<Spooled> {
         self.prune();
         loop {
-            let names = || self.folder.names().chain(self.in_memory.keys().map(String::as_str));
-            let later = names().filter(|&name| Some(name) > self.postponed.as_deref()).min();
-            let name = later.or_else(|| names().min())?.to_owned();
-            if let Some((_, body)) = self.in_memory.get(&name) {
-                return Some(Request { body: body.clone(), name });
-            }
-            match std::fs::read(self.folder.path().join(&name)) {
-                Ok(body) => return Some(Request { name, body }),
-                Err(error) => {
-                    self.trouble.report("disk-error", &format!("cannot read {name}: {error}"));
-                    if error.kind() != ErrorKind::NotFound {
-                        // Such as a lack of descriptors, which may pass.
-                        self.postponed = Some(name);
-                        return None;
-                    }
-                    self.metrics.dropped(Loss::Disk, 1);
-                    self.folder.remove(&name);
+            let fresh = self.folder.names().find(|name| !self.postponed.iter().any(|other| other == name));
+            let is_fresh = fresh.is_some();
+            let name = fresh.or(self.postponed.first().map(String::as_str))?.to_owned();
+            match self.read(&name) {
+                Ok(spooled) if self.is_for_other_server(&spooled) => self.give_up(&spooled, Loss::OtherServer),
+                Ok(spooled) => return Some(spooled),
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData) => self.lose(&name),
+                // Such as a lack of descriptors, which may pass.
+                Err(_) if is_fresh => self.postpone(name),
+                Err(_) => {
+                    self.postpone(name);
+                    return None;
                 }
             }
         }
     }
 
-    /// Lets the requests after this one go first, lest one that the server cannot digest hold up the rest.
-    pub fn postpone(&mut self, request: Request) {
-        self.postponed = Some(request.name);
+    pub fn mark_delivered(&mut self, spooled: &mut Spooled, request: usize) {
+        self.mark(spooled, request, DELIVERED);
     }
 
-    pub fn remove(&mut self, request: &Request) {
-        if self.in_memory.remove(&request.name).is_none() {
-            self.folder.remove(&request.name);
+    pub fn mark_refused(&mut self, spooled: &mut Spooled, request: usize) {
+        // An interval that has left the spool meanwhile has been kept already.
+        if self.contains(&spooled.name) {
+            self.keep(spooled, Loss::Refused);
+            self.metrics.dropped(Loss::Refused, 1);
+            self.mark(spooled, request, REFUSED);
         }
-        self.prune();
+    }
+
+    /// Ends an attempt. With `postpone` the other intervals go first, lest one that the server cannot digest hold them up.
+    pub fn put_back(&mut self, spooled: Spooled, postpone: bool) {
+        if !spooled.batch.marks.contains(&WAITING) {
+            self.remove(&spooled.name);
+        } else if postpone && self.contains(&spooled.name) {
+            self.postpone(spooled.name);
+        }
+    }
+
+    /// Keeps each interval as a profile, for a spool whose protocol has no server any more.
+    pub fn retire(mut self) {
+        // Only a bare request comes out, as it does not say whom it was made for. It waits for a server.
+        while let Some(spooled) = self.next().filter(|spooled| !self.postponed.contains(&spooled.name)) {
+            self.postpone(spooled.name);
+        }
+        self.close();
+    }
+
+    /// Tries once more to write what is still in memory.
+    pub fn close(&mut self) {
+        self.flush();
+        self.trouble.report_unwritten(&self.folder);
+        self.undelivered.close();
+    }
+
+    fn flush(&mut self) {
+        loop {
+            match self.folder.write_next() {
+                Ok(Some(_)) => self.trouble.clear(),
+                Ok(None) => return,
+                Err(error) => return self.trouble.report_unwritable(&self.folder, &error),
+            }
+        }
     }
 
     fn prune(&mut self) {
-        let mut pruned = self.folder.prune();
-        let is_old = |start: &SystemTime| start.elapsed().is_ok_and(|age| age > self.max_age);
-        pruned.for_age += self.in_memory.extract_if(.., |_, (start, _)| is_old(start)).count() as u64;
-        let mut in_memory: usize = self.in_memory.values().map(|(_, body)| body.len()).sum();
-        while in_memory > MEMORY_BYTES
-            && let Some((_, (_, body))) = self.in_memory.pop_first()
-        {
-            in_memory -= body.len();
-            self.metrics.dropped(Loss::Disk, 1);
-        }
-        for (loss, count, flag) in [(Loss::Expired, pruned.for_age, "age"), (Loss::SpoolFull, pruned.for_size, "size")]
-        {
-            if count > 0 {
-                log::warn!("{}: unsent requests dropped beyond --spool-{flag}: {count}", self.metrics.outlet());
-                self.metrics.dropped(loss, count);
+        for (name, loss) in self.folder.excess() {
+            match self.read(&name) {
+                Ok(spooled) => self.give_up(&spooled, loss),
+                Err(_) => self.lose(&name),
             }
         }
-        self.metrics.stored(self.folder.bytes() + in_memory as u64);
+        self.metrics.stored(self.folder.bytes());
+    }
+
+    fn read(&mut self, name: &str) -> io::Result<Spooled> {
+        let damaged = || io::Error::new(ErrorKind::InvalidData, "it is damaged");
+        match self.folder.read(name).and_then(|file| Batch::decode(name, file).ok_or_else(damaged)) {
+            Ok(batch) => Ok(Spooled { name: name.into(), batch }),
+            Err(error) => {
+                self.trouble.report("disk-error", &format!("cannot read {name}: {error}"));
+                Err(error)
+            }
+        }
+    }
+
+    fn is_for_other_server(&self, spooled: &Spooled) -> bool {
+        let recipient = &spooled.batch.payload.recipient;
+        recipient.is_some() && *recipient != self.recipient
+    }
+
+    fn mark(&mut self, spooled: &mut Spooled, request: usize, mark: u8) {
+        spooled.batch.marks[request] = mark;
+        // After the last request the file is removed. A bare request, which has no marks, is always the last.
+        if spooled.batch.marks.contains(&WAITING)
+            && let Err(error) = self.folder.patch(&spooled.name, request, mark)
+            && error.kind() != ErrorKind::NotFound
+        {
+            self.trouble.report("disk-error", &format!("cannot write in {}: {error}", spooled.name));
+        }
+    }
+
+    fn give_up(&mut self, spooled: &Spooled, loss: Loss) {
+        let unsent = spooled.batch.waiting().len();
+        if unsent > 0 {
+            self.keep(spooled, loss);
+            self.metrics.dropped(loss, unsent as u64);
+        }
+        self.remove(&spooled.name);
+    }
+
+    /// Keeps the interval beside the spool, unless an earlier refusal has done so.
+    fn keep(&mut self, spooled: &Spooled, loss: Loss) {
+        let Spooled { name, batch } = spooled;
+        let Some(name) = FileName::parse(name, SPOOLED.suffixes).filter(|_| !batch.marks.contains(&REFUSED)) else {
+            return;
+        };
+        match &batch.payload.profile {
+            Some(pprof) => self.write_undelivered(FileName::new(name.start, PPROF), pprof.clone(), loss.reason()),
+            None => self.write_undelivered(name, batch.payload.requests.concat(), loss.reason()),
+        }
+    }
+
+    fn write_undelivered(&mut self, name: FileName, contents: Vec<u8>, reason: &str) {
+        let path = self.undelivered.write(name, contents);
+        log::warn!("{}: an interval is kept as {}, because {reason}", self.metrics.outlet(), path.display());
+    }
+
+    fn lose(&mut self, name: &str) {
+        self.metrics.dropped(Loss::Disk, 1);
+        self.remove(name);
+    }
+
+    fn remove(&mut self, name: &str) {
+        self.folder.remove(name);
+        self.postponed.retain(|other| other != name);
+        self.metrics.stored(self.folder.bytes());
+    }
+
+    fn postpone(&mut self, name: String) {
+        self.postponed.retain(|other| *other != name);
+        self.postponed.push(name);
+    }
+
+    fn contains(&self, name: &str) -> bool {
+        self.folder.names().any(|other| other == name)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+    use std::time::Duration;
+
     use super::*;
 
-    fn open(path: &Path) -> Spool {
-        Spool::open(path, Bounds { age: Duration::from_secs(100), bytes: 3 * 4096 }, Metrics::default()).unwrap()
+    fn open(root: &Path, url: &str) -> Spool {
+        let recipient = Recipient { url: url.into(), ..Recipient::default() };
+        let bounds = Bounds { age: Duration::from_secs(1000), bytes: 2 * 4096 };
+        Spool::open(root, Some(recipient), bounds, bounds, Metrics::default().of("otlp")).unwrap()
     }
 
-    fn add(spool: &mut Spool, seconds_ago: u64, bodies: &[u8]) {
-        spool.add(SystemTime::now() - Duration::from_secs(seconds_ago), bodies.iter().map(|&b| vec![b]).collect());
+    /// Each of `letters` is a request, and together they are the profile.
+    fn add(spool: &mut Spool, seconds_old: u64, letters: &str) {
+        let profile = Profile { duration: Duration::from_secs(seconds_old), ..Profile::default() };
+        spool.add(&profile, letters.as_bytes(), Ok(letters.bytes().map(|letter| vec![letter]).collect()));
     }
 
-    fn drain(spool: &mut Spool) -> Vec<u8> {
-        std::iter::from_fn(|| spool.next().inspect(|request| spool.remove(request))).map(|sent| sent.body[0]).collect()
+    fn drain(spool: &mut Spool) -> String {
+        let mut sent = Vec::new();
+        while let Some(mut spooled) = spool.next() {
+            for request in spooled.batch.waiting() {
+                sent.extend(&spooled.batch.payload.requests[request]);
+                spool.mark_delivered(&mut spooled, request);
+            }
+            spool.put_back(spooled, false);
+        }
+        String::from_utf8(sent).unwrap()
+    }
+
+    fn undelivered(root: &Path) -> Vec<String> {
+        let entries = fs::read_dir(root.join("undelivered/otlp")).unwrap();
+        let mut profiles: Vec<_> = entries.map(|entry| fs::read_to_string(entry.unwrap().path()).unwrap()).collect();
+        profiles.sort();
+        profiles
     }
 
     #[test]
-    fn the_newest_requests_outlive_a_restart_and_the_rest_are_counted() {
+    fn the_newest_intervals_outlive_a_restart_and_the_rest_are_kept_and_counted() {
         let dir = tempfile::tempdir().unwrap();
-        let mut spool = open(dir.path());
-        add(&mut spool, 200, b"a");
-        add(&mut spool, 20, b"bc");
-        add(&mut spool, 10, b"de");
-        assert_eq!([Loss::Expired, Loss::SpoolFull].map(|loss| spool.metrics.count(loss)), [1, 1]);
+        let mut spool = open(dir.path(), "one");
+        for (age, letters) in [(2000, "a"), (30, "bc"), (20, "de"), (10, "f")] {
+            add(&mut spool, age, letters);
+        }
+        assert_eq!([Loss::Expired, Loss::SpoolFull].map(|loss| spool.metrics.count(loss)), [1, 2]);
+        assert_eq!(undelivered(dir.path()), ["a", "bc"]);
         drop(spool);
-        assert_eq!(drain(&mut open(dir.path())), b"cde");
-        assert_eq!(drain(&mut open(dir.path())), b"");
+        assert_eq!(drain(&mut open(dir.path(), "one")), "def");
+        assert_eq!(drain(&mut open(dir.path(), "one")), "");
     }
 
     #[test]
-    fn a_postponed_request_goes_last() {
+    fn a_restart_repeats_no_answered_request_and_refusals_keep_the_profile_once() {
         let dir = tempfile::tempdir().unwrap();
-        let mut spool = open(dir.path());
-        add(&mut spool, 10, b"abc");
+        let mut spool = open(dir.path(), "one");
+        add(&mut spool, 10, "abcd");
+        let mut spooled = spool.next().unwrap();
+        spool.mark_refused(&mut spooled, 0);
+        spool.mark_refused(&mut spooled, 1);
+        spool.mark_delivered(&mut spooled, 3);
+        drop(spool);
+        assert_eq!(drain(&mut open(dir.path(), "one")), "c");
+        assert_eq!(undelivered(dir.path()), ["abcd"]);
+    }
+
+    #[test]
+    fn a_postponed_interval_goes_last() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut spool = open(dir.path(), "one");
+        add(&mut spool, 20, "a");
+        add(&mut spool, 10, "b");
         let first = spool.next().unwrap();
-        spool.postpone(first);
-        assert_eq!(drain(&mut spool), b"bca");
+        spool.put_back(first, true);
+        assert_eq!(drain(&mut spool), "ba");
+    }
+
+    #[test]
+    fn a_damaged_file_is_counted_and_holds_nothing_up() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut spool = open(dir.path(), "one");
+        add(&mut spool, 20, "a");
+        add(&mut spool, 10, "b");
+        fs::write(spool.folder.path().join(spool.folder.names().next().unwrap()), "--\n").unwrap();
+        assert_eq!(drain(&mut spool), "b");
+        assert_eq!(spool.metrics.count(Loss::Disk), 1);
     }
 }

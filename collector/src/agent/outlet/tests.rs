@@ -6,9 +6,11 @@ use std::io::Read;
 use prost::Message;
 
 use super::{otlp, pyroscope};
-use crate::export::otlp::messages::ExportRequest;
+use crate::export::otlp::messages::{ExportRequest, Value};
 use crate::export::pprof::messages;
-use crate::profile::{FrameKind, Function, Label, LabelValue, Line, Location, Profile, Sample, StackId, ValueType};
+use crate::profile::{
+    FrameKind, Function, Label, LabelValue, Line, Location, Mapping, Profile, Sample, StackId, ValueType,
+};
 
 /// Has a function of each name, and a sample of value 1 for each stack, which lists indices of names from the root.
 fn profile(names: impl Iterator<Item = String>, stacks: impl Iterator<Item = Vec<u32>>) -> Profile {
@@ -38,7 +40,7 @@ fn gunzip<M: Message + Default>(gzipped: &[u8]) -> M {
 }
 
 fn pushed(profile: &Profile) -> Vec<(Vec<pyroscope::LabelPair>, messages::Profile)> {
-    let bodies = (pyroscope::PROTOCOL.encode)(profile).unwrap();
+    let bodies = (pyroscope::PROTOCOL.encode)(profile, &[]).unwrap();
     let series = bodies.iter().flat_map(|body| pyroscope::PushRequest::decode(&**body).unwrap().series);
     series.map(|series| (series.labels, gunzip(&series.samples[0].raw_profile))).collect()
 }
@@ -62,7 +64,7 @@ fn too_many_samples_or_bytes_are_split_and_none_is_lost() {
         leaves.sort_unstable();
         assert!(leaves.into_iter().eq(&all));
 
-        let requests = (otlp::PROTOCOL.encode)(&whole).unwrap();
+        let requests = (otlp::PROTOCOL.encode)(&whole, &[]).unwrap();
         let samples = |body: &Vec<u8>| {
             gunzip::<ExportRequest>(body).resource_profiles[0].scope_profiles[0].profiles[0].samples.len() as u32
         };
@@ -92,6 +94,63 @@ fn threads_share_a_series_and_services_do_not() {
     let parts = pushed(&whole);
     let found: Vec<_> = parts.iter().map(|(labels, part)| (&*labels[1].value, part.sample[0].value[0])).collect();
     assert_eq!(found, [("a", 2), ("b", 1)]);
+}
+
+#[test]
+fn each_request_holds_one_series_and_otlp_names_threads_only_if_asked() {
+    let mut whole = profile(std::iter::once("f".into()), std::iter::repeat_n(vec![0], 3));
+    let origins = [("a", "one"), ("a", "two"), ("b", "one")];
+    whole.label_sets = origins.map(|(name, thread)| vec![label("service_name", name), label("thread", thread)]).into();
+    for (index, sample) in (0..).zip(&mut whole.samples) {
+        sample.labels = index;
+    }
+    assert_eq!((pyroscope::PROTOCOL.encode)(&whole, &[]).unwrap().len(), 2);
+    // The value of each sample, and the number of its attributes.
+    let samples = |asked_for: &[String]| -> Vec<Vec<_>> {
+        let of_request = |body: Vec<u8>| {
+            let request = gunzip::<ExportRequest>(&body);
+            let samples = &request.resource_profiles[0].scope_profiles[0].profiles[0].samples;
+            samples.iter().map(|sample| (sample.values[0], sample.attributes.len())).collect()
+        };
+        (otlp::PROTOCOL.encode)(&whole, asked_for).unwrap().into_iter().map(of_request).collect()
+    };
+    assert_eq!(samples(&[]), [vec![(2, 0)], vec![(1, 0)]]);
+    assert_eq!(samples(&["thread".into()]), [vec![(1, 1), (1, 1)], vec![(1, 1)]]);
+}
+
+#[test]
+fn an_otlp_request_stays_small_when_the_stacks_that_its_samples_share_are_spelled_out() {
+    let mut whole = profile((0..900).map(|index| index.to_string()), std::iter::repeat_n((0..900).collect(), 1000));
+    whole.label_sets = (0..1000).map(|index| vec![label("process", &index.to_string())]).collect();
+    for (index, sample) in (0..).zip(&mut whole.samples) {
+        sample.labels = index;
+    }
+    let samples =
+        |body: &Vec<u8>| gunzip::<ExportRequest>(body).resource_profiles[0].scope_profiles[0].profiles[0].samples.len();
+    let requests = (otlp::PROTOCOL.encode)(&whole, &[]).unwrap();
+    assert_eq!(requests.iter().map(samples).collect::<Vec<_>>(), [200; 5]);
+}
+
+#[test]
+fn otlp_names_the_runtime_of_an_interpreted_frame() {
+    let cases = [
+        (["[python]", "/usr/bin/python3"], "cpython"),
+        (["[jit]", "/jdk/lib/server/libjvm.so"], "jvm"),
+        (["[jit]", "/usr/lib/libnode.so.108"], "v8js"),
+    ];
+    for (paths, expected) in cases {
+        let mut whole = profile(["f", "g"].map(String::from).into_iter(), std::iter::once(vec![1, 0]));
+        whole.mappings = paths.map(|path| Mapping { path: path.into(), ..Mapping::default() }).into();
+        whole.locations[0].kind = FrameKind::Interpreted;
+        whole.locations[0].mapping = Some(0);
+        whole.locations[1].mapping = Some(1);
+        let request = gunzip::<ExportRequest>(&(otlp::PROTOCOL.encode)(&whole, &[]).unwrap()[0]);
+        let tables = request.dictionary.unwrap();
+        let leaf = &tables.locations[tables.stacks[1].locations[0] as usize];
+        let attribute = &tables.attributes[leaf.attributes[0] as usize];
+        assert_eq!(tables.strings[attribute.key as usize], "profile.frame.type");
+        assert_eq!(attribute.value.clone().unwrap().value, Some(Value::Text(expected.into())));
+    }
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Counts every failure, and logs each kind once for as long as it lasts.
 
 use std::collections::BTreeSet;
+use std::io;
 
+use super::folder::Folder;
 use super::metrics::Metrics;
 use crate::text::printable;
 
@@ -19,6 +21,22 @@ impl Trouble {
         self.metrics.failed(result);
         let level = if self.logged.insert(result.into()) { log::Level::Warn } else { log::Level::Debug };
         log::log!(level, "{}: {}", self.metrics.outlet(), printable(message));
+    }
+
+    pub fn report_unwritable(&mut self, folder: &Folder, error: &io::Error) {
+        self.report("disk-error", &format!("cannot write in {}: {error}; using memory", folder.path().display()));
+    }
+
+    /// For the agent's end, when what is in memory is lost.
+    pub fn report_unwritten(&self, folder: &Folder) {
+        let count = folder.unwritten();
+        if count > 0 {
+            log::warn!(
+                "{}: intervals lost, as {} did not take them: {count}",
+                self.metrics.outlet(),
+                folder.path().display()
+            );
+        }
     }
 
     pub fn clear(&mut self) {

@@ -29,13 +29,13 @@ const OF_RESOURCES: &[(&str, &str)] = &[
     ("container", "k8s.container.name"),
 ];
 
-/// `profile` must be valid.
-pub fn request(profile: &Profile) -> ExportRequest {
+/// `profile` must be valid. `is_sent` chooses among the labels that stay on samples.
+pub fn request(profile: &Profile, is_sent: impl Fn(&Label) -> bool) -> ExportRequest {
     let mut tables = Tables::default();
     let locations = tables.add_locations(profile);
     let mut resources = Table::default();
     let origins: Vec<_> = (profile.label_sets.iter())
-        .map(|labels| (resources.index(resource(labels)), tables.sample_attributes(labels)))
+        .map(|labels| (resources.index(resource(labels)), tables.sample_attributes(labels, &is_sent)))
         .collect();
     let mut by_resource: BTreeMap<i32, Vec<_>> = BTreeMap::new();
     for sample in &profile.samples {
@@ -77,13 +77,24 @@ fn renamed(names: &[(&str, &'static str)], label: &Label) -> Option<&'static str
     names.iter().find(|(ours, _)| **ours == *label.key).map(|&(_, theirs)| theirs)
 }
 
-fn resource(labels: &[Label]) -> Resource {
+pub fn resource(labels: &[Label]) -> Resource {
     let labels = labels.iter().filter(|label| renamed(OF_SAMPLES, label).is_none());
     // A user's label may have the name that one of ours gets, and keys must be unique.
     let unique: BTreeMap<_, _> =
         labels.map(|label| (renamed(OF_RESOURCES, label).unwrap_or(&label.key), &label.value)).collect();
     let attribute = |(key, value): (&str, _)| KeyValue { key: key.into(), value: Some(any_value(value)) };
     Resource { attributes: unique.into_iter().map(attribute).collect() }
+}
+
+/// OpenTelemetry's name for the runtime whose code is in the profile, which is that of one program.
+fn jit_frame_type(profile: &Profile) -> &'static str {
+    let mut files = profile.mappings.iter().filter_map(|mapping| mapping.path.rsplit('/').next());
+    let known = files.find_map(|file| match file.split('.').next()? {
+        "libjvm" => Some("jvm"),
+        "node" | "nodejs" | "libnode" => Some("v8js"),
+        _ => None,
+    });
+    known.unwrap_or("jit")
 }
 
 fn any_value(value: &LabelValue) -> AnyValue {
@@ -127,15 +138,19 @@ impl<'a> Tables<'a> {
                 filename: self.strings.index(&function.file),
             }));
         }
-        let [native, kernel] = ["native", "kernel"].map(|name| LabelValue::Text(name.into()));
+        let [native, kernel, python, jit] =
+            ["native", "kernel", "cpython", jit_frame_type(profile)].map(|name| LabelValue::Text(name.into()));
         let mut locations = Vec::new();
         for location in &profile.locations {
             let lines = (location.lines.iter())
                 .map(|line| messages::Line { function: functions[line.function as usize], line: line.line.into() });
+            let is_python = location.mapping.is_some_and(|id| &*profile.mappings[id as usize].path == "[python]");
             let frame_type = match location.kind {
                 FrameKind::Native => Some(&native),
                 FrameKind::Kernel => Some(&kernel),
-                _ => None,
+                FrameKind::Interpreted if is_python => Some(&python),
+                FrameKind::Interpreted => Some(&jit),
+                FrameKind::Truncated => None,
             };
             let location = messages::Location {
                 mapping: location.mapping.map_or(0, |id| mappings[id as usize]),
@@ -148,8 +163,9 @@ impl<'a> Tables<'a> {
         locations
     }
 
-    fn sample_attributes(&mut self, labels: &[Label]) -> Vec<i32> {
-        labels.iter().filter_map(|label| Some(self.attribute(renamed(OF_SAMPLES, label)?, &label.value))).collect()
+    fn sample_attributes(&mut self, labels: &[Label], is_sent: impl Fn(&Label) -> bool) -> Vec<i32> {
+        let sent = labels.iter().filter(|label| is_sent(label));
+        sent.filter_map(|label| Some(self.attribute(renamed(OF_SAMPLES, label)?, &label.value))).collect()
     }
 
     fn attribute(&mut self, key: &'static str, value: &LabelValue) -> i32 {

@@ -1,0 +1,104 @@
+//! What a server's answer means for the request.
+
+use std::time::Duration;
+
+use ureq::http::{Response, header};
+
+use super::protocol::{Protocol, Receipt};
+
+/// Connect uses the first, and OTLP the second.
+const PROTOBUF_TYPES: [&str; 3] = ["application/proto", "application/x-protobuf", "application/protobuf"];
+
+pub struct Failure {
+    /// For the metrics: a status, or the name of what went wrong otherwise.
+    pub result: String,
+    pub message: String,
+    pub is_retried: bool,
+    pub scope: Scope,
+    pub retry_after: Option<Duration>,
+}
+
+/// What a failure tells of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// Any other request would have fared the same.
+    Server,
+    /// The request itself may be to blame.
+    Request,
+}
+
+/// A failure's message may quote the answer, and with it a token that the server echoed.
+pub fn judge(protocol: &Protocol, answer: &Response<Vec<u8>>) -> Result<(), Failure> {
+    let status = answer.status().as_u16();
+    let failure = |message| Failure {
+        result: status.to_string(),
+        message,
+        is_retried: (protocol.retries)(status),
+        scope: if matches!(status, 400 | 413 | 422 | 429 | 500) { Scope::Request } else { Scope::Server },
+        retry_after: crate::http::retry_after(answer.headers()),
+    };
+    let body = answer.body();
+    Err(match status {
+        200..=299 => match receipt(protocol, answer) {
+            Some(Receipt::Whole) => return Ok(()),
+            Some(Receipt::Part(reason)) => {
+                Failure { result: "partly-refused".into(), scope: Scope::Request, ..failure(reason) }
+            }
+            // The request never reached the server, so any protocol lets it be sent again.
+            None => {
+                let reason =
+                    "that is no answer of the protocol, but perhaps a sign-in page; check the address and the token";
+                Failure { result: "wrong-answer".into(), is_retried: true, ..failure(reason.into()) }
+            }
+        },
+        300..=399 => Failure { is_retried: true, ..failure("pass the address that it redirects to".into()) },
+        401 | 403 => failure("check the token, the user and --tenant".into()),
+        _ => failure((protocol.message)(body).unwrap_or_else(|| String::from_utf8_lossy(body).into())),
+    })
+}
+
+/// `None` unless a successful answer is the protocol's own.
+fn receipt(protocol: &Protocol, answer: &Response<Vec<u8>>) -> Option<Receipt> {
+    let is_protobuf = match answer.headers().get(header::CONTENT_TYPE) {
+        Some(value) => {
+            let media_type = value.to_str().ok()?.split(';').next()?.trim();
+            PROTOBUF_TYPES.iter().any(|known| known.eq_ignore_ascii_case(media_type))
+        }
+        // Plain success is an empty message, and HTTP needs no type for an empty body.
+        None => answer.body().is_empty(),
+    };
+    if is_protobuf { (protocol.receipt)(answer.body()) } else { None }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{otlp, pyroscope};
+    use super::*;
+
+    fn result(protocol: &Protocol, media_type: Option<&str>, body: &[u8]) -> String {
+        let mut answer = Response::builder();
+        if let Some(media_type) = media_type {
+            answer = answer.header(header::CONTENT_TYPE, media_type);
+        }
+        judge(protocol, &answer.body(body.into()).unwrap()).map_or_else(|failure| failure.result, |()| "ok".into())
+    }
+
+    #[test]
+    fn only_the_protocols_own_answer_is_a_success() {
+        let cases: [(_, &[u8], _); 7] = [
+            (Some("application/proto"), b"", "ok"),
+            (Some("Application/X-Protobuf; charset=binary"), b"\x0a\x00", "ok"),
+            (None, b"", "ok"),
+            (None, b"Sign in", "wrong-answer"),
+            (Some("text/html"), b"", "wrong-answer"),
+            (Some("application/json"), b"{}", "wrong-answer"),
+            (Some("application/x-protobuf"), b"<html>Sign in</html>", "wrong-answer"),
+        ];
+        for protocol in [&otlp::PROTOCOL, &pyroscope::PROTOCOL] {
+            for (media_type, body, expected) in cases {
+                assert_eq!(result(protocol, media_type, body), expected, "{media_type:?} {body:?}");
+            }
+        }
+        assert_eq!(result(&otlp::PROTOCOL, Some("application/x-protobuf"), b"\x0a\x02\x08\x01"), "partly-refused");
+    }
+}

@@ -1,0 +1,159 @@
+//! Tells the ages of a folder's files, whatever steps the wall clock takes.
+//!
+//! Ages run on the time since boot, which takes none. The wall clock is needed only to carry them from one run to the
+//! next, as the files' modification times. All times here are in seconds.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// A clock that is ahead when the agent starts looks like a long time without an agent. It has this many intervals to
+/// be set right, before that time counts towards the age of earlier files.
+const INTERVALS_OF_DOUBT: u32 = 10;
+/// A wall clock that has taken no step for this many intervals is taken to be right.
+const INTERVALS_TO_SETTLE: u32 = 60;
+const SMALLEST_STEP: f64 = 1.0;
+
+pub struct Clock {
+    /// The date of the boot: as the wall clock gave it at the start, lately, and when it last settled.
+    first_boot_date: f64,
+    latest_boot_date: f64,
+    trusted_boot_date: f64,
+    /// From the newest file of an earlier run to the start of this one.
+    downtime: f64,
+    /// The part of the downtime that the wall clock has taken back since.
+    false_downtime: f64,
+    intervals: u32,
+    intervals_since_step: u32,
+}
+
+/// When a file's age was zero.
+#[derive(Clone, Copy)]
+pub struct Birth {
+    uptime: f64,
+    is_of_earlier_run: bool,
+}
+
+impl Clock {
+    /// `newest` is the date of the newest file that an earlier run left.
+    pub fn new(newest: Option<SystemTime>) -> Self {
+        let boot_date = boot_date();
+        Self {
+            first_boot_date: boot_date,
+            latest_boot_date: boot_date,
+            trusted_boot_date: boot_date,
+            downtime: newest.and_then(|date| date.elapsed().ok()).unwrap_or_default().as_secs_f64(),
+            false_downtime: 0.0,
+            intervals: 0,
+            intervals_since_step: 0,
+        }
+    }
+
+    /// For a file that an earlier run left. One that is dated in the future counts as new.
+    pub fn birth_at(&self, date: SystemTime) -> Birth {
+        Birth { uptime: (seconds(date) - self.first_boot_date).min(uptime()), is_of_earlier_run: true }
+    }
+
+    pub fn age(&self, birth: Birth) -> Duration {
+        let doubted = if self.intervals < INTERVALS_OF_DOUBT { self.downtime } else { self.false_downtime };
+        duration(uptime() - birth.later_by(doubted))
+    }
+
+    /// The modification time from which a later run can tell the file's age.
+    pub fn date(&self, birth: Birth) -> SystemTime {
+        UNIX_EPOCH + duration(self.trusted_boot_date + birth.later_by(self.false_downtime))
+    }
+
+    /// Returns whether the wall clock has just settled, after which files may need new dates.
+    pub fn end_interval(&mut self) -> bool {
+        self.end_interval_with(boot_date())
+    }
+
+    fn end_interval_with(&mut self, boot_date: f64) -> bool {
+        if (boot_date - self.latest_boot_date).abs() > SMALLEST_STEP {
+            self.latest_boot_date = boot_date;
+            self.intervals_since_step = 0;
+            self.false_downtime = self.false_downtime.max(self.first_boot_date - boot_date).min(self.downtime);
+        }
+        self.intervals = self.intervals.saturating_add(1);
+        self.intervals_since_step = self.intervals_since_step.saturating_add(1);
+        let has_settled = self.intervals_since_step == INTERVALS_TO_SETTLE;
+        if has_settled {
+            self.trusted_boot_date = self.latest_boot_date;
+        }
+        has_settled
+    }
+}
+
+impl Birth {
+    pub fn ago(age: Duration) -> Self {
+        Self { uptime: uptime() - age.as_secs_f64(), is_of_earlier_run: false }
+    }
+
+    /// The uptime at birth, when `downtime` is not counted.
+    fn later_by(self, downtime: f64) -> f64 {
+        if self.is_of_earlier_run { self.uptime + downtime } else { self.uptime }
+    }
+}
+
+/// Unlike `Instant`, it goes on while the machine is suspended.
+fn uptime() -> f64 {
+    let time = clock_gettime(ClockId::Boottime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+fn boot_date() -> f64 {
+    seconds(SystemTime::now()) - uptime()
+}
+
+fn seconds(date: SystemTime) -> f64 {
+    date.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DAY: f64 = 86_400.0;
+
+    fn days(seconds: f64) -> i64 {
+        (seconds / DAY).round() as i64
+    }
+
+    fn pass(clock: &mut Clock, intervals: u32, step: f64) {
+        for _ in 0..intervals {
+            clock.end_interval_with(clock.first_boot_date + step);
+        }
+    }
+
+    #[test]
+    fn a_step_changes_no_age_and_changes_dates_only_if_it_lasts() {
+        for step in [-30, 30] {
+            let mut clock = Clock::new(None);
+            let birth = Birth::ago(duration(2.0 * DAY));
+            let first_date = seconds(clock.date(birth));
+            pass(&mut clock, INTERVALS_TO_SETTLE - 1, step as f64 * DAY);
+            assert_eq!(days(seconds(clock.date(birth)) - first_date), 0);
+            pass(&mut clock, 1, step as f64 * DAY);
+            assert_eq!(days(seconds(clock.date(birth)) - first_date), step);
+            assert_eq!(days(clock.age(birth).as_secs_f64()), 2);
+        }
+    }
+
+    #[test]
+    fn the_time_without_an_agent_counts_unless_the_clock_takes_it_back() {
+        for (step, expected) in [(0.0, 32), (-29.0, 3), (-90.0, 2)] {
+            let newest = SystemTime::now() - duration(30.0 * DAY);
+            let mut clock = Clock::new(Some(newest));
+            let birth = clock.birth_at(newest - duration(2.0 * DAY));
+            pass(&mut clock, INTERVALS_OF_DOUBT - 1, 0.0);
+            assert_eq!(days(clock.age(birth).as_secs_f64()), 2);
+            pass(&mut clock, 1, step * DAY);
+            assert_eq!(days(clock.age(birth).as_secs_f64()), expected);
+        }
+    }
+}

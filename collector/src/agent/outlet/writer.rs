@@ -1,0 +1,69 @@
+//! Encodes each finished profile, and hands it to the page, the spools and the output directory.
+
+use std::sync::mpsc::{Receiver, SyncSender};
+use std::sync::{Arc, Mutex};
+use std::time::UNIX_EPOCH;
+
+use bytes::Bytes;
+
+use super::directory::{Directory, PPROF};
+use super::file_name::FileName;
+use super::metrics::{Loss, Metrics};
+use super::protocol::Protocol;
+use super::spool::Spool;
+use crate::agent::recent::Recent;
+use crate::export::Format;
+use crate::mutex::lock;
+use crate::profile::Profile;
+
+pub struct Writer {
+    pub recent: Arc<Recent>,
+    pub directory: Option<Directory>,
+    pub inlets: Vec<Inlet>,
+    /// Of every outlet.
+    pub metrics: Vec<Metrics>,
+}
+
+/// The writer's end of a spool.
+pub struct Inlet {
+    pub protocol: &'static Protocol,
+    /// Those of `--otlp-label`.
+    pub labels: Vec<String>,
+    pub spool: Arc<Mutex<Spool>>,
+    pub tell: SyncSender<()>,
+}
+
+impl Writer {
+    pub fn run(mut self, profiles: Receiver<Profile>) {
+        for profile in profiles {
+            self.write(&profile);
+        }
+        if let Some(directory) = &mut self.directory {
+            directory.close();
+        }
+    }
+
+    fn write(&mut self, profile: &Profile) {
+        let mut pprof = Vec::new();
+        // This also checks the profile, as the protocols require.
+        if let Err(error) = Format::Pprof.write(profile, &mut pprof) {
+            log::warn!("dropped a profile: {error}");
+            for metrics in &self.metrics {
+                metrics.dropped(Loss::Unencodable, 1);
+            }
+            return;
+        }
+        self.recent.keep(profile, Bytes::copy_from_slice(&pprof));
+        // The spools come first: a profile that shows in the directory is safe for every server.
+        for inlet in &self.inlets {
+            let requests = (inlet.protocol.encode)(profile, &inlet.labels);
+            lock(&inlet.spool).add(profile, &pprof, requests);
+            // When the channel is full, the sender has been told already.
+            let _ = inlet.tell.try_send(());
+        }
+        if let Some(directory) = &mut self.directory {
+            directory.write(FileName::new(UNIX_EPOCH + profile.start, PPROF), pprof);
+            directory.end_interval();
+        }
+    }
+}
