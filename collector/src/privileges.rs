@@ -28,7 +28,7 @@ const SPLIT_FROM_ADMIN: CapabilitySet =
 
 /// Ignored by default, sent by nothing that we use, and never queued twice.
 const SIGNAL: libc::c_int = libc::SIGURG;
-/// A thread that takes longer is stuck in the kernel, and will take the signal before it runs any more of our code.
+/// A thread that takes longer is left to take the signal when it can.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 static KEPT: AtomicU64 = AtomicU64::new(0);
@@ -51,7 +51,7 @@ pub fn give_up(role: Role) {
     let (mut told, began) = (HashSet::from([rustix::thread::gettid()]), Instant::now());
     loop {
         // Asked before the listing, so that a thread which started another in the meantime is not missed.
-        let have_obeyed = told.iter().all(|&thread| !holds_more(thread));
+        let have_obeyed = told.iter().all(|&thread| !holds_more(thread) || obeys_on_waking(thread));
         let new: Vec<_> = threads().filter(|&thread| told.insert(thread)).collect();
         for thread in &new {
             // SAFETY: the call takes no pointers, and reaches only a thread of this process.
@@ -85,6 +85,14 @@ extern "C" fn keep_only_those(_signal: libc::c_int) {
 fn holds_more(thread: Pid) -> bool {
     rustix::thread::capabilities(Some(thread))
         .is_ok_and(|sets| sets.permitted.bits() & !KEPT.load(Ordering::SeqCst) != 0)
+}
+
+/// Whether a thread is blocked in the kernel, as on a stuck process, and will take the signal before it runs our code.
+/// One that is starting another thread has its signals masked.
+fn obeys_on_waking(thread: Pid) -> bool {
+    let status = fs::read_to_string(format!("/proc/self/task/{thread}/status")).unwrap_or_default();
+    let masked = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigBlk:\t")?, 16).ok());
+    status.contains("State:\tD") && masked.is_some_and(|masked| masked & 1 << (SIGNAL - 1) == 0)
 }
 
 fn threads() -> impl Iterator<Item = Pid> {

@@ -35,6 +35,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_mount_that_has_stalled_costs_only_its_programs, Privileges, Tool("bindfs"), PROGRAM),
         test!(a_mount_is_read_until_it_stalls, Privileges, Tool("bindfs"), PROGRAM),
         test!(a_stalled_debug_file_costs_no_other_file, Privileges, Tool("bindfs"), Tool("objcopy"), PROGRAM),
+        test!(a_signal_ends_a_start_that_waits_for_a_stalled_mount, Privileges, Tool("bindfs"), PROGRAM),
     ]
 }
 
@@ -366,5 +367,21 @@ fn a_stalled_debug_file_costs_no_other_file() -> Result<()> {
     verdict.check_unnamed("leaf", &format!("program.debug was ignored: {NO_ANSWER}"))?;
     let whole = verdict.0.count(|sample| sample.end() == "complete");
     ensure!(whole * 100 >= verdict.0.total() * 99, "{}", describe(&verdict.0.samples));
+    Ok(())
+}
+
+fn a_signal_ends_a_start_that_waits_for_a_stalled_mount() -> Result<()> {
+    let dir = TempDir::new()?;
+    let (mut fuse, target) = Fuse::with_chain(&dir)?;
+    fuse.stall()?;
+    let event = format!("uprobe:/proc/{}/root{}/mount/program:leaf", target.pid(), dir.path().display());
+    let mut record = profiler::command();
+    record.current_dir(&dir).args(["-e", &event, "--pid", &target.pid().to_string()]);
+    let mut process = Process::spawn(&mut record)?;
+    let stack = format!("/proc/{}/stack", process.pid());
+    wait_until("the start to be stuck", || Ok(fs::read_to_string(&stack)?.contains("fuse_").then_some(())))?;
+    process.signal(libc::SIGTERM)?;
+    let ended = process.finish()?;
+    ensure!(ended.status.code() == Some(128 + libc::SIGTERM), "{}: {}", ended.status, ended.stderr);
     Ok(())
 }

@@ -4,14 +4,14 @@ use std::cell::RefCell;
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use super::Unusable;
-use super::watchdog::{Place, blocking, blocking_at};
+use super::watchdog::{Place, blocking, blocking_at, note_device};
 use crate::event::{FileStamp, OpenFailure, OpenFile};
 
 /// Their files look regular, but opening or reading one can act on the kernel or on a device.
@@ -48,12 +48,14 @@ pub fn hold(handle: &File, metadata: &Metadata) -> Result<File, OpenFailure> {
     if !metadata.is_file() {
         return Err(OpenFailure::NotRegular);
     }
-    let held = match rustix::fs::fstatfs(handle).map(|system| system.f_type as u32) {
-        Ok(kind) if KERNEL_INTERFACES.contains(&kind) => return Err(OpenFailure::NotRegular),
-        Ok(kind) if kind != libc::FUSE_SUPER_MAGIC as u32 => reopen(handle),
-        // Closing an open file on FUSE waits for its server, and not even SIGKILL ends the wait.
-        _ => handle.try_clone(),
-    };
+    let kind = rustix::fs::fstatfs(handle).ok().map(|system| system.f_type as u32);
+    if kind.is_some_and(|kind| KERNEL_INTERFACES.contains(&kind)) {
+        return Err(OpenFailure::NotRegular);
+    }
+    let may_be_fuse = kind.is_none_or(|kind| kind == libc::FUSE_SUPER_MAGIC as u32);
+    note_device(metadata.dev(), may_be_fuse);
+    // Closing an open file on FUSE waits for its server, and not even SIGKILL ends the wait.
+    let held = if may_be_fuse { handle.try_clone() } else { reopen(handle) };
     held.map_err(|error| OpenFailure::Io(error.kind()))
 }
 

@@ -2,6 +2,7 @@
 //! and not the caller. Only time spent inside one call to the file system counts, so long work is never cut short.
 
 use std::cell::{Cell, OnceCell};
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
@@ -16,7 +17,9 @@ use crate::mutex::lock;
 
 /// A call is given up on after one to two of these.
 const PATIENCE: Duration = Duration::from_secs(3);
-const MAX_STUCK_THREADS: usize = 128;
+/// With this many threads stuck, nothing is read from FUSE, of which any user can make mounts without end.
+const MANY_STUCK_THREADS: usize = 128;
+const MAX_STUCK_THREADS: usize = 256;
 
 /// What is left alone while a thread is stuck there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,11 +72,23 @@ impl Reader {
 /// The threads given up on.
 type Stuck = Vec<(Option<Place>, JoinHandle<()>)>;
 static STUCK: Mutex<Stuck> = Mutex::new(Vec::new());
+/// The devices whose files were on FUSE when one was last opened.
+static FUSE_DEVICES: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
     static PROGRESS: OnceCell<Arc<Progress>> = const { OnceCell::new() };
     /// Kept between jobs, as starting a thread costs more than most of them.
     static READER: Cell<Option<Reader>> = const { Cell::new(None) };
+}
+
+/// The kernel gives a device's number to another file system once it is unmounted.
+pub fn note_device(device: u64, is_fuse: bool) {
+    let mut devices = lock(&FUSE_DEVICES);
+    if is_fuse {
+        devices.insert(device);
+    } else {
+        devices.remove(&device);
+    }
 }
 
 /// Marks one call that a file system might never answer. These do not nest.
@@ -83,7 +98,7 @@ pub fn blocking<T>(call: impl FnOnce() -> T) -> T {
 
 /// The same for a call to a known place, which is not made while an earlier one is stuck there.
 pub fn blocking_at<T>(place: Place, call: impl FnOnce() -> Result<T, Unusable>) -> Result<T, Unusable> {
-    if is_stuck(place) { Err(Unusable::Stalled) } else { marked(Some(place), call) }
+    if is_avoided(place) { Err(Unusable::Stalled) } else { marked(Some(place), call) }
 }
 
 fn marked<T>(place: Option<Place>, call: impl FnOnce() -> T) -> T {
@@ -108,10 +123,8 @@ fn watch_with<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Unusable> {
     let device = device.map(Place::Device);
-    if still_stuck().len() >= MAX_STUCK_THREADS {
-        return Err(Unusable::Stalled);
-    }
-    if device.is_some_and(is_stuck) {
+    let limit = if device.is_some() { MAX_STUCK_THREADS } else { MANY_STUCK_THREADS };
+    if still_stuck().len() >= limit || device.is_some_and(is_avoided) {
         return Err(Unusable::Stalled);
     }
     let reader = match READER.take() {
@@ -151,8 +164,16 @@ fn watch_with<T: Send + 'static>(
     }
 }
 
-fn is_stuck(place: Place) -> bool {
-    still_stuck().iter().any(|(stuck, _)| *stuck == Some(place))
+fn is_avoided(place: Place) -> bool {
+    is_avoided_among(&still_stuck().iter().map(|(stuck, _)| *stuck).collect::<Vec<_>>(), place)
+}
+
+fn is_avoided_among(stuck: &[Option<Place>], place: Place) -> bool {
+    let may_be_fuse = || match place {
+        Place::Device(device) => lock(&FUSE_DEVICES).contains(&device),
+        Place::Tree(_) => true,
+    };
+    stuck.contains(&Some(place)) || stuck.len() >= MANY_STUCK_THREADS && may_be_fuse()
 }
 
 fn still_stuck() -> MutexGuard<'static, Stuck> {
@@ -189,6 +210,17 @@ mod tests {
         assert_eq!(watch(healthy, || 1), Ok(1));
         assert_eq!(blocking_at(place("/mnt/stalled/debug/ef/01"), || Ok(1)), Err(Unusable::Stalled));
         assert_eq!(blocking_at(place("/mnt/other/debug/ab/cd"), || Ok(1)), Ok(1));
+    }
+
+    #[test]
+    fn many_stalled_mounts_shut_out_only_fuse() {
+        let (fuse, disk) = (u64::MAX - 3, u64::MAX - 4);
+        note_device(fuse, true);
+        note_device(disk, false);
+        let stuck: Vec<_> = (0..MANY_STUCK_THREADS as u64).map(|device| Some(Place::Device(device))).collect();
+        assert!(!is_avoided_among(&stuck[1..], Place::Device(fuse)));
+        assert!(is_avoided_among(&stuck, Place::Device(fuse)));
+        assert!(!is_avoided_among(&stuck, Place::Device(disk)));
     }
 
     #[test]

@@ -1,17 +1,37 @@
 //! The signals that end a recording.
 
+use std::time::Duration;
+
 use rustix::process::Signal;
 use tokio::signal::unix::{self, SignalKind};
+use tokio::sync::oneshot;
+
+/// How long a start may go on after a signal. It can be stuck, on a file system that does not answer, say.
+const START_GRACE: Duration = Duration::from_secs(3);
 
 pub struct Signals {
     interrupt: unix::Signal,
     terminate: unix::Signal,
     /// `None` under `nohup`.
     hang_up: Option<unix::Signal>,
+    /// Stands in until the first call of [`Self::next`].
+    while_starting: Option<Listener>,
 }
 
 impl Signals {
+    /// A signal is kept for [`Self::next`], but ends the process if that is not called soon after it.
     pub fn new() -> std::io::Result<Self> {
+        let mut signals = Self::listen()?;
+        signals.while_starting = Some(Listener::start(async |mut signals| {
+            let signal = signals.next().await;
+            tokio::time::sleep(START_GRACE).await;
+            say!("stackslice: stopped by a signal before sampling could start");
+            signal
+        }));
+        Ok(signals)
+    }
+
+    fn listen() -> std::io::Result<Self> {
         // SAFETY: no handler is installed, and one that was is put back.
         let ignored = unsafe {
             let previous = libc::signal(libc::SIGHUP, libc::SIG_IGN);
@@ -22,10 +42,16 @@ impl Signals {
             interrupt: unix::signal(SignalKind::interrupt())?,
             terminate: unix::signal(SignalKind::terminate())?,
             hang_up: (!ignored).then(|| unix::signal(SignalKind::hangup())).transpose()?,
+            while_starting: None,
         })
     }
 
-    pub async fn next(&mut self) -> Signal {
+    pub fn next(&mut self) -> impl Future<Output = Signal> {
+        self.while_starting = None;
+        self.receive()
+    }
+
+    async fn receive(&mut self) -> Signal {
         tokio::select! {
             _ = self.interrupt.recv() => Signal::INT,
             _ = self.terminate.recv() => Signal::TERM,
@@ -34,30 +60,42 @@ impl Signals {
     }
 }
 
-/// While this lives, a second signal ends the process. Work after sampling can wait long for a server or a pipe.
-pub struct Impatience {
-    _alive: tokio::sync::oneshot::Sender<()>,
+/// A thread that hears signals whatever the main one is waiting for, until this is dropped.
+struct Listener {
+    _alive: oneshot::Sender<()>,
 }
 
-impl Impatience {
-    pub fn allow() -> Self {
-        let (_alive, dropped) = tokio::sync::oneshot::channel::<()>();
-        let listen = async {
-            let Ok(mut signals) = Signals::new() else { return };
-            // One may be only an echo of the signal that ended the sampling.
-            signals.next().await;
-            say!("Still writing the result. Ctrl-C again gives it up.");
-            std::process::exit(128 + signals.next().await.as_raw());
-        };
-        let _ = std::thread::Builder::new().spawn(move || {
-            let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_io().build() else { return };
+impl Listener {
+    /// The process ends as soon as `await_fatal` returns a signal.
+    fn start(await_fatal: impl AsyncFnOnce(Signals) -> Signal + Send + 'static) -> Self {
+        let (_alive, dropped) = oneshot::channel::<()>();
+        let _ = std::thread::Builder::new().name("signals".into()).spawn(move || {
+            let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() else { return };
             runtime.block_on(async {
+                let Ok(signals) = Signals::listen() else { return };
                 tokio::select! {
-                    () = listen => {}
+                    signal = await_fatal(signals) => std::process::exit(128 + signal.as_raw()),
                     _ = dropped => {}
                 }
             });
         });
         Self { _alive }
+    }
+}
+
+/// While this lives, a second signal ends the process. Work after sampling can wait long for a server or a pipe.
+pub struct Impatience {
+    _listener: Listener,
+}
+
+impl Impatience {
+    pub fn allow() -> Self {
+        let _listener = Listener::start(async |mut signals| {
+            // One may be only an echo of the signal that ended the sampling.
+            signals.next().await;
+            say!("Still writing the result. Ctrl-C again gives it up.");
+            signals.next().await
+        });
+        Self { _listener }
     }
 }

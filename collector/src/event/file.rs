@@ -128,6 +128,8 @@ pub enum OpenFailure {
     NotRegular,
     #[error("its file system did not answer")]
     Stalled,
+    #[error("its process was stuck on its mmap lock")]
+    ProcessStuck,
     #[error("{0}")]
     Io(io::ErrorKind),
 }

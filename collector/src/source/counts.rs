@@ -14,6 +14,6 @@ pub struct Counts {
     pub excluded: u64,
     /// The total of the waits that were too short to be taken.
     pub short_waits: Duration,
-    /// Why some interpreters' frames are missing, a line for each.
+    /// Why some frames or samples are missing, a line for each.
     pub notes: BTreeSet<String>,
 }

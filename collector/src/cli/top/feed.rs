@@ -11,7 +11,7 @@ use crate::aggregate::{Collector, Tally, outline};
 use crate::binary::Files;
 use crate::event::Pid;
 use crate::profile::{Profile, ValueType};
-use crate::source::live::{Options, Presence, Resync, Sampler, Session, TargetSet};
+use crate::source::live::{Options, Presence, ProbeGuard, Resync, Sampler, Session, TargetSet};
 use crate::symbol::{SymbolLevel, Symbolizer};
 use crate::view::CallGraph;
 
@@ -59,12 +59,13 @@ pub fn start(
     pace: Pace,
     launch: impl FnOnce(Arc<TargetSet>) -> Result<Option<Pid>>,
     command_end: Arc<OnceLock<String>>,
-) -> Result<watch::Receiver<Arc<Snapshot>>> {
+) -> Result<(watch::Receiver<Arc<Snapshot>>, ProbeGuard)> {
     let options = Options { latency: pace.interval.min(Duration::from_secs(1)), ..options };
     options.check()?;
     let mut presence = Presence::of(&options.target)?;
     let collector = |resync: Resync| Collector::new(files.clone(), move |pid| resync.process(pid));
     let session = Sampler::attach(&options)?.start(collector, launch)?;
+    let probes = session.probe_guard();
     let mut feed = Feed {
         session,
         symbolizer: Symbolizer::new(files.clone(), symbols),
@@ -89,7 +90,7 @@ pub fn start(
             wait = pace.interval;
         }
     })?;
-    Ok(receiver)
+    Ok((receiver, probes))
 }
 
 impl Feed {

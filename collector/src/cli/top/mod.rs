@@ -93,7 +93,8 @@ async fn show(args: Args) -> Result<u8> {
         Ok(launched.0.as_ref().and_then(Launched::pid))
     };
     let pace = Pace { interval: args.interval, window: args.window };
-    let mut snapshots = feed::start(options, files, args.symbols.symbols, pace, launch, command_end.clone())?;
+    let (mut snapshots, _probes) =
+        feed::start(options, files, args.symbols.symbols, pace, launch, command_end.clone())?;
     privileges::give_up(Role::Command);
     browser.update(snapshots.borrow().clone());
 

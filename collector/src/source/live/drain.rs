@@ -25,7 +25,7 @@ const SIDE_BAND_PAUSES: u32 = 200;
 /// For this part of the latency, a batch leaves its samples in a roomy ring while the backlog is worked off. Most
 /// waits are shorter, and copying deep stacks costs more than unwinding them.
 const BACKLOG_PAUSES: u32 = 200;
-/// A stalled file system and a new CPU are looked for after this many times the latency.
+/// A new CPU is looked for after this many times the latency.
 const WATCH_LATENCIES: u32 = 5;
 /// A record that takes this long is the copy of a sleeping thread whose stack lies on a stalled file system.
 const STUCK: Duration = Duration::from_secs(5);
@@ -73,7 +73,6 @@ pub fn follow_side_band(shared: &Shared, wakeups: &Wakeups, latency: Duration) {
             wakeups.wait(Duration::ZERO);
             more = lock(&shared.tracker).advance(now());
         }
-        shared.opener.watch();
         if cpus_checked.elapsed() >= latency * WATCH_LATENCIES {
             cpus_checked = Instant::now();
             let rings = lock(&shared.cpus).mend();

@@ -1,15 +1,14 @@
 //! Tells BPF which processes run an interpreter, and how to read its frames. Files are examined on a thread of their own.
 
-use std::collections::BTreeSet;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aya::maps::MapData;
 use foldhash::{HashMap, HashSet};
 
 use super::error::failed;
-use super::{LiveError, Resync, drain, lock};
+use super::notes::{Notes, Topic};
+use super::{LiveError, Resync, drain};
 use crate::binary::{DebugSearch, Elf, Files, watchdog};
 use crate::event::{EventKind, FileStamp, Mapping, Pid, Waiting};
 use crate::runtime::wire::Plan;
@@ -17,14 +16,11 @@ use crate::runtime::{RUNTIMES, file_name};
 
 pub const MAX_PROCESSES: u32 = 1 << 14;
 const MAX_FILES: usize = 256;
-const MAX_NOTES: usize = 8;
 /// How long the start of sampling waits for the interpreters that are already running.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The map `PLANS`.
 pub type Plans = aya::maps::HashMap<MapData, Pid, Plan>;
-/// Why some interpreters' frames are missing, a line for each.
-pub type Notes = Arc<Mutex<BTreeSet<String>>>;
 
 // SAFETY: it is plain data, as its `bytemuck::Pod` shows.
 unsafe impl aya::Pod for Plan {}
@@ -195,10 +191,7 @@ impl Examiner {
     }
 
     fn note(&self, note: String) {
-        let mut notes = lock(&self.notes);
-        if notes.len() < MAX_NOTES {
-            notes.insert(note);
-        }
+        self.notes.add(Topic::Interpreters, note);
     }
 }
 

@@ -14,6 +14,7 @@ use foldhash::HashMap;
 use rustix::fs::{AtFlags, MemfdFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::process::Resource;
 
+use super::workers::{Obstacle, waiting_on};
 use super::{lock, now, procfs};
 use crate::address::RunAddress;
 use crate::binary::open::hold;
@@ -72,12 +73,25 @@ fn same_device(metadata: &Metadata, inode: Inode) -> bool {
     metadata.dev() == rustix::fs::makedev(inode.major, inode.minor)
 }
 
+/// The file system that further calls on this handle would wait for. With no field asked for, none is consulted.
+fn device_of(handle: &File) -> Result<Obstacle, OpenFailure> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let status = waiting_on(Obstacle::Path, || rustix::fs::statx(handle, "", flags, StatxFlags::empty()))?;
+    let status = status.map_err(failure)?;
+    Ok(Obstacle::Device(rustix::fs::makedev(status.stx_dev_major, status.stx_dev_minor)))
+}
+
+fn is_unchanged(open: &OpenFile) -> bool {
+    let metadata = waiting_on(Obstacle::Device(open.stamp.device), || open.file.metadata());
+    matches!(metadata, Ok(Ok(now)) if FileStamp::from(&now) == open.stamp)
+}
+
 impl Locator {
     pub fn open(&self, mapped: &MappedFile, wanted: &Wanted) -> Outcome {
         let Some(inode) = mapped.inode else { return self.vdso(wanted) };
         let key = (inode, mapped.path.clone());
         let recent = lock(&self.known).recent.get(&key).map(|(file, _)| file.clone());
-        let unchanged = recent.filter(|open| open.file.metadata().is_ok_and(|now| FileStamp::from(&now) == open.stamp));
+        let unchanged = recent.filter(|open| is_unchanged(open));
         let file = unchanged.map_or_else(|| self.search(&mapped.path, inode, wanted), Ok);
         let file = file.inspect_err(|_| self.last_novelty.store(now(), Ordering::Relaxed))?;
         let mut known = lock(&self.known);
@@ -90,16 +104,21 @@ impl Locator {
     }
 
     fn search(&self, path: &Path, inode: Inode, wanted: &Wanted) -> Outcome {
+        // Looking up a path on a file system that is known to be stuck would only lose another thread.
+        waiting_on(Obstacle::Device(rustix::fs::makedev(inode.major, inode.minor)), || ())?;
         let tid = wanted.tid;
         let through_mapping = |range| self.through_mapping(path, inode, tid, range);
-        // The process may have ended. Its parent most likely sees the same files.
+        // The process may have ended, or be stuck. Its parent most likely sees the same files.
         let mut views = [Some(tid), wanted.parent, Some(std::process::id())].into_iter().flatten();
         through_mapping(wanted.range).or_else(|failure| {
+            if failure == OpenFailure::Stalled {
+                return Err(failure);
+            }
             let by_path = views.find_map(|viewer| self.through_root(path, inode, viewer, wanted.time).ok());
             // The mapping may have been split since it was reported.
             let is_part = |region: &procfs::Region| Inode { generation: inode.generation, ..region.inode } == inode;
             let by_part = || {
-                procfs::regions(tid)
+                procfs::regions(tid)?
                     .into_iter()
                     .find(is_part)
                     .and_then(|part| through_mapping((part.start, part.end)).ok())
@@ -110,28 +129,35 @@ impl Locator {
 
     fn through_mapping(&self, path: &Path, inode: Inode, tid: Pid, (start, end): (RunAddress, RunAddress)) -> Outcome {
         // First, or a process that ended in between would have the paths in its file followed in our root.
-        let root = handle(&format!("/proc/{tid}/root"))?;
+        let root = waiting_on(Obstacle::AddressSpace, || handle(&format!("/proc/{tid}/root")))??;
         let link = format!("/proc/{tid}/map_files/{:x}-{:x}", start.0, end.0);
-        let found = handle(&link)?;
-        let metadata = found.metadata().map_err(failure)?;
+        let found = waiting_on(Obstacle::AddressSpace, || handle(&link))??;
+        let device = device_of(&found)?;
+        let metadata = waiting_on(device, || found.metadata())?.map_err(failure)?;
         // Something else may be mapped there by now. Overlayfs can give `stat` other numbers than it gave the report.
-        let same_path =
-            || std::fs::read_link(&link).is_ok_and(|now| procfs::mapped_path(now.as_os_str().as_bytes()) == path);
+        let same_path = || {
+            let now = waiting_on(Obstacle::AddressSpace, || std::fs::read_link(&link));
+            matches!(now, Ok(Ok(now)) if procfs::mapped_path(now.as_os_str().as_bytes()) == path)
+        };
         if metadata.ino() != inode.number && (same_device(&metadata, inode) || !same_path()) {
             return Err(OpenFailure::Gone);
         }
-        self.keep(&found, &metadata, inode, root)
+        waiting_on(device, || self.keep(&found, &metadata, inode, root))?
     }
 
     fn through_root(&self, path: &Path, inode: Inode, viewer: Pid, mapped_at: u64) -> Outcome {
-        let root = handle(&format!("/proc/{viewer}/root"))?;
+        let root = waiting_on(Obstacle::Path, || handle(&format!("/proc/{viewer}/root")))??;
         let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-        let found: File = rustix::fs::openat2(&root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined)
-            .map_err(failure)?
-            .into();
+        let look_up = || rustix::fs::openat2(&root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined);
+        let found = File::from(waiting_on(Obstacle::Path, look_up)?.map_err(failure)?);
+        waiting_on(device_of(&found)?, || self.keep_if_same(&found, inode, mapped_at, root))?
+    }
+
+    /// For a file that was found by its path, and so may be another than the one that was mapped.
+    fn keep_if_same(&self, found: &File, inode: Inode, mapped_at: u64, root: File) -> Outcome {
         let metadata = found.metadata().map_err(failure)?;
         let has_devices_of_its_own = || {
-            let kind = rustix::fs::fstatfs(&found).map(|system| system.f_type as u32);
+            let kind = rustix::fs::fstatfs(found).map(|system| system.f_type as u32);
             kind.is_ok_and(|kind| [libc::OVERLAYFS_SUPER_MAGIC as u32, libc::BTRFS_SUPER_MAGIC as u32].contains(&kind))
         };
         let age = metadata.modified().ok().and_then(|modified| SystemTime::now().duration_since(modified).ok());
@@ -139,7 +165,7 @@ impl Locator {
         if metadata.ino() != inode.number || rewritten || !(same_device(&metadata, inode) || has_devices_of_its_own()) {
             return Err(OpenFailure::Gone);
         }
-        self.keep(&found, &metadata, inode, root)
+        self.keep(found, &metadata, inode, root)
     }
 
     /// Opens for reading what `handle` refers to, unless it is open already.
@@ -197,6 +223,7 @@ impl Locator {
         }
         let owner = if is_32_bit { wanted.tid } else { std::process::id() };
         let region = procfs::regions(owner)
+            .ok_or(OpenFailure::ProcessStuck)?
             .into_iter()
             .find(|region| region.path == Path::new("[vdso]"))
             .ok_or(OpenFailure::Gone)?;
@@ -207,7 +234,7 @@ impl Locator {
             file.write_all(&image)?;
             Ok(OpenFile { stamp: FileStamp::from(&file.metadata()?), file, root: None })
         };
-        let file = Arc::new(copy().map_err(failure)?);
+        let file = Arc::new(waiting_on(Obstacle::AddressSpace, copy)?.map_err(failure)?);
         Ok(slot.get_or_init(|| file).clone())
     }
 

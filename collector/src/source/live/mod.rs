@@ -11,9 +11,11 @@ mod delta;
 mod drain;
 mod error;
 pub mod host;
+mod inherited_uprobes;
 mod interpreters;
 mod kernel_names;
 mod locate;
+mod notes;
 mod opener;
 pub mod options;
 mod parting;
@@ -28,10 +30,12 @@ mod sample_ring;
 mod scripts;
 pub mod side_band;
 mod target;
+mod tracefs;
 mod tracker;
 mod trigger;
 mod waits;
 pub mod wire;
+mod workers;
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};
@@ -48,11 +52,13 @@ use drain::{Drain, Wakeups};
 pub use error::LiveError;
 use error::failed;
 pub use host::now;
-use interpreters::{Interpreters, Notes};
+use interpreters::Interpreters;
 pub use kernel_names::kernel_names;
+use notes::Notes;
 use opener::Opener;
 pub use options::Options;
 pub use presence::{Cue, Presence};
+pub use probes::ProbeGuard;
 use probes::Probes;
 use program::Programs;
 pub use resync::Resync;
@@ -64,6 +70,7 @@ use tracker::{Interest, Tracker};
 pub use trigger::Trigger;
 use waits::{Scheduler, Waits};
 pub use wire::Work;
+use workers::Pool;
 
 use super::Counts;
 use crate::event::{Pid, Sink};
@@ -78,6 +85,8 @@ struct Shared {
     cpus: Mutex<Cpus>,
     tracker: Mutex<Tracker>,
     opener: Arc<Opener>,
+    /// Reads `/proc`, where a process can keep its reader waiting.
+    readers: Pool,
     resync: Resync,
     lifecycle: bool,
     resyncs: AtomicU64,
@@ -131,7 +140,6 @@ impl Sampler {
         scheduler.iter().try_for_each(|scheduler| scheduler.configure(options, &mut events))?;
         let mut programs = Programs::load(&config, &events, options)?;
         let mut cpus = Cpus::new(options, &mut programs, cgroup)?;
-        let probes = Probes::open(options, &mut programs)?;
         let alarm = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).map_err(failed("eventfd"))?;
         let generations = Arc::new(Mutex::new(programs.take_map("GENERATIONS")?));
         let drain = |shard| {
@@ -159,16 +167,21 @@ impl Sampler {
         let notices =
             || SampleRing::map(programs.notices()?, program::NOTICE_RING_SIZE as usize, 2 * wire::MAX_ARGUMENTS);
         let notices = options.lifecycle.then(notices).transpose()?;
-        let (opener, (resync, requests)) = (Arc::<Opener>::default(), Resync::new());
+        let notes = Notes::default();
+        let mut targets = TargetSet::map(programs.targets()?)?;
+        let probes = Probes::open(options, &mut programs, &mut targets, &notes)?;
+        let opener = Arc::new(Opener::start(notes.clone())?);
+        let (resync, requests) = Resync::new();
         let shared = Arc::new(Shared {
             calm_pause: options.calm_pause,
             cpus: Mutex::new(cpus),
             tracker: Mutex::new(Tracker::new(rings, notices, interest, opener.clone(), resync.clone(), drains.len())),
             opener,
+            readers: Pool::start("read-proc", notes.clone())?,
             resync,
             lifecycle: options.lifecycle,
             resyncs: AtomicU64::new(0),
-            notes: Notes::default(),
+            notes,
             stopped: AtomicBool::new(false),
             finished: AtomicBool::new(false),
         });
@@ -177,9 +190,10 @@ impl Sampler {
                 Interpreters::start(programs.take_map("PLANS")?, shared.notes.clone(), shared.resync.clone())?;
             lock(&shared.tracker).runtimes = Some((interpreters, Jits::new(Some(now))));
         }
-        let targets = Arc::new(TargetSet::map(programs.targets()?)?);
+        lock(&shared.tracker).uprobes = probes.thread_watcher();
         let processes = target.mark(&targets, lock(&shared.cpus).cgroup())?;
         processes.iter().for_each(|&pid| resync::read(&shared, pid));
+        shared.readers.settle();
         // So that the interpreters that are running have their frames from the first sample.
         let settling = lock(&shared.tracker).settling();
         settling.into_iter().for_each(|wait| wait());
@@ -189,7 +203,7 @@ impl Sampler {
             programs,
             probes,
             waits,
-            targets,
+            targets: Arc::new(targets),
             shared,
             latency: options.latency,
             ring_bytes,
@@ -214,6 +228,7 @@ impl Sampler {
         launch: impl FnOnce(Arc<TargetSet>) -> Result<Option<Pid>, E>,
     ) -> Result<Session<S>, E> {
         let Self { programs, probes, waits, targets, shared, latency, drains, side_band, requests, alarm, .. } = self;
+        let probes = Arc::new(Mutex::new(probes));
         let mut session =
             Session { programs, probes, waits, shared: shared.clone(), alarm, shards: Vec::new(), threads: Vec::new() };
         // Until we know the command's pid, its records must stay in the rings.
@@ -231,10 +246,10 @@ impl Sampler {
             }
             let pace = latency.min(SLOWEST_PACE);
             session.spawn("side-band", move |shared| drain::follow_side_band(shared, &side_band, pace))?;
-            // Never joined: a process can keep a reader of its `/proc` files waiting.
+            // Never joined: it closes files, which can wait for their file system.
             session.spawn("resync", move |shared| resync::serve(shared, &requests, pace))?;
             lock(&shared.cpus).start()?;
-            session.probes.start()?;
+            lock(&session.probes).start()?;
             session.waits.iter_mut().for_each(Waits::start);
             launch(targets)
         })();
@@ -251,7 +266,7 @@ impl Sampler {
 /// Sampling in progress. Dropping it stops it.
 pub struct Session<S: Sink> {
     programs: Programs,
-    probes: Probes,
+    probes: Arc<Mutex<Probes>>,
     waits: Option<Waits>,
     shared: Arc<Shared>,
     alarm: OwnedFd,
@@ -260,7 +275,7 @@ pub struct Session<S: Sink> {
 }
 
 impl<S: Sink> Session<S> {
-    fn spawn(&self, name: &str, work: impl FnOnce(&Shared) + Send + 'static) -> Result<JoinHandle<()>, LiveError> {
+    fn spawn(&self, name: &str, work: impl FnOnce(&Arc<Shared>) + Send + 'static) -> Result<JoinHandle<()>, LiveError> {
         let shared = self.shared.clone();
         std::thread::Builder::new().name(name.into()).spawn(move || work(&shared)).map_err(failed("starting a thread"))
     }
@@ -285,7 +300,11 @@ impl<S: Sink> Session<S> {
 
     /// Those of [`Counts`].
     pub fn notes(&self) -> BTreeSet<String> {
-        lock(&self.shared.notes).clone()
+        self.shared.notes.all()
+    }
+
+    pub fn probe_guard(&self) -> ProbeGuard {
+        ProbeGuard(self.probes.clone())
     }
 
     pub fn cgroups(&mut self) -> &mut Cgroups {
@@ -313,8 +332,9 @@ impl<S: Sink> Session<S> {
 
     /// Stops sampling, and returns once every sample has reached its sink or been counted as lost.
     pub fn stop(&mut self) -> Result<Counts, LiveError> {
-        let disabled = lock(&self.shared.cpus).stop().and(self.waits.take().map_or(Ok(()), Waits::stop));
-        self.probes = Probes::default();
+        let disabled = lock(&self.shared.cpus).stop();
+        let disabled = disabled.and(self.waits.take().map_or(Ok(()), |waits| waits.stop(&self.shared.readers)));
+        drop(self.probe_guard());
         self.shared.stopped.store(true, Ordering::Release);
         let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
         // Each shard's drain was started after its other thread, and ends before it.
@@ -328,7 +348,6 @@ impl<S: Sink> Session<S> {
         self.shared.finished.store(true, Ordering::Release);
         let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
         self.shared.resync.stop();
-        self.shared.opener.close();
         if panicked {
             return Err(failed("unwinding")(std::io::Error::other("a thread panicked")));
         }

@@ -1,23 +1,25 @@
-//! Uprobes, tracepoints and kprobes, each of which is one perf event for all CPUs.
+//! Uprobes, tracepoints and kprobes, each of which runs its program on every CPU through one perf event.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use object::elf::{SHN_UNDEF, STT_FUNC, STT_GNU_IFUNC};
 use perf_event_open_sys::bindings as perf;
-use rustix::fs::{Mode, OFlags};
 
 use super::error::failed;
-use super::perf::{PerfEvent, attributes, owned};
+use super::inherited_uprobes::{self, InheritedUprobes, ThreadWatcher};
+use super::notes::Notes;
+use super::perf::{PerfEvent, attributes};
 use super::program::Programs;
-use super::target::{Cgroup, Target};
+use super::target::{Cgroup, Target, TargetSet};
+use super::tracefs::{Definition, Tracefs};
 use super::trigger::Trigger;
 use super::wire::Cookie;
-use super::{LiveError, Options, cpus};
+use super::{LiveError, Options, cpus, lock};
 use crate::address::{FileOffset, LinkAddress};
 use crate::binary::{self, Contents, Demangler, Elf, SymbolTable, Unusable};
 use crate::event::OpenFile;
@@ -27,15 +29,26 @@ const MAX_NAMESAKES: usize = 256;
 
 /// Dropping it takes the probes out, and waits until none of their programs is running.
 #[derive(Default)]
-pub struct Probes(Vec<(PerfEvent, OwnedFd, Cookie)>);
+pub struct Probes {
+    linked: Vec<(PerfEvent, OwnedFd, Cookie)>,
+    inherited: Option<InheritedUprobes>,
+}
 
 impl Probes {
-    pub fn open(options: &Options, programs: &mut Programs) -> Result<Self, LiveError> {
-        let mut probes = Vec::new();
+    pub fn open(
+        options: &Options,
+        programs: &mut Programs,
+        targets: &mut TargetSet,
+        notes: &Notes,
+    ) -> Result<Self, LiveError> {
+        // Declared first, so that after an error the definitions are dropped after their events.
+        let mut definitions = Vec::new();
+        let mut linked = Vec::new();
         for (index, trigger) in options.events.iter().enumerate() {
-            let refuse = |(reason, cure)| LiveError::Event { name: trigger.name(), reason, cure };
             let (events, program) = match trigger {
-                Trigger::Uprobe { file, symbol } => (uprobes(file, symbol, &options.target), "on_uprobe"),
+                Trigger::Uprobe { file, symbol } => {
+                    (uprobes(file, symbol, &options.target, &mut definitions), "on_uprobe")
+                }
                 Trigger::Tracepoint { group, name } => {
                     (tracepoint(group, name).map(|event| vec![event]), "on_tracepoint")
                 }
@@ -43,16 +56,34 @@ impl Probes {
             };
             // Some tracepoints fire within the ring's own lock, or in an NMI.
             let alone = matches!(trigger, Trigger::Tracepoint { .. });
-            for event in events.map_err(refuse)? {
-                probes.push((event, programs.loaded(program)?, Cookie::new(index as u8, alone, 1)));
+            for event in events.map_err(|refusal| refused(trigger.name(), refusal))? {
+                linked.push((event, programs.loaded(program)?, Cookie::new(index as u8, alone, 1)));
             }
         }
-        Ok(Self(probes))
+        if definitions.is_empty() {
+            return Ok(Self { linked, inherited: None });
+        }
+        let inherited = InheritedUprobes::start(definitions, &options.target, targets, notes.clone());
+        let inherited = inherited.map_err(|error| refused("a uprobe".into(), refusal(error)))?;
+        Ok(Self { linked, inherited: Some(inherited) })
+    }
+
+    pub fn thread_watcher(&self) -> Option<ThreadWatcher> {
+        self.inherited.as_ref().map(|inherited| inherited.watcher.clone())
     }
 
     /// A probe runs its program from the moment that they are linked, enabled or not.
     pub fn start(&mut self) -> Result<(), LiveError> {
-        self.0.iter_mut().try_for_each(|(event, program, cookie)| event.run(program.as_fd(), *cookie))
+        self.linked.iter_mut().try_for_each(|(event, program, cookie)| event.run(program.as_fd(), *cookie))
+    }
+}
+
+/// Takes a session's probes out when it is dropped, for a caller that may exit before that session has stopped.
+pub struct ProbeGuard(pub(super) Arc<Mutex<Probes>>);
+
+impl Drop for ProbeGuard {
+    fn drop(&mut self) {
+        *lock(&self.0) = Probes::default();
     }
 }
 
@@ -71,6 +102,10 @@ pub fn cgroup_id(options: &Options, cgroup: Option<&Cgroup>) -> Result<u64, Live
 
 /// The cause, and the cure.
 type Refusal = (String, &'static str);
+
+fn refused(name: String, (reason, cure): Refusal) -> LiveError {
+    LiveError::Event { name, reason, cure }
+}
 
 fn refusal(error: io::Error) -> Refusal {
     let cure = match error.kind() {
@@ -97,7 +132,13 @@ pub fn breakpoint(kind: &str, within: &CStr, offset: u64, pid: Option<u32>) -> i
     open(probe, pid)
 }
 
-fn uprobes(path: &Path, symbol: &str, target: &Target) -> Result<Vec<PerfEvent>, Refusal> {
+/// Returns the events to link the program to. A uprobe that new threads must inherit is added to `definitions`.
+fn uprobes(
+    path: &Path,
+    symbol: &str,
+    target: &Target,
+    definitions: &mut Vec<(u64, Definition)>,
+) -> Result<Vec<PerfEvent>, Refusal> {
     let unusable = |error| (format!("cannot use the file: {error}"), "give the path of a program or a library");
     let file = binary::regular_file(None, path).map_err(unusable)?;
     let Some(offsets) = find_function(&file, symbol).map_err(unusable)? else {
@@ -111,14 +152,24 @@ fn uprobes(path: &Path, symbol: &str, target: &Target) -> Result<Vec<PerfEvent>,
         1..=MAX_NAMESAKES => {}
         count => return Err((format!("{count} functions have that name"), "give one as `nm` spells it")),
     }
-    // The kernel cannot pass a probe on to a child, so unless the processes are known it goes into all that map the file.
-    let pids = match target {
-        Target::Processes { children: false, .. } | Target::Threads { .. } => {
-            target.named_processes().unwrap_or_default()
+    let scopes: BTreeSet<_> = match target {
+        Target::Processes { pids, children } if *children || pids.is_empty() => {
+            let define = |tracefs: Tracefs| {
+                let hold = |id| Ok((id, inherited_uprobes::anchor(id)?));
+                tracefs.define_uprobe(&file.file, offsets.iter().copied(), hold)
+            };
+            // A container may have the usual mount read-only.
+            let defined = Tracefs::open().and_then(define).or_else(|_| Tracefs::mount_privately().and_then(define));
+            let (definition, (id, anchor)) = defined.map_err(refusal)?;
+            definitions.push((id, definition));
+            return Ok(vec![anchor]);
         }
-        _ => Vec::new(),
+        Target::Processes { .. } | Target::Threads { .. } => {
+            target.named_processes().unwrap_or_default().into_iter().map(Some).collect()
+        }
+        // Any process may join a cgroup and call the function at once, so each must have the breakpoint beforehand.
+        Target::Cgroup(_) | Target::All => [None].into(),
     };
-    let scopes: BTreeSet<_> = if pids.is_empty() { [None].into() } else { pids.into_iter().map(Some).collect() };
     // The very file that was searched: a breakpoint at another's offset would break its code.
     let name = CString::new(format!("/proc/self/fd/{}", file.file.as_raw_fd())).unwrap_or_default();
     let places = offsets.iter().flat_map(|offset| scopes.iter().map(move |&pid| (offset.0, pid)));
@@ -157,37 +208,16 @@ fn is_entry_of(wanted: &str, readable: &str) -> bool {
 fn tracepoint(group: &str, name: &str) -> Result<PerfEvent, Refusal> {
     let unmounted =
         |error| (format!("tracefs is not mounted, and cannot be: {error}"), "mount it at /sys/kernel/tracing");
-    let mounted = rustix::fs::open("/sys/kernel/tracing/events/..", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-    let tracefs = mounted.or_else(|_| private_tracefs()).map_err(unmounted)?;
-    let mut id = String::new();
-    match rustix::fs::openat(tracefs, format!("events/{group}/{name}/id"), OFlags::CLOEXEC, Mode::empty()) {
-        Err(rustix::io::Errno::NOENT) => {
+    let id = match Tracefs::open().map_err(unmounted)?.event_id(group, name) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
             return Err((
                 "this kernel has no such tracepoint".into(),
                 "/sys/kernel/tracing/available_events lists them",
             ));
         }
-        file => std::fs::File::from(file.map_err(|error| refusal(error.into()))?)
-            .read_to_string(&mut id)
-            .map_err(refusal)?,
+        id => id.map_err(refusal)?,
     };
-    let id = id.trim().parse().map_err(|error| refusal(io::Error::other(error)))?;
     open(attributes(perf::PERF_TYPE_TRACEPOINT, id), None).map_err(refusal)
-}
-
-/// A mount that no one else sees, and that ends with its descriptor.
-fn private_tracefs() -> io::Result<OwnedFd> {
-    const CLOEXEC: libc::c_long = 1;
-    const FSCONFIG_CMD_CREATE: libc::c_long = 6;
-    const NONE: libc::c_long = 0;
-    // SAFETY: the only pointer is to a C string, and both descriptors are new.
-    unsafe {
-        let context = owned(libc::syscall(libc::SYS_fsopen, c"tracefs".as_ptr(), CLOEXEC))?;
-        if libc::syscall(libc::SYS_fsconfig, context.as_raw_fd(), FSCONFIG_CMD_CREATE, NONE, NONE, NONE) != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        owned(libc::syscall(libc::SYS_fsmount, context.as_raw_fd(), CLOEXEC, NONE))
-    }
 }
 
 #[cfg(test)]

@@ -2,12 +2,14 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::wire::MAX_ARGUMENTS;
+use super::workers::{Obstacle, waiting_on};
 use crate::address::{FileOffset, RunAddress};
 use crate::event::{Inode, Pid};
 
@@ -50,19 +52,21 @@ pub fn threads(pid: Pid) -> impl Iterator<Item = Pid> {
     numbered_entries(format!("/proc/{pid}/task"))
 }
 
-pub fn process_of(tid: Pid) -> Option<Pid> {
-    let status = fs::read(format!("/proc/{tid}/status")).ok()?;
-    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+/// From `status` rather than `stat`, whose reader waits for as long as the process is stuck in an exec.
+fn status_field<T: std::str::FromStr>(path: String, key: &str) -> Option<T> {
+    let status = fs::read(path).ok()?;
+    String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
 }
 
-/// Counted from after the name, which may hold anything.
-fn stat_field<T: std::str::FromStr>(path: String, index: usize) -> Option<T> {
-    String::from_utf8_lossy(&fs::read(path).ok()?).rsplit_once(')')?.1.split_whitespace().nth(index)?.parse().ok()
+pub fn process_of(tid: Pid) -> Option<Pid> {
+    status_field(format!("/proc/{tid}/status"), "Tgid:")
 }
 
 /// The letter that `ps` shows.
 pub fn state_of(pid: Pid, tid: Pid) -> Option<char> {
-    stat_field(format!("/proc/{pid}/task/{tid}/stat"), 0)
+    status_field(format!("/proc/{pid}/task/{tid}/status"), "State:")
 }
 
 /// A thread that cannot be asked, for want of descriptors, say, is taken to be running.
@@ -71,28 +75,43 @@ pub fn has_ended(tid: Pid) -> bool {
 }
 
 pub fn parent_of(pid: Pid) -> Option<Pid> {
-    stat_field(format!("/proc/{pid}/stat"), 1)
+    status_field(format!("/proc/{pid}/status"), "PPid:")
 }
 
+/// The effective user id.
+pub fn owner_of(pid: Pid) -> Option<u32> {
+    Some(fs::metadata(format!("/proc/{pid}")).ok()?.uid())
+}
+
+pub fn name_of(pid: Pid, tid: Pid) -> Option<Arc<str>> {
+    let comm = fs::read(format!("/proc/{pid}/task/{tid}/comm")).ok()?;
+    Some(String::from_utf8_lossy(comm.strip_suffix(b"\n").unwrap_or(&comm)).into())
+}
+
+/// `None` if the process is gone, or so stuck that its maps cannot be read.
 pub fn read_process(pid: Pid, with_lineage: bool) -> Option<ProcessState> {
-    let name = |tid| -> Option<Arc<str>> {
-        let comm = fs::read(format!("/proc/{pid}/task/{tid}/comm")).ok()?;
-        Some(String::from_utf8_lossy(comm.strip_suffix(b"\n").unwrap_or(&comm)).into())
-    };
-    let threads: Vec<_> = threads(pid).filter_map(|tid| Some((tid, name(tid)?))).collect();
-    let mut views = threads.iter().take(8).map(|&(tid, _)| (tid, regions(tid)));
-    let (witness, mut regions) = views.find(|(_, regions)| !regions.is_empty()).unwrap_or((pid, Vec::new()));
-    if let Ok(program) = fs::read_link(format!("/proc/{witness}/exe")) {
+    let threads: Vec<_> = threads(pid).filter_map(|tid| Some((tid, name_of(pid, tid)?))).collect();
+    let mut views = threads.iter().take(8).map(|&(tid, _)| Some((tid, regions(tid)?)));
+    let first_view = views.find(|view| view.as_ref().is_none_or(|(_, regions)| !regions.is_empty()));
+    let (witness, mut regions) = first_view.unwrap_or(Some((pid, Vec::new())))?;
+    if let Ok(Ok(program)) = waiting_on(Obstacle::AddressSpace, || fs::read_link(format!("/proc/{witness}/exe"))) {
         let program = mapped_path(program.as_os_str().as_bytes());
         regions.sort_by_key(|region| region.path != program);
     }
     let (mut parent, mut text) = (None, Vec::new());
     if with_lineage {
         parent = parent_of(pid);
-        let file = fs::File::open(format!("/proc/{witness}/cmdline"));
-        let _ = file.and_then(|file| file.take(MAX_ARGUMENTS as u64).read_to_end(&mut text));
+        text = command_line(witness).unwrap_or_default();
     }
-    Some(ProcessState { name: name(pid)?, threads, parent, arguments: split_arguments(&text), witness, regions })
+    let name = name_of(pid, pid)?;
+    Some(ProcessState { name, threads, parent, arguments: split_arguments(&text), witness, regions })
+}
+
+/// It is read from the process's own memory. `None` if the process is stuck.
+pub fn command_line(tid: Pid) -> Option<Vec<u8>> {
+    let mut text = Vec::new();
+    let read = || fs::File::open(format!("/proc/{tid}/cmdline"))?.take(MAX_ARGUMENTS as u64).read_to_end(&mut text);
+    waiting_on(Obstacle::AddressSpace, read).is_ok().then_some(text)
 }
 
 /// From the bytes of `/proc/PID/cmdline`, where each ends in a NUL unless it was cut.
@@ -100,9 +119,28 @@ pub fn split_arguments(text: &[u8]) -> Arc<[String]> {
     String::from_utf8_lossy(text).split_terminator('\0').map(String::from).collect()
 }
 
-pub fn regions(tid: Pid) -> Vec<Region> {
-    let Ok(maps) = fs::File::open(format!("/proc/{tid}/maps")) else { return Vec::new() };
-    BufReader::new(maps).split(b'\n').map_while(Result::ok).filter_map(|line| parse_region(&line)).collect()
+/// Empty if the thread is gone, and `None` if its process is stuck.
+pub fn regions(tid: Pid) -> Option<Vec<Region>> {
+    let opened = waiting_on(Obstacle::AddressSpace, || fs::File::open(format!("/proc/{tid}/maps"))).ok()?;
+    let Ok(maps) = opened else { return Some(Vec::new()) };
+    let mut regions = Vec::new();
+    for line in BufReader::new(Maps(maps)).split(b'\n') {
+        match line {
+            Ok(line) => regions.extend(parse_region(&line)),
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => return None,
+            Err(_) => break,
+        }
+    }
+    Some(regions)
+}
+
+/// Each read is a call of its own, so that a long list is not taken for a stuck process.
+struct Maps(fs::File);
+
+impl Read for Maps {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        waiting_on(Obstacle::AddressSpace, || self.0.read(buffer)).unwrap_or(Err(io::ErrorKind::TimedOut.into()))
+    }
 }
 
 /// Reads `START-END PERMISSIONS OFFSET MAJOR:MINOR INODE PATH`, if it is executable.

@@ -1,5 +1,6 @@
 //! Reads processes from `/proc` again when the side-band records were not enough, and notices those that are gone.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
@@ -58,16 +59,30 @@ impl Resync {
     }
 }
 
-/// Adds a process's present state to the events.
-pub(super) fn read(shared: &Shared, pid: Pid) {
-    let began = now();
+/// Queues a reading that adds a process's present state to the events.
+pub(super) fn read(shared: &Arc<Shared>, pid: Pid) {
     lock(&shared.tracker).adopt(pid);
-    if let Some(state) = procfs::read_process(pid, shared.lifecycle) {
-        lock(&shared.tracker).inject(began, pid, News::State(state));
-    }
+    let reader = shared.clone();
+    shared.readers.add(pid, move || {
+        let began = now();
+        if let Some(state) = procfs::read_process(pid, reader.lifecycle) {
+            lock(&reader.tracker).inject(began, pid, News::State(state));
+        }
+    });
 }
 
-pub(super) fn serve(shared: &Shared, requests: &Receiver<Request>, latency: Duration) {
+fn read_newcomer(shared: &Arc<Shared>, pid: Pid, sampled: u64, reply: SyncSender<Event<'static>>) {
+    lock(&shared.tracker).adopt(pid);
+    let reader = shared.clone();
+    shared.readers.add(pid, move || {
+        let state = procfs::read_process(pid, reader.lifecycle);
+        if let Some(event) = state.and_then(|state| lock(&reader.tracker).backdate(pid, sampled, state)) {
+            let _ = reply.try_send(event);
+        }
+    });
+}
+
+pub(super) fn serve(shared: &Arc<Shared>, requests: &Receiver<Request>, latency: Duration) {
     let mut pauses: HashMap<Pid, (Instant, Duration)> = HashMap::default();
     let mut next_sweep = Instant::now() + latency * SWEEP_LATENCIES;
     let (mut stale, mut next_full_reading) = (false, Instant::now());
@@ -82,23 +97,16 @@ pub(super) fn serve(shared: &Shared, requests: &Receiver<Request>, latency: Dura
                     (*until, *pause) = (Instant::now() + *pause, LONGEST_PAUSE.min(*pause * 2));
                 }
             }
-            Ok(Request::Newcomer(pid, sampled, reply)) => {
-                lock(&shared.tracker).adopt(pid);
-                let state = procfs::read_process(pid, shared.lifecycle);
-                let event = state.and_then(|state| lock(&shared.tracker).backdate(pid, sampled, state));
-                event.into_iter().for_each(|event| drop(reply.send(event)));
-            }
+            Ok(Request::Newcomer(pid, sampled, reply)) => read_newcomer(shared, pid, sampled, reply),
             Ok(Request::Everything) => stale = true,
             Ok(Request::Stop) | Err(RecvTimeoutError::Disconnected) => return,
             Err(RecvTimeoutError::Timeout) => {}
         }
         if stale && Instant::now() >= next_full_reading {
-            let tracked = lock(&shared.tracker).tracked();
-            log::debug!("side-band records were lost; reading {} processes again", tracked.len());
-            shared.resyncs.fetch_add(1, Ordering::Relaxed);
-            tracked.into_iter().for_each(|pid| read(shared, pid));
-            (stale, next_full_reading) = (false, Instant::now() + FIRST_PAUSE);
+            next_full_reading = Instant::now() + FIRST_PAUSE;
+            stale = !read_everything(shared);
         }
+        shared.readers.begin();
         if Instant::now() >= next_sweep {
             let alive = sweep(shared);
             pauses.retain(|_, (until, _)| until.elapsed() < LONGEST_PAUSE);
@@ -106,6 +114,18 @@ pub(super) fn serve(shared: &Shared, requests: &Receiver<Request>, latency: Dura
             next_sweep = Instant::now() + pause.max(latency * SWEEP_LATENCIES);
         }
     }
+}
+
+/// Returns false if it must be put off, as the last full reading may still be under way.
+fn read_everything(shared: &Arc<Shared>) -> bool {
+    if shared.readers.has_queue() {
+        return false;
+    }
+    let tracked = lock(&shared.tracker).tracked();
+    log::debug!("side-band records were lost; reading {} processes again", tracked.len());
+    shared.resyncs.fetch_add(1, Ordering::Relaxed);
+    tracked.into_iter().for_each(|pid| read(shared, pid));
+    true
 }
 
 /// Exits can be missed, and one thread's exit does not tell of its process's. So ask.

@@ -2,10 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -122,17 +124,31 @@ impl Cgroup {
 }
 
 /// The map `TARGETS`, shared with the kernel and with a child between `fork` and `exec`.
-pub struct TargetSet(MmapRaw);
+pub struct TargetSet {
+    map: MmapRaw,
+    /// A launched command sends its pid here, and waits for an answer.
+    gate: Option<UnixStream>,
+}
 
 impl TargetSet {
     pub(super) fn map(map: BorrowedFd<'_>) -> Result<Self, LiveError> {
         let len = (LAUNCHED_WORD as usize + 1) * 8;
-        Ok(Self(MmapOptions::new().len(len).map_raw(map.as_raw_fd()).map_err(failed("mmap of the target set"))?))
+        let map = MmapOptions::new().len(len).map_raw(map.as_raw_fd()).map_err(failed("mmap of the target set"))?;
+        Ok(Self { map, gate: None })
+    }
+
+    /// A launched command will send its pid to the returned socket, and wait for a byte before its `exec`.
+    pub(super) fn hold_launched(&mut self) -> io::Result<UnixStream> {
+        let (ours, commands) = UnixStream::pair()?;
+        // The command has a copy of our end too, so it would not notice our death.
+        commands.set_read_timeout(Some(Duration::from_secs(30)))?;
+        self.gate = Some(commands);
+        Ok(ours)
     }
 
     fn words(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is page-aligned and this long, and the BPF programs change it only atomically.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / 8) }
+        unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast(), self.map.len() / 8) }
     }
 
     fn mark(&self, id: Pid) {
@@ -146,5 +162,8 @@ impl TargetSet {
         let pid = std::process::id();
         self.words()[LAUNCHED_WORD as usize].store(pid.into(), Ordering::SeqCst);
         self.mark(pid);
+        if let Some(mut gate) = self.gate.as_ref() {
+            let _ = gate.write_all(&pid.to_ne_bytes()).and_then(|()| gate.read_exact(&mut [0]));
+        }
     }
 }

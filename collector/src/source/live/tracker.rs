@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::inherited_uprobes::ThreadWatcher;
 use super::interpreters::Interpreters;
 use super::opener::Opener;
 use super::perf::SideBandRing;
@@ -59,6 +60,7 @@ pub struct Tracker {
     resync: Resync,
     /// `None` if only native frames are wanted.
     pub runtimes: Option<(Interpreters, Jits)>,
+    pub uprobes: Option<ThreadWatcher>,
 }
 
 impl Tracker {
@@ -84,6 +86,7 @@ impl Tracker {
             stale: false,
             resync,
             runtimes: None,
+            uprobes: None,
         }
     }
 
@@ -180,8 +183,11 @@ impl Tracker {
     }
 
     fn digest(&mut self, report: Report) -> Option<EventKind<'static>> {
-        let pid = report.pid;
+        let Report { pid, tid, .. } = report;
         let mut kind = self.translate(report)?;
+        if let Some(uprobes) = &self.uprobes {
+            uprobes.follow(pid, tid, &kind);
+        }
         if let Some((interpreters, jits)) = &mut self.runtimes {
             interpreters.follow(pid, &kind);
             jits.follow(pid, &mut kind);
@@ -219,7 +225,7 @@ impl Tracker {
             start: region.start,
             end: region.end,
             pgoff: region.pgoff,
-            file: self.opener.request(region, tid, parent, time),
+            file: self.opener.request(region, pid, tid, parent, time),
         };
         match news {
             // What has happened since must not be undone. If need be, the process is read again.

@@ -1,8 +1,10 @@
 //! Time off the CPU: the hook at the end of each wait, and the threads that wait at the start or at the end of a run.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CString;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aya::maps::{HashMap, MapData};
@@ -15,7 +17,8 @@ use super::perf::PerfEvent;
 use super::program::Programs;
 use super::trigger::Trigger;
 use super::wire::{Cookie, EventConfig, NO_EVENT, Wait};
-use super::{LiveError, Options, Target, btf, now, probes, procfs};
+use super::workers::Pool;
+use super::{LiveError, Options, Target, btf, lock, now, probes, procfs};
 use crate::event::Pid;
 
 /// Threads that can be off the CPU at once.
@@ -122,8 +125,29 @@ impl Waits {
         }
     }
 
+    /// The iterator would wait at the first thread of a process that is stuck on its mmap lock, and miss all after it.
+    fn forget_stuck_processes(&mut self, readers: &Pool) {
+        let waiting: Vec<(Pid, Pid)> = self.map.iter().flatten().map(|(tid, wait)| (wait.pid, tid)).collect();
+        let stuck = Arc::<Mutex<BTreeSet<Pid>>>::default();
+        // One thread stands for each process.
+        for (pid, tid) in BTreeMap::from_iter(waiting.iter().copied()) {
+            let stuck = stuck.clone();
+            readers.add(pid, move || {
+                if procfs::command_line(tid).is_none() {
+                    lock(&stuck).insert(pid);
+                }
+            });
+        }
+        readers.settle();
+        let stuck = lock(&stuck);
+        for (_, tid) in waiting.iter().filter(|(pid, _)| stuck.contains(pid)) {
+            let _ = self.map.remove(tid);
+        }
+    }
+
     /// Reports the waits that are still going on. On return, no more samples come.
-    pub fn stop(self) -> Result<(), LiveError> {
+    pub fn stop(mut self, readers: &Pool) -> Result<(), LiveError> {
+        self.forget_stuck_processes(readers);
         let Self { hook, iterator, .. } = self;
         let (done, result) = std::sync::mpsc::channel();
         let visit_all = move || {
