@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use stackslice_tests::agent::{self, Agent, answer};
+use stackslice_tests::agent::{Agent, answer};
 use stackslice_tests::cases::CHAIN;
 use stackslice_tests::cgroup::Cgroup;
 use stackslice_tests::harness::Need::{Cgroups, Privileges, Program};

@@ -83,6 +83,7 @@ impl Fixture {
         Symbolizer {
             settings: Arc::new(settings),
             memory: Memory::default(),
+            profile_bytes: None,
             kernel_names: crate::source::KernelNames::Running,
         }
         .user(binary, &offsets)
