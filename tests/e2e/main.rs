@@ -1,5 +1,6 @@
 //! End-to-end tests: the real profiler, on the real kernel, with programs whose stacks are known.
 
+mod accounts;
 mod agent;
 mod agent_http;
 mod agent_memory;
@@ -44,6 +45,7 @@ mod workloads;
 fn main() -> std::process::ExitCode {
     #[rustfmt::skip]
     let topics = [
+        accounts::tests(),
         agent::tests(),
         agent_http::tests(),
         agent_memory::tests(),

@@ -37,8 +37,13 @@ impl Default for PerfPipe {
 impl PerfPipe {
     /// Maps a page of a file that does not exist, and gives its address.
     pub fn map(&mut self, pid: u32, page: u64) -> u64 {
+        self.map_file(pid, page, *b"/no/lib\0")
+    }
+
+    /// The same, with a `path` that ends in a NUL.
+    pub fn map_file(&mut self, pid: u32, page: u64, path: [u8; 8]) -> u64 {
         let start = (page + 1) << 16;
-        self.record(1, &[pair(pid, pid), start, 4096, 0, u64::from_le_bytes(*b"/no/lib\0")]);
+        self.record(1, &[pair(pid, pid), start, 4096, 0, u64::from_le_bytes(path)]);
         start
     }
 
@@ -50,6 +55,11 @@ impl PerfPipe {
     pub fn sample(&mut self, pid: u32, chain: &[u64]) {
         const USER_CONTEXT: u64 = -512i64 as u64;
         self.record(9, &[&[chain[0], pair(pid, pid), chain.len() as u64 + 1, USER_CONTEXT], chain].concat());
+    }
+
+    /// Reports that the kernel dropped this many samples.
+    pub fn lose(&mut self, count: u64) {
+        self.record(2, &[1, count]);
     }
 
     fn record(&mut self, kind: u64, body: &[u64]) {

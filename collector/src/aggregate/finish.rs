@@ -13,7 +13,8 @@ use super::stacks::{Aggregate, Origin};
 use super::tally::Tally;
 use crate::address::{FileOffset, RunAddress};
 use crate::profile::{
-    FrameKind, Function, FunctionId, Label, LabelValue, Line, Location, Mapping, MappingId, Profile, ProgramLayout,
+    Blame, FrameKind, Function, FunctionId, Label, LabelValue, Line, Location, Mapping, MappingId, Profile,
+    ProgramLayout,
 };
 use crate::symbol::{FileSymbols, SourceFrame, Symbolizer};
 
@@ -25,16 +26,6 @@ pub struct Finished {
     /// The frames of all samples.
     pub frames: u64,
     pub blame: Vec<Blame>,
-}
-
-/// What one file lacks.
-#[derive(Debug, Default)]
-pub struct Blame {
-    pub path: Arc<str>,
-    /// Samples whose stacks end in it, for want of unwind tables or of the file itself.
-    pub cut_stacks: u64,
-    pub unnamed_frames: u64,
-    pub advice: Option<String>,
 }
 
 impl Aggregate {
@@ -104,7 +95,7 @@ impl Aggregate {
         }
         builder.add_kernel(&mut kernel, symbolizer);
 
-        let blame = builder.blame.into_values().filter(|blame| blame.cut_stacks + blame.unnamed_frames > 0).collect();
+        let blame = builder.blame.into_values().collect();
         Finished { profile: builder.profile, tally, frames, blame }
     }
 
@@ -217,7 +208,10 @@ impl Builder {
             program,
             ..Mapping::default()
         };
-        self.add_mapping(mapping, FrameKind::Native, wanted, symbols);
+        let blame = self.add_mapping(mapping, FrameKind::Native, wanted, symbols);
+        if let Err(unusable) = binary {
+            blame.cut_advice = Some(unusable.to_string());
+        }
     }
 
     fn add_kernel(&mut self, wanted: &mut [(u64, usize)], symbolizer: &mut Symbolizer) {
@@ -236,11 +230,18 @@ impl Builder {
         let Some((path, advice)) = region.compiled.as_deref().filter(|_| is_lacking).and_then(runtimes::blame) else {
             return;
         };
-        let blame = self.blame.entry(path.clone()).or_insert_with(|| Blame { path, ..Blame::default() });
+        let blame = self.blame_of(&path);
         blame.cut_stacks += cut_stacks;
         blame.unnamed_frames += if is_named { 0 } else { frames };
-        blame.advice = advice.or(blame.advice.take());
+        if advice.is_some() {
+            blame.cut_advice.clone_from(&advice);
+            blame.name_advice = advice;
+        }
         self.weights[id] = Weight::default();
+    }
+
+    fn blame_of(&mut self, path: &Arc<str>) -> &mut Blame {
+        self.blame.entry(path.clone()).or_insert_with(|| Blame { path: path.to_string(), ..Blame::default() })
     }
 
     /// For code that has no file. `wanted` pairs each address with its location.
@@ -251,7 +252,14 @@ impl Builder {
         self.add_mapping(mapping, kind, wanted, symbols);
     }
 
-    fn add_mapping(&mut self, mut mapping: Mapping, kind: FrameKind, wanted: &[(u64, usize)], symbols: FileSymbols) {
+    /// Returns what its file lacks.
+    fn add_mapping(
+        &mut self,
+        mut mapping: Mapping,
+        kind: FrameKind,
+        wanted: &[(u64, usize)],
+        symbols: FileSymbols,
+    ) -> &mut Blame {
         // Unless all have names, `pprof` should still try with a better copy of the file.
         mapping.has_functions = !symbols.resolved.is_empty() && symbols.resolved.iter().all(|resolved| resolved.named);
         mapping.has_lines = symbols.has_lines;
@@ -267,13 +275,12 @@ impl Builder {
                 lines: resolved.frames.into_iter().map(|frame| self.line(frame)).collect(),
             };
         }
-        let blame = self.blame.entry(mapping.path.clone()).or_default();
-        *blame = Blame {
-            path: mapping.path.clone(),
-            cut_stacks: blame.cut_stacks + cut_stacks,
-            unnamed_frames: blame.unnamed_frames + unnamed_frames,
-            advice: symbols.advice.or(blame.advice.take()),
-        };
+        let path = mapping.path.clone();
         self.profile.mappings.push(mapping);
+        let blame = self.blame_of(&path);
+        blame.cut_stacks += cut_stacks;
+        blame.unnamed_frames += unnamed_frames;
+        blame.name_advice = symbols.advice.or(blame.name_advice.take());
+        blame
     }
 }

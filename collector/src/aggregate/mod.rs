@@ -1,5 +1,6 @@
 //! Follows the events, unwinds each sample against the maps of its moment, and adds up equal stacks.
 
+mod accounts;
 mod finish;
 mod join;
 mod outline;
@@ -14,7 +15,6 @@ mod weave;
 
 use std::sync::Arc;
 
-pub use finish::{Blame, Finished};
 use join::Joiner;
 pub use outline::outline;
 use recent::RecentStacks;

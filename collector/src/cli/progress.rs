@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::summary::share;
 use crate::aggregate::Tally;
 use crate::source::Counts;
+use crate::view::summary::share;
 
 /// Draws nothing unless standard error is a terminal.
 pub struct Progress(ProgressBar);

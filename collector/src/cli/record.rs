@@ -18,7 +18,7 @@ use super::output::{Kind, OutputArgs, SymbolArgs};
 use super::progress::Progress;
 use super::sampling::{LimitArgs, TargetArgs};
 use super::signals::{Impatience, Signals};
-use super::summary::{self, Summary};
+use super::summary;
 use super::users::Users;
 use crate::aggregate::{Collector, Tally, outline};
 use crate::binary::Files;
@@ -158,14 +158,14 @@ async fn record(args: Args) -> Result<u8> {
     let captured = capture.map(|capture| capture.finish(facts.duration, &counts, users.clone())).transpose()?;
     let mut is_kept = true;
     if let Kind::Profile(format) = output.kind {
-        let mut finished = aggregate.finish(&mut Symbolizer::new(files, args.symbols.symbols), outline(&facts));
+        let finished = aggregate.finish(&mut Symbolizer::new(files, args.symbols.symbols), outline(&facts));
         drop(progress);
-        finished.profile.label_users(&users);
-        is_kept = output.write_profile(format, &mut finished.profile)?;
-        let summary = Summary { finished: &finished, counts: &counts };
-        output.stats.iter().try_for_each(|stats| stats.write(|out| summary.write_stats(out)))?;
-        summary.print_counts();
-        summary.print_blame(args.symbols.symbols);
+        let mut profile = finished.with_accounts(&counts);
+        profile.label_users(&users);
+        is_kept = output.write_profile(format, &mut profile)?;
+        output.stats.iter().try_for_each(|stats| stats.write(|out| summary::write_stats(&profile.accounts, out)))?;
+        summary::print_counts(&profile);
+        summary::print_blame(&profile.accounts, args.symbols.symbols);
     } else if let Some(captured) = captured {
         drop(progress);
         summary::print_captured(&counts, facts.duration, captured.bytes);

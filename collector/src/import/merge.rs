@@ -68,6 +68,7 @@ impl Merger {
         let columns = self.columns(&other)?;
         let shift = self.times(&other);
         let merged = &mut self.merged;
+        merged.accounts.absorb(other.accounts);
         let starts: Vec<_> = other.mappings.iter().map(|mapping| mapping.start).collect();
         let mappings = intern(&mut merged.mappings, &mut self.mappings, other.mappings, without_place);
         let functions = intern(&mut merged.functions, &mut self.functions, other.functions, Function::clone);

@@ -15,13 +15,14 @@ use super::{
 };
 use crate::export::pprof::messages;
 use crate::profile::{
-    FrameKind, Function, Label, LabelSetId, LabelValue, Line, Location, LocationId, Mapping, Profile, Sample, StackId,
-    ValueType,
+    Accounts, FrameKind, Function, Label, LabelSetId, LabelValue, Line, Location, LocationId, Mapping, Profile, Sample,
+    StackId, ValueType,
 };
 
 const SAMPLE_FIELD: u64 = 2;
 const LOCATION_FIELD: u64 = 4;
 const STRING_FIELD: u64 = 6;
+const COMMENT_FIELD: u64 = 13;
 /// A sample's values and labels, or a location's inlined calls.
 const MAX_PARTS: usize = 1 << 16;
 const CUT_SHORT: ImportError = ImportError::Pprof("it ends in the middle of an entry");
@@ -105,10 +106,10 @@ impl Reader {
     }
 
     fn table_entries(&self) -> usize {
-        let messages::Profile { sample_type, mapping, location, function, .. } = &self.tables;
+        let messages::Profile { sample_type, mapping, location, function, comment, .. } = &self.tables;
         // Locations are counted from their first use, which may come before them.
         let locations = location.len().max(self.locations.len());
-        sample_type.len() + mapping.len() + locations + function.len() + self.strings.len()
+        sample_type.len() + mapping.len() + locations + function.len() + comment.len() + self.strings.len()
     }
 
     fn field(&mut self, input: &mut impl Read, field: &mut Vec<u8>) -> Result<(), ImportError> {
@@ -134,6 +135,10 @@ impl Reader {
         }
         if len > MAX_PARTS as u64 && matches!(key >> 3, SAMPLE_FIELD | LOCATION_FIELD) {
             check_parts(&field[start..], key >> 3 == SAMPLE_FIELD)?;
+        }
+        // A comment's index takes eight times its bytes once it is decoded.
+        if key >> 3 == COMMENT_FIELD && len > MAX_PARTS as u64 {
+            return Ok(());
         }
         let locations = self.tables.location.len();
         self.tables.merge(&field[..]).map_err(|_| UNDECODABLE)?;
@@ -187,6 +192,8 @@ impl Reader {
         profile.period = unsigned(tables.period);
         profile.start = Duration::from_nanos(unsigned(tables.time_nanos));
         profile.duration = Duration::from_nanos(unsigned(tables.duration_nanos));
+        let comments = tables.comment.iter().filter_map(|&index| self.strings.get(usize::try_from(index).ok()?));
+        profile.accounts = Accounts::from_comments(comments.map(|comment| &**comment));
 
         for mapping in &tables.mapping {
             profile.mappings.push(Mapping {

@@ -3,14 +3,15 @@
 use foldhash::HashMap;
 
 use crate::address::FileOffset;
-use crate::aggregate::Blame;
 use crate::binary::Files;
 use crate::event::{BuildId, MappedFile, Waiting};
-use crate::profile::{FrameKind, Function, FunctionId, Line, Location, Mapping, Profile, ProgramLayout};
-use crate::symbol::{FileSymbols, SourceFrame, Symbolizer};
+use crate::profile::{
+    Accounts, Blame, FrameKind, Function, FunctionId, Line, Location, Mapping, Profile, ProgramLayout,
+};
+use crate::symbol::{FileSymbols, NOT_LOOKED_UP, SourceFrame, Symbolizer};
 
-/// Returns how many locations there were to name, and the files in which some stay unnamed.
-pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symbolizer) -> (u64, Vec<Blame>) {
+/// Also brings the accounts of the profile's unnamed frames up to date.
+pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symbolizer) {
     let mut wanted: Vec<Vec<(FileOffset, usize)>> = vec![Vec::new(); profile.mappings.len()];
     let has_new_files = !files.search().directories.is_empty() || files.search().symfs.is_some();
     for (id, location) in profile.locations.iter().enumerate() {
@@ -21,7 +22,7 @@ pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symboliz
             wanted[index as usize].push((mapping.offset_of(location.address), id));
         }
     }
-    let total = wanted.iter().map(|places| places.len() as u64).sum();
+    let (frames, has_accounts) = (frames_by_location(profile), profile.accounts.recordings > 0);
     let (mut functions, mut blame) = (HashMap::default(), Vec::new());
     for (mapping, places) in profile.mappings.iter_mut().zip(wanted).filter(|(_, places)| !places.is_empty()) {
         let mut offsets: Vec<_> = places.iter().map(|&(offset, _)| offset).collect();
@@ -32,11 +33,14 @@ pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symboliz
             Ok(binary) => symbolizer.user(&binary, &offsets),
             Err(unusable) => FileSymbols { advice: Some(unusable.to_string()), ..FileSymbols::default() },
         };
-        let mut unnamed_frames = 0;
+        let (mut named_frames, mut unnamed_frames) = (0u64, 0u64);
+        mapping.has_functions = true;
         for (offset, id) in places {
             let resolved = symbols.resolved.get(offsets.partition_point(|&other| other < offset));
             let resolved = resolved.cloned().unwrap_or_default();
-            unnamed_frames += u64::from(!resolved.named);
+            let count = if resolved.named { &mut named_frames } else { &mut unnamed_frames };
+            *count = count.saturating_add(frames[id]);
+            mapping.has_functions &= resolved.named;
             if !resolved.named && !profile.locations[id].lines.is_empty() {
                 continue;
             }
@@ -49,13 +53,50 @@ pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symboliz
                 profile.locations[id].lines.push(Line { function, line });
             }
         }
-        mapping.has_functions = unnamed_frames == 0;
         mapping.has_lines |= symbols.has_lines;
-        if unnamed_frames > 0 {
-            blame.push(Blame { path: mapping.path.clone(), cut_stacks: 0, unnamed_frames, advice: symbols.advice });
+        let path = mapping.path.to_string();
+        let found = Blame { path, unnamed_frames, name_advice: symbols.advice, ..Blame::default() };
+        if has_accounts {
+            revise(&mut profile.accounts, &found, named_frames, has_new_files);
+        } else {
+            blame.push(found);
         }
     }
-    (total, blame)
+    if !has_accounts {
+        profile.accounts.frames = frames.into_iter().fold(0, u64::saturating_add);
+    }
+    profile.accounts.add_blame(blame);
+}
+
+/// Takes the frames that have names by now off a file's blame.
+fn revise(accounts: &mut Accounts, found: &Blame, mut named_frames: u64, has_new_files: bool) {
+    for stored in accounts.blame.iter_mut().filter(|stored| stored.path == found.path) {
+        let cured = named_frames.min(stored.unnamed_frames);
+        stored.unnamed_frames -= cured;
+        named_frames -= cured;
+        // The recorder saw the process and its files, so it knew better unless we have more to go on.
+        if has_new_files || stored.name_advice.as_deref() == Some(NOT_LOOKED_UP) {
+            stored.name_advice.clone_from(&found.name_advice);
+        }
+    }
+}
+
+/// How often each location occurs in the samples. Where those are not counted, their weights stand in.
+fn frames_by_location(profile: &Profile) -> Vec<u64> {
+    let column = profile.sample_types.iter().position(|column| column.name == "samples");
+    let column = column.unwrap_or(profile.default_sample_type);
+    let mut through = vec![0u64; profile.stacks.len() + 1];
+    for sample in &profile.samples {
+        let count = &mut through[sample.stack.index()];
+        *count = count.saturating_add(sample.values[column]);
+    }
+    let mut frames = vec![0u64; profile.locations.len()];
+    for (stack, caller, location) in profile.stacks.nodes().rev() {
+        let count = through[stack.index()];
+        through[caller.index()] = through[caller.index()].saturating_add(count);
+        frames[location as usize] = frames[location as usize].saturating_add(count);
+    }
+    frames
 }
 
 /// Whether its function is called `file+0xOFFSET`, and the file can be known again.

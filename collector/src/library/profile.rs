@@ -78,7 +78,7 @@ impl Profile {
         if finished.profile.timeline.len() as u64 != samples {
             finished.profile.timeline = Vec::new();
         }
-        Self { named: Named::new(finished.profile), origins, samples, lost }
+        Self { named: Named::new(finished.with_accounts(&facts.counts)), origins, samples, lost }
     }
 
     /// How many samples it holds.

@@ -1,5 +1,6 @@
 //! The one model that every export and view reads. Ids are indices into its tables.
 
+mod accounts;
 mod frame_names;
 mod placement;
 mod select;
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use accounts::{Accounts, Blame};
 pub use frame_names::{FrameNames, NameId, place};
 pub use placement::PAGE;
 use smallvec::SmallVec;
@@ -43,6 +45,8 @@ pub struct Profile {
     pub samples: Vec<Sample>,
     /// When each sample was taken. Kept only for the formats that show time.
     pub timeline: Vec<Moment>,
+    /// Of the whole recording, also after samples have been filtered out.
+    pub accounts: Accounts,
 }
 
 #[derive(Debug, thiserror::Error)]

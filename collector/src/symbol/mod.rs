@@ -39,6 +39,9 @@ pub enum SymbolLevel {
     Lines,
 }
 
+/// The advice for every frame at [`SymbolLevel::None`].
+pub const NOT_LOOKED_UP: &str = "it was recorded with --symbols none";
+
 /// One function at an address.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SourceFrame {
@@ -100,7 +103,7 @@ impl Symbolizer {
     /// Looks up sorted, distinct offsets.
     pub fn user(&mut self, binary: &Arc<Binary>, offsets: &[FileOffset]) -> FileSymbols {
         if self.settings.level == SymbolLevel::None {
-            return FileSymbols::unknown(offsets.len());
+            return FileSymbols::not_looked_up(offsets.len());
         }
         let symbols = self.memory.recall(binary.id, Arc::downgrade(binary), offsets, |new, notes| {
             lookup::resolve(binary, &self.settings, new, notes)
@@ -120,7 +123,7 @@ impl Symbolizer {
     /// Looks up sorted, distinct addresses of the kernel.
     pub fn kernel(&mut self, addresses: &[RunAddress]) -> FileSymbols {
         if self.settings.level == SymbolLevel::None {
-            FileSymbols::unknown(addresses.len())
+            FileSymbols::not_looked_up(addresses.len())
         } else {
             kernel::resolve(&self.kernel_names, addresses)
         }
@@ -135,5 +138,9 @@ impl Symbolizer {
 impl FileSymbols {
     fn unknown(count: usize) -> Self {
         Self { resolved: vec![Resolved::default(); count], ..Self::default() }
+    }
+
+    fn not_looked_up(count: usize) -> Self {
+        Self { advice: Some(NOT_LOOKED_UP.into()), ..Self::unknown(count) }
     }
 }

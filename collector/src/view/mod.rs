@@ -6,6 +6,7 @@ pub mod comparison;
 mod focus;
 mod lines;
 mod stacks;
+pub mod summary;
 #[cfg(test)]
 mod tests;
 pub mod text;

@@ -42,6 +42,9 @@ pub fn heading(profile: &Profile) -> String {
         let scope = if profile.sample_types.len() > 2 { " of all events" } else { "" };
         heading += &format!(", samples{scope}: {}", sum(profile, 0));
     }
+    if let lost @ 1.. = profile.accounts.total_lost() {
+        heading += &format!(", lost samples: {lost}");
+    }
     if !profile.duration.is_zero() {
         heading += &format!(", duration: {}", amount(profile.duration.as_nanos(), "nanoseconds"));
     }

@@ -15,8 +15,7 @@ pub use self::read::{ReadArgs, Reader};
 use self::views::ViewArgs;
 pub use self::views::percentage;
 use super::output::{Kind, OutputArgs};
-use super::summary::{self, Summary};
-use crate::aggregate::Finished;
+use super::summary;
 use crate::export::Format;
 use crate::text::{amount, printable};
 use crate::view::{percent, text};
@@ -51,36 +50,36 @@ pub fn run(args: Args) -> Result<u8> {
     }
 
     let (mut profile, totals) = Reader::new(&args.read, format)?.read_all(&args.inputs)?;
-    let Totals { tally, frames, blame, counts, filtered_out, profiles, unchecked, owners } = totals;
-    ensure!(profiles == 0 || output.stats.is_none(), "--stats needs captures or perf.data; leave it out");
+    let Totals { filtered_out, lacks_accounts, owners } = totals;
+    ensure!(
+        !lacks_accounts || output.stats.is_none(),
+        "--stats needs captures, perf.data or pprof files that store their accounts; leave it out"
+    );
     output.choose_column(&mut profile)?;
     let (rows, whole) = (profile.samples.len(), text::sum(&profile, profile.default_sample_type));
     args.read.filter.focus(&mut [&mut profile]);
     let is_narrowed = profile.samples.len() < rows;
 
-    let mut finished = Finished { profile, tally, frames, blame };
     let mut is_kept = true;
     if args.views.flag().is_some() {
-        args.views.write(&finished.profile, &owners, &output.destination)?;
+        args.views.write(&profile, &owners, &output.destination)?;
     } else {
-        is_kept = output.write_profile(format, &mut finished.profile)?;
+        is_kept = output.write_profile(format, &mut profile)?;
     }
-    let (profile, summary) = (&finished.profile, Summary { finished: &finished, counts: &counts });
-    output.stats.iter().try_for_each(|stats| stats.write(|out| summary.write_stats(out)))?;
+    output.stats.iter().try_for_each(|stats| stats.write(|out| summary::write_stats(&profile.accounts, out)))?;
     if profile.samples.is_empty() && (filtered_out > 0 || is_narrowed) {
         say!("No sample passed the filters.");
-    } else if profile.samples.is_empty() && counts.taken == 0 {
+    } else if profile.samples.is_empty() && profile.accounts.taken == 0 {
         say!("The input holds no samples.");
-    } else if profiles < args.inputs.len() {
-        summary.print_counts();
+    } else {
+        summary::print_counts(&profile);
     }
     if is_narrowed && !profile.samples.is_empty() {
         let (column, kind) = (profile.default_sample_type, &profile.sample_types[profile.default_sample_type]);
-        let (kept, name) = (percent(text::sum(profile, column), whole), printable(&kind.name));
+        let (kept, name) = (percent(text::sum(&profile, column), whole), printable(&kind.name));
         say!("Shares are of the stacks that were kept: {kept:.1}% of all ({name}: {}).", amount(whole, &kind.unit));
     }
-    summary.print_blame(args.read.symbols.symbols);
-    summary::print_unchecked(unchecked);
+    summary::print_blame(&profile.accounts, args.read.symbols.symbols);
     output.print_next_step(is_kept);
     Ok(0)
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::filter::FilterArgs;
-use crate::aggregate::{Blame, Collector, Finished, Tally, outline};
+use crate::aggregate::{Collector, outline};
 use crate::binary::Files;
 use crate::cli::output::SymbolArgs;
 use crate::cli::progress::Progress;
@@ -17,7 +17,7 @@ use crate::export::Format;
 use crate::import::{self, Merger};
 use crate::process::ProcessTable;
 use crate::profile::Profile;
-use crate::source::{self, Counts, Input, Opened, Recording};
+use crate::source::{self, Input, Opened, Recording};
 use crate::symbol::{SymbolLevel, Symbolizer};
 use crate::text::printable;
 
@@ -60,18 +60,12 @@ pub struct Reader<'a> {
     totals: Totals,
 }
 
-/// What the summary tells of all inputs together.
+/// What is known of all inputs together, beyond their profile.
 #[derive(Default)]
 pub struct Totals {
-    pub tally: Tally,
-    pub frames: u64,
-    pub blame: Vec<Blame>,
-    pub counts: Counts,
     pub filtered_out: u64,
-    /// How many inputs were finished profiles.
-    pub profiles: usize,
-    /// Binaries that were used though the input has no build id for them.
-    pub unchecked: Vec<PathBuf>,
+    /// Some input does not say what became of its samples.
+    pub lacks_accounts: bool,
     /// The users who own the inputs.
     pub owners: BTreeSet<u32>,
 }
@@ -96,7 +90,9 @@ impl<'a> Reader<'a> {
         }
         drop(progress);
         warnings.iter().for_each(|warning| say!("stackslice: warning: {}", printable(warning)));
-        Ok((self.merger.finish(), Totals { unchecked: self.files.unchecked(), ..self.totals }))
+        let mut profile = self.merger.finish();
+        profile.accounts.unchecked.extend(self.files.unchecked().iter().map(|path| path.display().to_string()));
+        Ok((profile, self.totals))
     }
 
     /// Adds an input, and returns what was wrong with it.
@@ -135,56 +131,34 @@ impl<'a> Reader<'a> {
         }
         let facts = recording.facts();
         self.symbolizer.kernel_names = facts.kernel.clone();
-        let Finished { mut profile, tally, frames, blame } =
-            collector.take().finish(&mut self.symbolizer, outline(facts));
-        profile.label_users(&facts.users);
-        filter.narrow(&mut profile, facts)?;
+        let mut finished = collector.take().finish(&mut self.symbolizer, outline(facts));
+        finished.profile.label_users(&facts.users);
+        filter.narrow(&mut finished.profile, facts)?;
+        self.totals.filtered_out += filtered_out;
 
-        let totals = &mut self.totals;
-        totals.tally.absorb(&tally);
-        totals.add_blame(frames, blame);
-        totals.filtered_out += filtered_out;
-        totals.counts.taken = totals.counts.taken.saturating_add(facts.counts.taken.saturating_sub(filtered_out));
-        totals.counts.notes.extend(facts.counts.notes.iter().filter(|_| !self.args.native_only).cloned());
-        totals.counts.resyncs = totals.counts.resyncs.saturating_add(facts.counts.resyncs);
-        for (&cause, &count) in &facts.counts.lost {
-            let lost = totals.counts.lost.entry(cause).or_default();
-            *lost = lost.saturating_add(count);
+        let mut counts = facts.counts.clone();
+        counts.taken = counts.taken.saturating_sub(filtered_out);
+        if self.args.native_only {
+            counts.notes.clear();
         }
-        Ok(profile)
+        Ok(finished.with_accounts(&counts))
     }
 
     fn import(&mut self, input: Input) -> Result<Profile> {
         let mut profile = import::read(input)?;
-        let before = profile.samples.len();
-        self.args.filter.apply(&mut profile)?;
-        self.totals.filtered_out += (before - profile.samples.len()) as u64;
-        self.totals.profiles += 1;
+        self.totals.lacks_accounts |= profile.accounts.recordings == 0;
         if self.format == Format::Gmon {
             import::locate_program(&mut profile, &self.files);
         }
+        // Before the filters, because the accounts that it revises are those of all samples.
         if self.args.symbols.symbols != SymbolLevel::None {
-            let (frames, blame) = import::symbolize(&mut profile, &self.files, &mut self.symbolizer);
-            self.totals.add_blame(frames, blame);
+            import::symbolize(&mut profile, &self.files, &mut self.symbolizer);
         }
+        let before = profile.samples.len();
+        self.args.filter.apply(&mut profile)?;
+        self.totals.filtered_out += (before - profile.samples.len()) as u64;
         // Other tools, and our own earlier versions, write true addresses.
         profile.move_addresses();
         Ok(profile)
-    }
-}
-
-impl Totals {
-    fn add_blame(&mut self, frames: u64, blame: Vec<Blame>) {
-        self.frames += frames;
-        self.blame.extend(blame);
-        self.blame.sort_by(|a, b| (&a.path, &a.advice).cmp(&(&b.path, &b.advice)));
-        self.blame.dedup_by(|next, kept| {
-            let same = (&next.path, &next.advice) == (&kept.path, &kept.advice);
-            if same {
-                kept.cut_stacks += next.cut_stacks;
-                kept.unnamed_frames += next.unnamed_frames;
-            }
-            same
-        });
     }
 }

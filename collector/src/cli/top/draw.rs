@@ -6,9 +6,9 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 
 use super::browser::{Browser, Order, Role, Row};
-use crate::cli::summary::share;
 use crate::text::{amount, printable};
 use crate::view::percent;
+use crate::view::summary::share;
 
 const BAR_WIDTH: usize = 10;
 /// A narrower screen has no room for bars.

@@ -12,6 +12,7 @@ use prost::Message;
 use prost::encoding::{WireType, bytes, encode_key, encode_varint, int64, message};
 
 use crate::profile::{Label, LabelValue, Profile, ValueType};
+use crate::view::summary;
 use stack_bytes::{StackBytes, walk_order};
 
 // Field numbers of `messages::Profile`.
@@ -25,14 +26,25 @@ const SAMPLE_LOCATIONS: u32 = 1;
 const SAMPLE_VALUES: u32 = 2;
 
 pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
+    let comments = comments(profile)?;
     let gzip = BufWriter::with_capacity(64 << 10, GzEncoder::new(out, Compression::fast()));
     let mut writer = Writer { out: gzip, entry: Vec::new(), strings: Strings::default() };
     writer.strings.index("");
-    writer.header(profile)?;
+    writer.header(profile, &comments)?;
     writer.samples(profile)?;
     writer.tables(profile)?;
     writer.string_table()?;
     writer.out.into_inner()?.finish().map(drop)
+}
+
+/// The accounts twice: in words, which pprof's own tools show, and whole, for us to read back.
+fn comments(profile: &Profile) -> io::Result<Vec<String>> {
+    if profile.accounts.recordings == 0 {
+        return Ok(Vec::new());
+    }
+    let mut comments = summary::all(profile);
+    comments.push(profile.accounts.to_comment()?);
+    Ok(comments)
 }
 
 struct Writer<'a, W> {
@@ -42,7 +54,7 @@ struct Writer<'a, W> {
 }
 
 impl<'a, W: Write> Writer<'a, W> {
-    fn header(&mut self, profile: &'a Profile) -> io::Result<()> {
+    fn header(&mut self, profile: &'a Profile, comments: &'a [String]) -> io::Result<()> {
         let strings = &mut self.strings;
         let header = messages::Profile {
             sample_type: profile.sample_types.iter().map(|kind| strings.value_type(kind)).collect(),
@@ -50,6 +62,7 @@ impl<'a, W: Write> Writer<'a, W> {
             duration_nanos: signed(profile.duration.as_nanos()),
             period_type: Some(strings.value_type(&profile.period_type)),
             period: signed(profile.period),
+            comment: comments.iter().map(|comment| strings.index(comment)).collect(),
             default_sample_type: strings.index(&profile.sample_types[profile.default_sample_type].name),
             ..Default::default()
         };

@@ -1,0 +1,30 @@
+//! Joins what the source counted with what the collector counted, into the accounts of a profile.
+
+use super::finish::Finished;
+use crate::profile::{Accounts, Profile};
+use crate::source::Counts;
+
+impl Finished {
+    /// `counts` must cover just the time of the profile.
+    pub fn with_accounts(self, counts: &Counts) -> Profile {
+        let Self { mut profile, tally, frames, blame } = self;
+        let no_room = Some(("profile-full", tally.no_room)).filter(|&(_, count)| count > 0);
+        let lost = counts.lost.clone().into_iter().chain(no_room);
+        profile.accounts = Accounts {
+            recordings: 1,
+            duration: profile.duration,
+            taken: counts.taken,
+            ends: tally.by_end.iter().map(|(end, &count)| (end.name().into(), count)).collect(),
+            lost: lost.map(|(cause, count)| (cause.into(), count)).collect(),
+            stack_bytes: tally.stack_bytes,
+            resyncs: counts.resyncs,
+            short_waits: counts.short_waits,
+            throttled: tally.throttled,
+            notes: counts.notes.clone(),
+            frames,
+            ..Accounts::default()
+        };
+        profile.accounts.add_blame(blame);
+        profile
+    }
+}

@@ -1,0 +1,141 @@
+//! What became of a recording's samples, and what its files lacked. A profile carries this wherever it goes.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// pprof's own tools show every comment that does not begin with `#`.
+const COMMENT_PREFIX: &str = "#stackslice-accounts ";
+/// How many comments of one file are read, and how many bytes of them. A merge by `pprof` has one for each input.
+const MAX_COMMENTS: usize = 4096;
+const MAX_COMMENT_BYTES: usize = 16 << 20;
+/// Of end reasons, of causes of loss, and of notes.
+const MAX_KINDS: usize = 64;
+const MAX_FILES: usize = 1024;
+
+/// The names of the fields are stored in pprof files, so they must stay.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Accounts {
+    /// How many recordings are counted here. Other tools' profiles have none, and so their losses are unknown.
+    pub recordings: u64,
+    pub duration: Duration,
+    pub taken: u64,
+    /// The samples that reached the profile, by the name of their end reason.
+    pub ends: BTreeMap<String, u64>,
+    /// The other samples, by cause.
+    pub lost: BTreeMap<String, u64>,
+    pub stack_bytes: u64,
+    pub resyncs: u64,
+    /// The total of the waits that were too short to be taken.
+    pub short_waits: Duration,
+    pub throttled: bool,
+    /// Why some frames or samples are missing, a line for each.
+    pub notes: BTreeSet<String>,
+    /// The frames of all samples.
+    pub frames: u64,
+    pub blame: Vec<Blame>,
+    /// Binaries that were used though the recording has no build id for them.
+    pub unchecked: BTreeSet<String>,
+}
+
+/// What one file lacks.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Blame {
+    pub path: String,
+    /// Samples whose stacks end in it, for want of unwind tables or of the file itself.
+    pub cut_stacks: u64,
+    /// Why they end there, unless the file was read and has no tables for the code.
+    pub cut_advice: Option<String>,
+    pub unnamed_frames: u64,
+    /// Why they have no names, unless the file just has no symbols for the code.
+    pub name_advice: Option<String>,
+}
+
+impl Accounts {
+    pub fn samples(&self) -> u64 {
+        total(&self.ends)
+    }
+
+    pub fn total_lost(&self) -> u64 {
+        total(&self.lost)
+    }
+
+    pub fn absorb(&mut self, other: Self) {
+        add(&mut self.recordings, other.recordings);
+        add(&mut self.taken, other.taken);
+        add(&mut self.stack_bytes, other.stack_bytes);
+        add(&mut self.resyncs, other.resyncs);
+        add(&mut self.frames, other.frames);
+        add_each(&mut self.ends, other.ends);
+        add_each(&mut self.lost, other.lost);
+        self.duration = self.duration.saturating_add(other.duration);
+        self.short_waits = self.short_waits.saturating_add(other.short_waits);
+        self.throttled |= other.throttled;
+        self.notes.extend(other.notes.into_iter().take(MAX_KINDS.saturating_sub(self.notes.len())));
+        self.unchecked.extend(other.unchecked.into_iter().take(MAX_FILES.saturating_sub(self.unchecked.len())));
+        self.add_blame(other.blame);
+    }
+
+    /// Entries that say the same of one file become one. Past a limit, only the heaviest are kept.
+    pub fn add_blame(&mut self, more: Vec<Blame>) {
+        self.blame.extend(more);
+        self.blame.retain(|blame| blame.cut_stacks > 0 || blame.unnamed_frames > 0);
+        self.blame.sort_by(|a, b| a.subject().cmp(&b.subject()));
+        self.blame.dedup_by(|next, kept| {
+            let is_same = next.subject() == kept.subject();
+            if is_same {
+                add(&mut kept.cut_stacks, next.cut_stacks);
+                add(&mut kept.unnamed_frames, next.unnamed_frames);
+            }
+            is_same
+        });
+        self.blame.sort_by_key(|blame| Reverse(blame.cut_stacks.saturating_add(blame.unnamed_frames)));
+        self.blame.truncate(MAX_FILES);
+    }
+
+    /// The comment that holds them in a pprof file.
+    pub fn to_comment(&self) -> serde_json::Result<String> {
+        Ok(format!("{COMMENT_PREFIX}{}", serde_json::to_string(self)?))
+    }
+
+    /// The sum of those in a pprof file's comments. Any other comment is passed over.
+    pub fn from_comments<'a>(comments: impl Iterator<Item = &'a str>) -> Self {
+        let (mut sum, mut bytes) = (Self::default(), 0);
+        for json in comments.filter_map(|comment| comment.strip_prefix(COMMENT_PREFIX)).take(MAX_COMMENTS) {
+            bytes += json.len();
+            if bytes > MAX_COMMENT_BYTES {
+                break;
+            }
+            if let Ok(accounts) = serde_json::from_str(json) {
+                sum.absorb(accounts);
+            }
+        }
+        sum
+    }
+}
+
+impl Blame {
+    fn subject(&self) -> (&str, &Option<String>, &Option<String>) {
+        (&self.path, &self.cut_advice, &self.name_advice)
+    }
+}
+
+/// A file may claim any number.
+fn add(sum: &mut u64, count: u64) {
+    *sum = sum.saturating_add(count);
+}
+
+fn total(counts: &BTreeMap<String, u64>) -> u64 {
+    counts.values().copied().fold(0, u64::saturating_add)
+}
+
+fn add_each(sums: &mut BTreeMap<String, u64>, counts: BTreeMap<String, u64>) {
+    for (name, count) in counts {
+        let has_room = sums.len() < MAX_KINDS || sums.contains_key(&name);
+        add(sums.entry(if has_room { name } else { "other".into() }).or_default(), count);
+    }
+}

@@ -1,0 +1,186 @@
+//! A profile's accounts in words: what was lost, cut short or left unnamed, and the cure.
+//!
+//! The accounts may come from a file, so all of their text is made printable here.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::text::sum;
+use crate::binary::Unusable;
+use crate::profile::{Accounts, Blame, Profile};
+use crate::text::printable;
+use crate::unwind::EndReason;
+
+/// How many files are named for each kind of trouble.
+const BLAMED_FILES: usize = 3;
+const OTHER_BUILDS: usize = 20;
+const NOTABLE_WAITS: Duration = Duration::from_millis(10);
+
+/// Rounded down, so that only all of them is 100%.
+pub fn share(part: u64, whole: u64) -> String {
+    match u128::from(part) * 1000 / u128::from(whole.max(1)) {
+        0 if part > 0 => "<0.1%".into(),
+        permille => format!("{}.{}%", permille / 10, permille % 10),
+    }
+}
+
+pub fn ending(accounts: &Accounts, end: EndReason) -> u64 {
+    accounts.ends.get(end.name()).copied().unwrap_or(0)
+}
+
+/// The samples whose stacks do not reach a root, by the name of their end reason.
+pub fn incomplete(accounts: &Accounts) -> BTreeMap<&str, u64> {
+    let whole = [EndReason::Complete, EndReason::CompleteGuessed, EndReason::CompleteInferred].map(EndReason::name);
+    accounts.ends.iter().map(|(end, &count)| (end.as_str(), count)).filter(|(end, _)| !whole.contains(end)).collect()
+}
+
+/// Every line of the summary.
+pub fn all(profile: &Profile) -> Vec<String> {
+    let accounts = &profile.accounts;
+    [counts(profile), cut_stacks(accounts), unnamed_frames(accounts), doubtful_files(accounts)].concat()
+}
+
+/// What became of the samples. There are no lines for a profile that does not know.
+pub fn counts(profile: &Profile) -> Vec<String> {
+    let (accounts, samples) = (&profile.accounts, profile.accounts.samples());
+    if accounts.recordings == 0 {
+        return Vec::new();
+    }
+    let mut lines = vec![headline(profile)];
+    if let count @ 1.. = ending(accounts, EndReason::CompleteInferred) {
+        lines.push(format!("  {} completed from other samples, which may be wrong", share(count, samples)));
+    }
+    let mut incomplete = Vec::from_iter(incomplete(accounts));
+    incomplete.sort_by_key(|&(_, count)| Reverse(count));
+    for (end, count) in incomplete {
+        lines.push(format!("  {} cut short: {}{}", share(count, samples), printable(end), remedy(end)));
+    }
+    lines.extend(accounts.lost.iter().map(|(cause, &count)| loss(cause, count)));
+    if accounts.short_waits >= NOTABLE_WAITS {
+        lines
+            .push(format!("  {:.0?} of waits below the minimum are left out (lower --min-wait)", accounts.short_waits));
+    }
+    if accounts.throttled {
+        lines.push("  The kernel throttled sampling, so totals are too low; lower -F.".into());
+    }
+    lines.extend(accounts.notes.iter().map(|note| format!("  {}", printable(note))));
+    lines
+}
+
+fn headline(profile: &Profile) -> String {
+    let (accounts, samples) = (&profile.accounts, profile.accounts.samples());
+    let seconds = accounts.duration.as_secs_f64();
+    if accounts.taken == 0 {
+        let cause = match profile.sample_types.iter().skip(1).all(|column| column.name == "cpu") {
+            true => "the target used no CPU time, or too little to be seen at this rate",
+            false => "the target caused none of these events, or too few to be seen",
+        };
+        return format!("0 samples in {seconds:.1} s: {cause}.");
+    }
+    let held = profile.sample_types.iter().position(|column| column.name == "samples").map(|at| sum(profile, at));
+    let scope = match held {
+        Some(held) if held == u128::from(samples) => "",
+        Some(held) if held > u128::from(samples) => "Of the inputs that have accounts: ",
+        _ => "Before filtering: ",
+    };
+    let noun = if samples == 1 { "sample" } else { "samples" };
+    let complete = share(ending(accounts, EndReason::Complete), samples);
+    let guessed = match ending(accounts, EndReason::CompleteGuessed) {
+        0 => String::new(),
+        count => format!(", {} complete by frame pointers", share(count, samples)),
+    };
+    format!("{scope}{samples} {noun} in {seconds:.1} s: {complete} complete{guessed}, {} lost.", accounts.total_lost())
+}
+
+pub fn loss(cause: &str, count: u64) -> String {
+    format!("  {count} lost: {}{}", printable(cause), remedy(cause))
+}
+
+pub fn cut_stacks(accounts: &Accounts) -> Vec<String> {
+    const NO_TABLES: &str = "it has no unwind tables for that code: compile it with -fasynchronous-unwind-tables, \
+                             or give its assembly .cfi directives";
+    let files = accounts.blame.iter().map(|blame| Lack {
+        path: &blame.path,
+        count: blame.cut_stacks,
+        advice: blame.cut_advice.as_deref().unwrap_or(NO_TABLES),
+    });
+    blame("stacks end in", accounts.samples(), files)
+}
+
+pub fn unnamed_frames(accounts: &Accounts) -> Vec<String> {
+    let files = accounts.blame.iter().map(|blame| Lack {
+        path: &blame.path,
+        count: blame.unnamed_frames,
+        advice: blame.name_advice.as_deref().unwrap_or("it has no symbols for that code"),
+    });
+    blame("frames have no name in", accounts.frames, files)
+}
+
+/// How many stacks or frames one file spoils, and why.
+struct Lack<'a> {
+    path: &'a str,
+    count: u64,
+    advice: &'a str,
+}
+
+/// Names the files that each account for more than 1% of `total`, and the causes that do so over many files.
+fn blame<'a>(what: &str, total: u64, files: impl Iterator<Item = Lack<'a>>) -> Vec<String> {
+    let other_build = Unusable::OtherBuild.to_string();
+    let mut files: Vec<_> = files.filter(|file| file.count > 0 && file.advice != other_build).collect();
+    files.sort_by_key(|file| Reverse(file.count));
+    let named = files.iter().take(BLAMED_FILES).take_while(|file| file.count > total / 100).count();
+    let line = |count, files: &str, advice| {
+        format!("  {} of {what} {}: {}", share(count, total), printable(files), printable(advice))
+    };
+    let mut lines: Vec<_> = files[..named].iter().map(|file| line(file.count, file.path, file.advice)).collect();
+
+    let mut by_advice: BTreeMap<&str, Vec<&Lack<'_>>> = BTreeMap::new();
+    for file in &files[named..] {
+        by_advice.entry(file.advice).or_default().push(file);
+    }
+    let count_of = |files: &[&Lack<'_>]| files.iter().map(|file| file.count).fold(0, u64::saturating_add);
+    let mut groups: Vec<_> =
+        by_advice.into_values().filter(|files| files.len() > 1 && count_of(files) > total / 100).collect();
+    groups.sort_by_key(|files| Reverse(count_of(files)));
+    for files in groups.iter().take(BLAMED_FILES) {
+        lines.push(line(count_of(files), &format!("{} and {} more", files[0].path, files.len() - 1), files[0].advice));
+    }
+    lines
+}
+
+/// The files that were found to be from another build, and those that could be.
+pub fn doubtful_files(accounts: &Accounts) -> Vec<String> {
+    let other_build = Some(Unusable::OtherBuild.to_string());
+    let is_other_build = |blame: &&Blame| {
+        blame.cut_stacks > 0 && blame.cut_advice == other_build
+            || blame.unnamed_frames > 0 && blame.name_advice == other_build
+    };
+    let not_used = |blame: &Blame| {
+        let path = printable(&blame.path);
+        format!("  {path} was not used: the file here is from another build; pass --symfs with the recorded one")
+    };
+    let mut lines: Vec<_> = accounts.blame.iter().filter(is_other_build).take(OTHER_BUILDS).map(not_used).collect();
+
+    let names: Vec<_> = accounts.unchecked.iter().take(BLAMED_FILES).map(|path| printable(path)).collect();
+    let more = match accounts.unchecked.len() - names.len() {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    if !names.is_empty() {
+        lines.push(format!("  Used unchecked, as the input has no build id for them: {}{more}", names.join(", ")));
+    }
+    lines
+}
+
+/// For the end reasons and causes of loss that a flag can cure.
+fn remedy(name: &str) -> &'static str {
+    match name {
+        "stack-limit" => " (raise --max-stack, or the size in perf's --call-graph dwarf,SIZE)",
+        "ring-pressure" | "ring-full" => " (raise --ring-size, or lower -F)",
+        "backlog-full" => " (unwinding fell behind; lower -F)",
+        "recorder-dropped" => " (raise perf's -m, or lower its -F)",
+        "profile-full" => " (record for less time, or lower -F)",
+        _ => "",
+    }
+}
