@@ -94,9 +94,9 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         }
         eprintln!("{} took {} s", section.name, start.elapsed().as_secs());
     }
-    report.print_targets();
+    let targets = report.conclude();
     ensure!(failed.is_empty(), "could not measure: {}", failed.join(", "));
-    Ok(())
+    targets
 }
 
 fn describe_machine(sh: &Shell) -> Result<String> {

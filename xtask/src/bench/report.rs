@@ -1,5 +1,7 @@
 //! Markdown tables, and the closing one that sets results against their targets.
 
+use anyhow::{Result, ensure};
+
 use super::figures::times;
 
 /// Prints a row as soon as it has it, so that a long run shows its progress. Ends with a blank line when dropped.
@@ -25,6 +27,8 @@ impl Drop for Table {
 #[derive(Default)]
 pub struct Report {
     targets: Vec<(String, [String; 4])>,
+    /// The measures that had to reach a figure, and missed it or gave none.
+    unmet: Vec<String>,
 }
 
 impl Report {
@@ -36,6 +40,9 @@ impl Report {
             Some(ratio) if ratio <= must => "met",
             Some(_) => "**missed**",
         };
+        if !ratio.is_some_and(|ratio| ratio <= must) {
+            self.unmet.push(measure.into());
+        }
         self.targets.push((measure.into(), [times(ratio), format!("{must}×"), format!("{aim}×"), verdict.into()]));
     }
 
@@ -47,14 +54,42 @@ impl Report {
             (false, 0) => ("", "aim met"),
             (false, _) => ("", "aim missed"),
         };
+        if required && count > 0 {
+            self.unmet.push(measure.into());
+        }
         self.targets.push((measure.into(), [count.to_string(), must.into(), "0".into(), verdict.into()]));
     }
 
-    pub fn print_targets(self) {
+    /// Prints the closing table, and fails unless each figure that must be reached was.
+    pub fn conclude(self) -> Result<()> {
         if !self.targets.is_empty() {
             println!("### Targets\n");
             let table = Table::new(&["Measure", "Result", "Must reach", "Aim for", "Verdict"]);
             self.targets.into_iter().for_each(|(measure, cells)| table.row(&measure, cells));
         }
+        ensure!(self.unmet.is_empty(), "missed or not measured: {}", self.unmet.join("; "));
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn passes(note: impl FnOnce(&mut Report)) -> bool {
+        let mut report = Report::default();
+        note(&mut report);
+        report.conclude().is_ok()
+    }
+
+    #[test]
+    fn a_must_that_is_missed_or_not_measured_fails_and_a_missed_aim_does_not() {
+        assert!(passes(|report| report.ratio("time", Some(0.5), 0.5, 0.2)));
+        for ratio in [Some(0.51), Some(f64::NAN), None] {
+            assert!(!passes(|report| report.ratio("time", ratio, 0.5, 0.2)), "{ratio:?}");
+        }
+        assert!(passes(|report| report.none_of("losses", 0, true)));
+        assert!(passes(|report| report.none_of("losses", 1, false)));
+        assert!(!passes(|report| report.none_of("losses", 1, true)));
     }
 }
