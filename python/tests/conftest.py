@@ -33,7 +33,7 @@ def fixture_capture():
 @pytest.fixture(scope="session")
 def recordings():
     if "STACKSLICE_RECORDINGS" not in os.environ:
-        pytest.skip("needs STACKSLICE_RECORDINGS")
+        lacks("STACKSLICE_RECORDINGS")
     return Path(os.environ["STACKSLICE_RECORDINGS"])
 
 

@@ -56,6 +56,11 @@ pub fn end_to_end_build(sh: &Shell) -> Cmd<'_> {
     cmd!(sh, "cargo build --bin stackslice --test e2e").args(TESTED_PACKAGES)
 }
 
+/// Builds the profiler as the tests run it.
+pub fn tested_profiler(sh: &Shell) -> Result<PathBuf> {
+    Built::by(end_to_end_build(sh))?.path("stackslice")
+}
+
 /// Makes a build static, with musl.
 pub fn statically(build: Cmd<'_>, arch: Arch) -> Cmd<'_> {
     let arch = arch.name();

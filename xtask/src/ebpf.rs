@@ -1,5 +1,6 @@
 //! Builds the BPF objects that are checked in, so that every checkout gets the same bytes.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
@@ -20,21 +21,44 @@ const LLVM_MAJOR: &str = "22";
 /// Set while cargo runs this program in place of rustc.
 const WRAPPING: &str = "XTASK_WRAPS_RUSTC";
 
+/// The checksum of each file that the objects were built from. Reading it needs none of the tools that build them.
+const CHECKSUMS: &str = "collector-ebpf/sources.sha256";
+/// The sources that rustc does not read.
+const MANIFESTS: [&str; 2] = ["collector-ebpf/Cargo.toml", "collector-ebpf/Cargo.lock"];
+
+/// Rebuilds the objects if their source was edited since they were built.
+pub fn refresh(sh: &Shell) -> Result<()> {
+    if cmd!(sh, "sha256sum --check --status {CHECKSUMS}").quiet().ignore_stderr().run().is_ok() {
+        return Ok(());
+    }
+    eprintln!("the source of the BPF objects has changed, so they are rebuilt");
+    build(sh, false)
+}
+
 /// Writes `collector/bpf/BINARY-ARCHITECTURE.o` for each binary of `collector-ebpf`, or only compares when `check`.
 pub fn build(sh: &Shell, check: bool) -> Result<()> {
-    let mut stale = Vec::new();
+    let mut outputs = Vec::new();
+    let mut sources = BTreeSet::from(MANIFESTS.map(PathBuf::from));
     for architecture in ARCHITECTURES {
-        for (binary, bytes) in objects(sh, architecture)? {
-            let name = format!("collector/bpf/{binary}-{architecture}.o");
-            if sh.read_binary_file(&name).is_ok_and(|old| old == bytes) {
-                continue;
-            }
-            if check {
-                stale.push(name);
-            } else {
-                sh.write_file(&name, &bytes)?;
-                eprintln!("wrote {name} ({} bytes)", bytes.len());
-            }
+        let Built(binaries) = Built::by(cargo(sh, "build", architecture)?)?;
+        ensure!(!binaries.is_empty(), "collector-ebpf has no binary");
+        for binary in binaries {
+            outputs.push((format!("collector/bpf/{}-{architecture}.o", binary.name), stripped(sh, &binary.path)?));
+            sources.extend(sources_of(sh, &binary.path)?);
+        }
+    }
+    outputs.push((CHECKSUMS.to_owned(), cmd!(sh, "sha256sum {sources...}").output()?.stdout));
+
+    let mut stale = Vec::new();
+    for (name, bytes) in outputs {
+        if sh.read_binary_file(&name).is_ok_and(|old| old == bytes) {
+            continue;
+        }
+        if check {
+            stale.push(name);
+        } else {
+            sh.write_file(&name, &bytes)?;
+            eprintln!("wrote {name} ({} bytes)", bytes.len());
         }
     }
     ensure!(stale.is_empty(), "out of date: {}; run `cargo xtask build-ebpf` and commit the result", stale.join(", "));
@@ -50,15 +74,25 @@ pub fn lint(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// The name and the stripped object of each binary.
-fn objects(sh: &Shell, architecture: &str) -> Result<Vec<(String, Vec<u8>)>> {
-    let Built(binaries) = Built::by(cargo(sh, "build", architecture)?)?;
-    ensure!(!binaries.is_empty(), "collector-ebpf has no binary");
+/// The loader reads BTF, which stays; DWARF is most of the size.
+fn stripped(sh: &Shell, object: &Path) -> Result<Vec<u8>> {
     let libraries = PathBuf::from(cmd!(sh, "rustc --print target-libdir").read()?);
     let objcopy = libraries.with_file_name("bin").join("rust-objcopy");
-    // The loader reads BTF, which stays; DWARF is most of the size.
-    let strip = |file: &Path| cmd!(sh, "{objcopy} --strip-debug {file} -").output();
-    binaries.into_iter().map(|binary| Ok((binary.name, strip(&binary.path)?.stdout))).collect()
+    Ok(cmd!(sh, "{objcopy} --strip-debug {object} -").output()?.stdout)
+}
+
+/// The files of this checkout that went into an object, by the makefile rule that cargo writes beside it.
+fn sources_of(sh: &Shell, object: &Path) -> Result<Vec<PathBuf>> {
+    let rule = sh.read_file(object.with_extension("d"))?;
+    let (_, files) = rule.trim_end().split_once(": ").context("cargo lists no sources")?;
+    let checkout = places::checkout().canonicalize()?;
+    let mut sources = Vec::new();
+    // A backslash marks a space that is part of a name.
+    for file in files.replace("\\ ", "\0").split(' ') {
+        let file = fs::canonicalize(file.replace('\0', " "))?;
+        sources.extend(file.strip_prefix(&checkout).map(Path::to_owned));
+    }
+    Ok(sources)
 }
 
 fn cargo<'a>(sh: &'a Shell, subcommand: &str, architecture: &str) -> Result<Cmd<'a>> {

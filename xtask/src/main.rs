@@ -2,6 +2,7 @@
 
 mod bench;
 mod cargo;
+mod corpus;
 mod dist;
 mod ebpf;
 mod fuzz;
@@ -30,10 +31,12 @@ enum Chore {
         #[arg(last = true)]
         arguments: Vec<OsString>,
     },
-    /// Install what the checks need, and run them
+    /// Install what the checks need, and run the quick tier, or with --all every check
     Test(test::Options),
     /// Run the end-to-end tests in guest kernels
     Vm(vm::Options),
+    /// Record the hard cases that the replay corpus lacks
+    Corpus(corpus::Options),
     /// Build the container image
     Image(image::Options),
     /// Measure cost and accuracy beside perf and samply
@@ -72,11 +75,16 @@ fn main() -> ExitCode {
 fn perform(chore: Chore) -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(places::checkout());
+    // The tests report stale objects rather than replace them.
+    if !matches!(chore, Chore::Test(_) | Chore::BuildEbpf { .. }) {
+        ebpf::refresh(&sh)?;
+    }
     match chore {
         Chore::Run { arguments } => run::run(&sh, &arguments),
         Chore::Test(options) => test::run(&sh, &options),
         Chore::Image(options) => image::build(&sh, &options),
         Chore::Vm(options) => vm::run(&sh, &options),
+        Chore::Corpus(options) => corpus::record(&sh, &options),
         Chore::Bench(options) => bench::run(&sh, &options),
         Chore::Soak(options) => soak::run(&sh, &options),
         Chore::Fuzz(options) => fuzz::run(&sh, &options),

@@ -46,22 +46,17 @@ pub const fn python(folder: &'static str, package: &'static str) -> Tool {
     Conda { folder, command: "python", package }
 }
 
-pub const FOR_TESTS: &[Tool] = &[
+pub const FOR_QUICK_TIER: &[Tool] = &[
     COMPILERS,
     CROSS_COMPILERS,
     REAL_PROGRAMS,
     READERS,
     NEWER_GO,
     Debian("python3-dev openjdk-17-jdk-headless"),
-    python("python-3.9", "python=3.9"),
     python("python-3.10", "python=3.10"),
-    python("python-3.11", "python=3.11"),
     python("python-3.12", "python=3.12"),
-    python("python-3.13", "python=3.13"),
-    python("python-3.14", "python=3.14"),
     python("python-3.15", "python=3.15"),
     python("python-free-threaded", "python-freethreading=3.14"),
-    PODMAN,
     API_SERVER,
     KUBECTL,
     ETCD,
@@ -69,6 +64,15 @@ pub const FOR_TESTS: &[Tool] = &[
     Debian("openssl chromium chromium-driver groff-base"),
     Debian("bindfs busybox-static git man-db sudo tmux xz-utils"),
 ];
+/// What the host's end-to-end tests need beyond that in the full tier. Its other steps install their own tools.
+pub const FOR_FULL_TIER: &[Tool] = &[
+    python("python-3.9", "python=3.9"),
+    python("python-3.11", "python=3.11"),
+    python("python-3.13", "python=3.13"),
+    python("python-3.14", "python=3.14"),
+    PODMAN,
+];
+pub const FOR_CORPUS: &[Tool] = &[COMPILERS, CROSS_COMPILERS];
 pub const FOR_BENCHMARKS: &[Tool] = &[COMPILERS, REAL_PROGRAMS, NEWER_GO, Debian("libc6-dbg linux-perf")];
 pub const FOR_GUESTS: &[Tool] = &[
     COMPILERS,

@@ -1,4 +1,4 @@
-//! Runs the targets in `fuzz/` under libFuzzer, or only checks that they build.
+//! Runs the targets in `fuzz/` under libFuzzer, or only on their seeds.
 
 mod seeds;
 
@@ -6,10 +6,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
+use stackslice_tests::machine;
 use xshell::{Shell, cmd};
 
 use self::seeds::{Seeds, TARGETS};
-use crate::setup::{self, Tool};
+use crate::setup::{self, Lacks};
 use crate::{cargo, places};
 
 const CARGO_FUZZ_VERSION: &str = "0.13.2";
@@ -34,12 +35,13 @@ pub struct Options {
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     setup::ensure(sh, seeds::TOOLS)?;
     let home = places::target().join("fuzz");
+    let profiler = &cargo::tested_profiler(sh)?;
     let mut stopped = Vec::new();
     let is_chosen = |name| options.targets.is_empty() || options.targets.iter().any(|chosen| chosen == name);
     for target in TARGETS.iter().filter(|target| is_chosen(target.name)) {
         let name = target.name;
         let corpus = sh.create_dir(home.join("corpus").join(name))?;
-        (target.seed)(&Seeds { sh, folder: &corpus })?;
+        (target.seed)(&Seeds { sh, profiler, folder: &corpus })?;
         if options.seeds_only {
             continue;
         }
@@ -61,9 +63,11 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Without instrumentation, and with the workspace's profiles, so that its dependencies serve as they are built.
+/// Runs each target once on each of its seeds. They are built without instrumentation, and with the workspace's
+/// profiles, so that its dependencies serve as they are built.
 pub fn check(sh: &Shell) -> Result<()> {
-    setup::ensure(sh, &[Tool::Debian("g++")])?;
+    setup::ensure(sh, seeds::TOOLS)?;
+    let profiler = &cargo::tested_profiler(sh)?;
     share_versions(sh)?;
     cmd!(sh, "cargo fmt --check --manifest-path {MANIFEST}").run()?;
     let cargo = |command| {
@@ -76,10 +80,20 @@ pub fn check(sh: &Shell) -> Result<()> {
         )
     };
     cargo("clippy").args(["--", "-Dwarnings"]).run()?;
-    let cargo::Built(built) = cargo::Built::by(cargo("build"))?;
-    let mut names: Vec<_> = built.iter().map(|executable| &*executable.name).collect();
+    let built = cargo::Built::by(cargo("build"))?;
+    let mut names: Vec<_> = built.0.iter().map(|executable| &*executable.name).collect();
     names.sort_unstable();
     ensure!(names.iter().eq(TARGETS.iter().map(|target| &target.name)), "the targets with seeds are not {names:?}");
+    ensure!(machine::is_privileged(), Lacks("root, to record some of the seeds".into()));
+    for target in TARGETS {
+        let folder = sh.create_temp_dir()?;
+        (target.seed)(&Seeds { sh, profiler, folder: folder.path() })?;
+        let seeds = sh.read_dir(folder.path())?;
+        // Without files, libFuzzer would start to fuzz.
+        ensure!(!seeds.is_empty(), "{} has no seeds", target.name);
+        sh.cmd(built.path(target.name)?).args(BOUNDS).args(&seeds).output()?;
+        eprintln!("{} got through {} seeds", target.name, seeds.len());
+    }
     Ok(())
 }
 

@@ -37,6 +37,8 @@ const SMALL: [&str; 2] = ["-nostdlib", "-Wl,-z,noseparate-code,-z,max-page-size=
 
 pub struct Seeds<'a> {
     pub sh: &'a Shell,
+    /// It records the seeds that are captures, and converts those that are profiles.
+    pub profiler: &'a Path,
     pub folder: &'a Path,
 }
 
@@ -63,7 +65,8 @@ fn captures(seeds: &Seeds<'_>) -> Result<()> {
     const SCRIPT: &str = "def f(n): return n < 2 or f(n - 1) + f(n - 2)\nf(30)";
     let scratch = seeds.sh.create_temp_dir()?;
     let file = scratch.path().join("python.slices");
-    cmd!(seeds.sh, "cargo run --quiet -- record -F 49 -o {file} -- /usr/bin/python3 -c {SCRIPT}").output()?;
+    let profiler = seeds.profiler;
+    cmd!(seeds.sh, "{profiler} record -F 49 -o {file} -- /usr/bin/python3 -c {SCRIPT}").output()?;
     seeds.write("python", seeds.sh.read_binary_file(file)?)?;
     seeds.fixtures("slices")
 }
@@ -110,7 +113,7 @@ fn go_tables(seeds: &Seeds<'_>) -> Result<()> {
 /// Each ELF file, and then the bytes from which the target makes registers and a stack.
 fn threads(seeds: &Seeds<'_>) -> Result<()> {
     let scratch = seeds.sh.create_temp_dir()?;
-    elf_files(&Seeds { sh: seeds.sh, folder: scratch.path() })?;
+    elf_files(&Seeds { folder: scratch.path(), ..*seeds })?;
     let thread = Vec::from_iter((0..512u32).map(|index| (index.wrapping_mul(2_654_435_761) >> 13) as u8));
     for (index, path) in seeds.sh.read_dir(scratch.path())?.iter().enumerate() {
         seeds.write(&index.to_string(), [&seeds.sh.read_binary_file(path)?[..], &thread].concat())?;
@@ -156,8 +159,9 @@ fn perf_data(seeds: &Seeds<'_>) -> Result<()> {
 }
 
 fn pprof(seeds: &Seeds<'_>) -> Result<()> {
+    let profiler = seeds.profiler;
     for arch in ARCHES {
-        let report = cmd!(seeds.sh, "cargo run --quiet -- report tests/fixtures/v1-{arch}.slices --format pprof -o -");
+        let report = cmd!(seeds.sh, "{profiler} report tests/fixtures/v1-{arch}.slices --format pprof -o -");
         seeds.write(arch, cmd!(seeds.sh, "gunzip").stdin(report.output()?.stdout).output()?.stdout)?;
     }
     Ok(())

@@ -1,15 +1,16 @@
-//! All the checks, as steps that can be run alone.
+//! All the checks, as steps that can be run alone, in a quick tier and a full one.
 
 mod deny;
 mod install;
 pub mod wheel;
 
 use std::env;
+use std::thread::available_parallelism;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::cargo::{self, Built, TESTED_PACKAGES};
 use crate::setup::{self, Lacks};
@@ -17,8 +18,11 @@ use crate::{dist, ebpf, fuzz, image, vm};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The steps to run [default: all]
+    /// The steps to run [default: those up to e2e]
     steps: Vec<Step>,
+    /// Add the full tier: the steps after e2e, the container image, and every version of Python and Go
+    #[arg(long)]
+    all: bool,
     /// Steps to leave out
     #[arg(long, value_delimiter = ',', value_name = "STEP")]
     skip: Vec<Step>,
@@ -27,7 +31,7 @@ pub struct Options {
     test_arguments: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 enum Step {
     /// Install the compilers and readers that the tests use
     Setup,
@@ -43,13 +47,15 @@ enum Step {
     Ebpf,
     /// Unit tests and documentation tests
     Unit,
+    /// Stored captures give their known stacks
+    Replay,
     /// End-to-end tests on this kernel
     E2e,
     /// `cargo install` from the checkout, from git and from the package
     Install,
     /// The Python wheel builds, installs and passes its tests
     Wheel,
-    /// The fuzz targets build
+    /// The fuzz targets build, and get through their seeds
     Fuzz,
     /// End-to-end tests in the guest kernels
     Guests,
@@ -57,17 +63,29 @@ enum Step {
     Dist,
 }
 
+/// In the names of the end-to-end tests that make up [`Step::Replay`].
+const REPLAYS: &str = "replay::";
+
+impl Options {
+    fn includes(&self, step: Step) -> bool {
+        let is_in_tier = self.all || step <= Step::E2e;
+        let is_chosen = if self.steps.is_empty() { is_in_tier } else { self.steps.contains(&step) };
+        is_chosen && !self.skip.contains(&step)
+    }
+}
+
 /// Runs every chosen step, whatever became of those before it.
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let require_all = env::var_os("STACKSLICE_REQUIRE_ALL").is_some_and(|value| value == "1");
     sh.set_var("STACKSLICE_TOOLS", setup::conda());
-    let steps = if options.steps.is_empty() { Step::value_variants() } else { &options.steps };
+    sh.set_var("STACKSLICE_FULL_TIER", if options.all { "1" } else { "0" });
+    let began = Instant::now();
     let (mut summary, mut failed) = (Vec::new(), Vec::new());
-    for step in steps.iter().filter(|step| !options.skip.contains(step)) {
+    for step in Step::value_variants().iter().filter(|step| options.includes(**step)) {
         let name = format!("{step:?}").to_lowercase();
         eprintln!("\n== {name}");
         let start = Instant::now();
-        let verdict = match step.run(sh, &options.test_arguments) {
+        let verdict = match step.run(sh, options) {
             Ok(()) => "ok".to_owned(),
             Err(error) if error.is::<Lacks>() && !require_all => format!("ignored: {error}"),
             Err(error) => {
@@ -79,15 +97,18 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         eprintln!("== {line}");
         summary.push(line);
     }
-    eprintln!("\n{}", summary.join("\n"));
-    ensure!(failed.is_empty(), "to run the failed steps again: cargo xtask test {}", failed.join(" "));
+    eprintln!("\n{}\n{:8}{:5} s", summary.join("\n"), "in all", began.elapsed().as_secs());
+    let tier = if options.all { " --all" } else { "" };
+    ensure!(failed.is_empty(), "to run the failed steps again: cargo xtask test{tier} {}", failed.join(" "));
     Ok(())
 }
 
 impl Step {
-    fn run(self, sh: &Shell, test_arguments: &[String]) -> Result<()> {
+    fn run(self, sh: &Shell, options: &Options) -> Result<()> {
+        let test_arguments = &options.test_arguments;
         match self {
-            Self::Setup => setup::ensure(sh, setup::FOR_TESTS),
+            Self::Setup if options.all => setup::ensure(sh, &[setup::FOR_QUICK_TIER, setup::FOR_FULL_TIER].concat()),
+            Self::Setup => setup::ensure(sh, setup::FOR_QUICK_TIER),
             Self::Fmt => Ok(cmd!(sh, "cargo fmt --all --check").run()?),
             Self::Clippy => {
                 Ok(cmd!(sh, "cargo clippy --workspace --all-targets --all-features --locked -- -Dwarnings").run()?)
@@ -95,7 +116,8 @@ impl Step {
             Self::Python => python(sh),
             Self::Ebpf => ebpf::build(sh, true).and(ebpf::lint(sh)),
             Self::Unit => unit(sh, test_arguments),
-            Self::E2e => end_to_end(sh, test_arguments),
+            Self::Replay => replay(sh, test_arguments),
+            Self::E2e => end_to_end(sh, options),
             Self::Install => install::check(sh),
             Self::Deny => deny::check(sh),
             Self::Wheel => wheel::check(sh),
@@ -142,17 +164,32 @@ fn run_example(sh: &Shell, built: &Built) -> Result<()> {
     Ok(())
 }
 
-fn end_to_end(sh: &Shell, test_arguments: &[String]) -> Result<()> {
+/// Builds the end-to-end tests, and returns the command that runs them.
+fn end_to_end_tests(sh: &Shell) -> Result<Cmd<'_>> {
     let built = Built::by(cargo::end_to_end_build(sh))?;
-    let tests = sh.cmd(built.path("e2e")?).env("STACKSLICE_BIN", built.path("stackslice")?);
+    Ok(sh.cmd(built.path("e2e")?).env("STACKSLICE_BIN", built.path("stackslice")?))
+}
+
+fn replay(sh: &Shell, test_arguments: &[String]) -> Result<()> {
+    Ok(end_to_end_tests(sh)?.args(["--quiet", REPLAYS]).args(test_arguments).run()?)
+}
+
+fn end_to_end(sh: &Shell, options: &Options) -> Result<()> {
+    let mut tests = end_to_end_tests(sh)?;
     // Without one of these, the tests that need it say so themselves.
-    let extras = [
-        ("STACKSLICE_OTLP_PYTHON", setup::otlp_python(sh).map(|path| path.display().to_string())),
-        ("STACKSLICE_IMAGE", image::for_tests(sh)),
-    ];
-    let tests = tests.envs(extras.into_iter().filter_map(|(name, made)| {
-        made.inspect_err(|error| eprintln!("no {name}: {error:#}")).ok().map(|value| (name, value))
-    }));
-    // They count samples against CPU time, so none may take the processor from another.
-    Ok(tests.arg("--test-threads=1").args(test_arguments).run()?)
+    let mut extras = vec![("STACKSLICE_OTLP_PYTHON", setup::otlp_python(sh).map(|path| path.display().to_string()))];
+    if options.all {
+        extras.push(("STACKSLICE_IMAGE", image::for_tests(sh)));
+    }
+    for (name, made) in extras {
+        match made {
+            Ok(value) => tests = tests.env(name, value),
+            Err(error) => eprintln!("no {name}: {error:#}"),
+        }
+    }
+    if !options.test_arguments.iter().any(|argument| argument.starts_with("--test-threads")) {
+        // Many tests spend part of their time waiting, so one more than there are CPUs keeps those busy.
+        tests = tests.arg(format!("--test-threads={}", available_parallelism()?.get() + 1));
+    }
+    Ok(tests.args(["--skip", REPLAYS]).args(&options.test_arguments).run()?)
 }

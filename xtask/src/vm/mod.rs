@@ -15,7 +15,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::PossibleValuesParser;
 use stackslice_tests::machine::Arch;
-use xshell::Shell;
+use xshell::{Shell, cmd};
 
 use crate::{places, setup};
 
@@ -108,7 +108,8 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             scope.spawn(|| {
                 while let Some((guest, kernel, image)) = next() {
                     let start = Instant::now();
-                    let outcome = boot(guest, &kernel, &image, options.timeout);
+                    let outcome =
+                        boot(guest, &kernel, &image, options.timeout, |line| println!("[{}] {line}", guest.name));
                     let verdict = if outcome.is_ok() { "passed" } else { "FAILED" };
                     eprintln!("guest {} {verdict} in {} s", guest.name, start.elapsed().as_secs());
                     let failure = outcome.err().map(|error| format!("{}: {error:#}", guest.name));
@@ -122,7 +123,26 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn boot(guest: &Guest, kernel: &Path, initramfs: &Path, timeout: u32) -> Result<()> {
+/// Runs a shell script in a guest of this architecture, and copies the files that it leaves in its folder `into` one of ours.
+pub fn run_script(sh: &Shell, arch: Arch, script: &str, into: &Path) -> Result<()> {
+    const MARK: &str = "result: ";
+    setup::ensure(sh, setup::FOR_GUESTS)?;
+    let guest = GUESTS.iter().rfind(|guest| guest.arch == arch).context("no such guest")?;
+    let kernel = kernel::fetch(sh, guest)?;
+    let image = places::target().join("guests").join(guest.name).join("initramfs");
+    // The console is the guest's only way out.
+    let command = format!("set -e; mkdir results; cd results\n{script}\ntar -c . | base64 | sed 's/^/{MARK}/'");
+    initramfs::build(sh, arch, &kernel, &command, &image)?;
+    let mut encoded = String::new();
+    boot(guest, &kernel.image, &image, TIMEOUT_SECONDS, |line| match line.strip_prefix(MARK) {
+        Some(part) => encoded += part,
+        None => println!("{line}"),
+    })?;
+    let archive = cmd!(sh, "base64 --decode").stdin(encoded).output()?.stdout;
+    Ok(cmd!(sh, "tar --extract --touch --directory {into}").stdin(archive).run()?)
+}
+
+fn boot(guest: &Guest, kernel: &Path, initramfs: &Path, timeout: u32, mut on_line: impl FnMut(&str)) -> Result<()> {
     let (machine, console): (&[&str], _) = match guest.arch {
         // With fast string instructions on offer, the kernel copies a byte at a time, which is emulated as just that.
         Arch::X86_64 => (&["-cpu", "max,erms=off,la57=off"], "ttyS0"),
@@ -147,7 +167,7 @@ fn boot(guest: &Guest, kernel: &Path, initramfs: &Path, timeout: u32) -> Result<
     let mut status = None;
     for line in BufReader::new(qemu.stdout.take().context("no console")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-        println!("[{}] {line}", guest.name);
+        on_line(&line);
         status = line.strip_prefix(RESULT).map(|status| status.trim().to_owned()).or(status);
     }
     const TIMED_OUT: i32 = 124;
