@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use stackslice_tests::cases::{self, Case};
 use stackslice_tests::chain::Expected;
-use stackslice_tests::harness::Need::{Host, OncePerArch, Privileges, Program, Tool};
+use stackslice_tests::harness::Need::{FullTier, Host, OncePerArch, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::run;
 use stackslice_tests::profiler::{Recorder, Recording};
@@ -43,7 +43,9 @@ pub fn tests() -> Vec<Test> {
     for &(program, scenarios) in GO {
         tests.extend(scenarios.iter().map(|&scenario| {
             let name = format!("capture_stacks::{scenario}::{program}");
-            Test::new(name, &[Privileges, Program(program), Host], move || go(program, scenario))
+            let mut needs = vec![Privileges, Program(program), Host];
+            needs.extend(program.starts_with("go-1.19").then_some(FullTier));
+            Test::new(name, &needs, move || go(program, scenario))
         }));
     }
     tests

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use stackslice_tests::harness::Need::{Cgroups, Privileges, Program, Tool, Variable};
+use stackslice_tests::harness::Need::{Cgroups, FullTier, Privileges, Program, Tool, Variable};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Process, run};
 use stackslice_tests::profile::Profile;
@@ -19,9 +19,9 @@ const UNPRIVILEGED: &str = include_str!("../../deploy/kubernetes-unprivileged/ku
 pub fn tests() -> Vec<Test> {
     let (image, podman, chain) = (Variable(IMAGE), Tool("podman"), Program("chain-static"));
     vec![
-        test!(a_privileged_agent_profiles_another_container, Privileges, Cgroups, image, podman, chain),
-        test!(the_capabilities_of_the_manifest_suffice, Privileges, Cgroups, image, podman, chain),
-        test!(the_image_holds_the_binary_alone, Privileges, image, podman),
+        test!(a_privileged_agent_profiles_another_container, FullTier, Privileges, Cgroups, image, podman, chain),
+        test!(the_capabilities_of_the_manifest_suffice, FullTier, Privileges, Cgroups, image, podman, chain),
+        test!(the_image_holds_the_binary_alone, FullTier, Privileges, image, podman),
     ]
 }
 

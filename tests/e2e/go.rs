@@ -1,12 +1,12 @@
 //! Go programs: goroutine stacks, and the runtime's ways to and from the system stack, signal handlers and C.
 
 use anyhow::{Result, ensure};
-use stackslice_tests::chain::matches;
-use stackslice_tests::harness::Need::{self, OncePerArch, Privileges, Program};
+use stackslice_tests::chain::{is_in_exec_or_exit, matches};
+use stackslice_tests::harness::Need::{self, FullTier, OncePerArch, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::profile::{Profile, Sample, describe};
 use stackslice_tests::profiler::Recorder;
-use stackslice_tests::{machine, programs, test};
+use stackslice_tests::{machine, odds, programs, test};
 
 const PURE: &[&str] = &["go-1.19-stripped", "go-1.26-stripped"];
 const WITH_C: &[&str] = &["go-1.19-cgo-pie", "go-1.26-cgo"];
@@ -25,6 +25,14 @@ const PARTS: &[(&str, &str)] = &[
     ("VDSO", "*clock_gettime*|*vdso*+"),
     ("TRAMPOLINE", TRAMPOLINE),
 ];
+
+/// Where the stacks of the runtime's own threads and goroutines begin, and those of a program that is starting.
+const RUNTIME_ROOTS: &str = "runtime.goexit|runtime.mcall|runtime.morestack|runtime.mstart|runtime.rt0_go|_rt0_*|*clone*|_start|libc.so.6+*|ld-linux*";
+/// What can follow any frame: preemption, a signal, or the bookkeeping at each step of a crossing between Go and C.
+const INTERRUPTIONS: [&str; 2] =
+    ["runtime.asyncPreempt|runtime.morestack*|runtime.cgocall*|runtime.*_g|_cgo_*", TRAMPOLINE];
+/// The least share of a scenario's time that has its own functions on the stack. The runtime's threads take the rest.
+const OWN_SHARE: f64 = 0.9;
 
 struct Scenario {
     name: &'static str,
@@ -120,8 +128,9 @@ const SCENARIOS: &[Scenario] = &[
     Scenario {
         name: "crossings",
         programs: WITH_C,
-        chains: &["GO main.crossings INTO_C BACK"],
+        chains: &["GO main.crossings INTO_C c_call_back calledBack crosscall2 runtime.cgocallback runtime.*+"],
         others: &[
+            "GO main.crossings INTO_C BACK",
             "GO main.crossings INTO_C c_nothing",
             "GO main.crossings INTO_C c_call_back calledBack _cgo_*|*pthread*|*mutex* ...",
         ],
@@ -146,7 +155,10 @@ pub fn tests() -> Vec<Test> {
 /// Each kernel gets the scenarios in which the BPF program has to find several stacks, with one program.
 fn needs(scenario: &str, program: &'static str) -> Vec<Need> {
     let on_each_kernel = program == WITH_C[1] && ["clock", "signals", "thread"].contains(&scenario);
-    [Privileges, Program(program)].into_iter().chain((!on_each_kernel).then_some(OncePerArch)).collect()
+    let mut needs = vec![Privileges, Program(program)];
+    needs.extend((!on_each_kernel).then_some(OncePerArch));
+    needs.extend(program.starts_with("go-1.19").then_some(FullTier));
+    needs
 }
 
 fn record(program: &str, scenario: &str, length: u32) -> Result<Profile> {
@@ -161,7 +173,7 @@ fn record(program: &str, scenario: &str, length: u32) -> Result<Profile> {
     let mut profile =
         Recorder::new()?.rate(rate).args(is_deep.then_some("--ring-size=64MiB")).launch(&command)?.profile;
     // There is no Go program yet, or no longer.
-    profile.samples.retain(|sample| !["in-exec", "in-exit"].contains(&sample.end()));
+    profile.samples.retain(|sample| !is_in_exec_or_exit(sample));
     let due = cpu_time.as_secs_f64() * f64::from(rate);
     ensure!(profile.total() as f64 > due / 2.0, "{} samples, where {due} were due", profile.total());
     Ok(profile)
@@ -178,19 +190,61 @@ impl Scenario {
         right.extend(chains.iter().cloned());
         let right: Vec<_> = right.iter().flat_map(|pattern| beginnings(pattern)).collect();
 
-        let (complete, cut): (Vec<_>, Vec<_>) = profile.samples.iter().partition(|sample| sample.end() == "complete");
-        let wrong: Vec<_> = complete.iter().copied().filter(|sample| !is_right(sample, &right)).collect();
-        ensure!(wrong.is_empty(), "complete, yet none of {right:#?}:{}", describe(wrong));
-        let (mixed, cut): (Vec<_>, Vec<_>) = cut.into_iter().partition(|sample| may_have_mixed_registers(sample));
-        for (cut, percent) in [(cut, 1), (mixed, 3)] {
-            let (missed, total) = (cut.iter().map(|sample| sample.count()).sum::<u64>(), profile.total());
-            ensure!(missed * 100 <= total * percent, "{missed} of {total} are cut:{}", describe(cut));
+        let total = profile.total();
+        let having = |wanted| profile.partition(|sample| judge(sample, &right) == wanted).0;
+        let wrong = having(Verdict::Wrong);
+        ensure!(wrong.samples.is_empty(), "none of {right:#?}:{}", describe(&wrong.samples));
+        for (verdict, share) in [(Verdict::Unlisted, odds::RARE), (Verdict::Cut, odds::RARE), (Verdict::Mixed, 0.01)] {
+            let these = having(verdict);
+            let count = these.total();
+            ensure!(
+                odds::at_most(share, count, total),
+                "{count} of {total} are {verdict:?}:{}",
+                describe(&these.samples)
+            );
         }
+        let own = having(Verdict::Own);
+        let all = describe(&profile.samples);
+        ensure!(odds::at_least(OWN_SHARE, own.total(), total), "{} of {total} are the program's:{all}", own.total());
         for chain in &chains {
-            let shown = complete.iter().any(|sample| matches(chain, &sample.names()));
-            ensure!(shown, "no sample is {chain}:{}", describe(&profile.samples));
+            ensure!(own.count(|sample| matches(chain, &sample.names())) > 0, "no sample is {chain}:{all}");
         }
         Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Verdict {
+    /// A listed chain, perhaps interrupted.
+    Own,
+    /// A stack of the runtime's that begins where those do.
+    Runtime,
+    /// The program's frames, if any, are right, but the runtime's take a way that no list here has.
+    Unlisted,
+    Cut,
+    /// See [`may_have_mixed_registers`].
+    Mixed,
+    Wrong,
+}
+
+fn judge(sample: &Sample, right: &[&str]) -> Verdict {
+    if sample.end() != "complete" {
+        return if may_have_mixed_registers(sample) { Verdict::Mixed } else { Verdict::Cut };
+    }
+    let names = sample.names();
+    let is_own = |name: &&str| name.starts_with("c_") || name.starts_with("main.") && !name.contains(".init");
+    let Some(last_own) = names.iter().rposition(is_own) else {
+        let is_rooted = names.first().is_some_and(|root| matches(RUNTIME_ROOTS, &[root]));
+        return if is_rooted { Verdict::Runtime } else { Verdict::Unlisted };
+    };
+    let is_listed_up_to = |end: usize| right.iter().any(|pattern| matches(pattern, &names[..end]));
+    let is_interruption = |&at: &usize| INTERRUPTIONS.iter().any(|pattern| matches(pattern, &[names[at]]));
+    if is_listed_up_to(names.len()) || (last_own + 1..names.len()).filter(is_interruption).any(is_listed_up_to) {
+        Verdict::Own
+    } else if is_listed_up_to(last_own + 1) {
+        Verdict::Unlisted
+    } else {
+        Verdict::Wrong
     }
 }
 
@@ -206,26 +260,16 @@ fn beginnings(pattern: &str) -> impl Iterator<Item = &str> {
     pattern.match_indices(' ').map(|(end, _)| &pattern[..end]).chain([pattern])
 }
 
-/// The runtime's own threads and goroutines are right with any chain that holds none of the program's functions.
-fn is_right(sample: &Sample, right: &[&str]) -> bool {
-    let names = sample.names();
-    let is_ours = |name: &&str| name.starts_with("c_") || name.starts_with("main.") && !name.contains(".init");
-    let Some(last_own) = names.iter().rposition(is_ours) else { return true };
-    // Anything can be preempted, resumed or signalled, and a crossing between Go and C has bookkeeping at each step.
-    let interrupts = |name: &&str| {
-        ["runtime.asyncPreempt|gogo|runtime.morestack*|runtime.cgocall*|runtime.*_g|_cgo_*", TRAMPOLINE]
-            .iter()
-            .any(|any| matches(any, &[name]))
-    };
-    let cuts = (last_own + 1..names.len()).filter(|&at| interrupts(&names[at]));
-    cuts.chain([names.len()]).any(|end| right.iter().any(|pattern| matches(pattern, &names[..end])))
-}
-
 fn a_busy_service_has_complete_stacks(program: &str) -> Result<()> {
     let profile = record(program, "service", 4)?;
     let is_cut = |sample: &Sample| sample.end() != "complete";
     let cut = profile.samples.iter().filter(|sample| is_cut(sample));
-    ensure!(profile.count(is_cut) * 200 <= profile.total(), "of {}:{}", profile.total(), describe(cut));
+    ensure!(
+        odds::at_most(odds::RARE, profile.count(is_cut), profile.total()),
+        "of {}:{}",
+        profile.total(),
+        describe(cut)
+    );
     let has = |sample: &Sample, name| sample.names().contains(&name);
     let rooted = profile.count(|sample| matches("runtime.goexit main.service.* main.handle ...", &sample.names()));
     let working = profile.count(|sample| !is_cut(sample) && has(sample, "main.handle"));

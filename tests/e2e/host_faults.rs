@@ -34,7 +34,7 @@ pub fn tests() -> Vec<Test> {
         test!(neither_tracefs_nor_a_pmu_is_needed, Privileges, Tool("unshare"), PROGRAM),
         test!(a_time_namespace_changes_nothing, Privileges, Tool("unshare"), PROGRAM),
         test!(more_programs_than_open_files_still_give_a_profile, Privileges, Host, PROGRAM),
-        test!(churn_leaves_memory_and_open_files_flat, Privileges, Cgroups, Host, Program("spawner")),
+        test!(churn_leaves_memory_and_open_files_flat, Privileges, Alone, Cgroups, Host, Program("spawner")),
         test!(a_paranoid_kernel_is_named, Guest, X86_64, Alone, PROGRAM),
         test!(a_low_memlock_limit_does_not_matter_or_is_named, Guest, X86_64, Alone, PROGRAM),
         test!(a_ring_beyond_the_memory_limit_is_named, Guest, X86_64, Alone, PROGRAM),
@@ -174,9 +174,9 @@ fn churn_leaves_memory_and_open_files_flat() -> Result<()> {
     };
     let (first, second) = (half()?, half()?);
     let highest = |rounds: &[(u64, usize)]| rounds.iter().fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)));
-    // A process that was never forgotten would take 2 KiB.
-    let (warm, later, processes) = (highest(&first), highest(&second), PROCESSES * second.len() as u64);
-    ensure!(later.0 <= warm.0 + processes && later.1 <= warm.1 + 8, "(KiB, files) by round: {first:?} {second:?}");
+    // The second half has at least 5,000 processes. If they were never forgotten, they would take 10 MiB.
+    let (warm, later) = (highest(&first), highest(&second));
+    ensure!(later.0 <= warm.0 + 2048 && later.1 <= warm.1 + 2, "(KiB, files) by round: {first:?} {second:?}");
     agent.terminate().map(drop)
 }
 

@@ -17,7 +17,7 @@ use stackslice_tests::process::{Process, run, shell, wait_until};
 use stackslice_tests::profile::{Profile, describe};
 use stackslice_tests::profiler::{self, Recorder, Session, wrapped};
 use stackslice_tests::target::Target;
-use stackslice_tests::{machine, programs, test};
+use stackslice_tests::{machine, odds, programs, test};
 use tempfile::TempDir;
 
 const PROGRAM: Need = Program("chain");
@@ -366,7 +366,7 @@ fn a_stalled_debug_file_costs_no_other_file() -> Result<()> {
     let verdict = Trial::start(target)?.finish()?;
     verdict.check_unnamed("leaf", &format!("program.debug was ignored: {NO_ANSWER}"))?;
     let whole = verdict.0.count(|sample| sample.end() == "complete");
-    ensure!(whole * 100 >= verdict.0.total() * 99, "{}", describe(&verdict.0.samples));
+    ensure!(odds::at_least(1.0 - odds::RARE, whole, verdict.0.total()), "{}", describe(&verdict.0.samples));
     Ok(())
 }
 

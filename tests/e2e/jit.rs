@@ -12,7 +12,7 @@ use stackslice_tests::process::{run, shell};
 use stackslice_tests::profile::{Profile, Sample, describe};
 use stackslice_tests::profiler::{self, Recorder, Recording};
 use stackslice_tests::target::Target;
-use stackslice_tests::{programs, test};
+use stackslice_tests::{odds, programs, test};
 use tempfile::TempDir;
 
 const HOT_JS: &str = include_str!("../programs/jit/hot.js");
@@ -57,14 +57,18 @@ fn record(command: &mut Command, then: impl FnOnce(u32) -> Result<()>) -> Result
     Ok((recording, report(&capture, &[])?.0))
 }
 
-/// Of the samples in compiled code that is the last of `chain` or has no name, 99% are that function under the one
+/// Of the samples in compiled code that is the last of `chain` or has no name, all but rare ones are that function under the one
 /// before, with the rest in order and a root. Few are in other compiled code.
 fn check(profile: &Profile, chain: &[&str]) -> Result<()> {
     let (compiled, _) =
         profile.partition(|sample| sample.user.last().is_some_and(|leaf| ["[jit]", "//anon"].contains(&leaf.path())));
     let (hot, other) = compiled
         .partition(|sample| sample.names().last().is_some_and(|leaf| *leaf == "?" || Some(leaf) == chain.last()));
-    ensure!(hot.total() >= 250 && other.total() * 20 <= hot.total(), "{}", describe(&profile.samples));
+    ensure!(
+        hot.total() >= 250 && odds::at_most(0.02, other.total(), compiled.total()),
+        "{}",
+        describe(&profile.samples)
+    );
     let (_, wrong) = hot.partition(|sample| {
         let (names, (outer, inner)) = (sample.names(), chain.split_at(chain.len() - 2));
         let mut rest = names.iter();
@@ -72,7 +76,7 @@ fn check(profile: &Profile, chain: &[&str]) -> Result<()> {
             && names.ends_with(inner)
             && sample.end().starts_with("complete")
     });
-    ensure!(wrong.total() * 100 <= hot.total(), "{}", describe(&wrong.samples));
+    ensure!(odds::at_most(odds::RARE, wrong.total(), hot.total()), "{}", describe(&wrong.samples));
     Ok(())
 }
 

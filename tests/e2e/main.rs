@@ -32,6 +32,7 @@ mod perf_data;
 mod privileges;
 mod push;
 mod python;
+mod replay;
 mod report;
 mod safe_output;
 mod sampling;
@@ -77,6 +78,7 @@ fn main() -> std::process::ExitCode {
         privileges::tests(),
         push::tests(),
         python::tests(),
+        replay::tests(),
         report::tests(),
         safe_output::tests(),
         sampling::tests(),

@@ -10,11 +10,11 @@ use stackslice_tests::chain::{self, Expected};
 use stackslice_tests::harness::Need::{self, Alone, Guest, Host, OncePerArch, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::machine::Arch::X86_64;
-use stackslice_tests::process::Process;
+use stackslice_tests::process::{Process, wait_until};
 use stackslice_tests::profile::{Profile, describe};
 use stackslice_tests::profiler::{Recorder, Session};
 use stackslice_tests::target::Target;
-use stackslice_tests::{machine, programs, test};
+use stackslice_tests::{machine, odds, programs, test};
 use tempfile::TempDir;
 
 const PLUGINS: Need = Program("first.so");
@@ -28,10 +28,10 @@ pub fn tests() -> Vec<Test> {
         test!(a_thread_other_than_the_main_one_execs, Privileges, Program("exec")),
         test!(the_main_thread_has_already_exited, Privileges, OncePerArch, Program("leaderless")),
         test!(the_main_thread_exits_meanwhile, Privileges, Program("leaderless")),
-        test!(short_lived_processes_get_their_share, Privileges, Program("spawner")),
-        test!(lost_map_records_prompt_a_resync, Privileges, Program("flood"), PLUGINS),
-        test!(a_missed_exit_still_ends_the_recording, Privileges, Program("flood"), PLUGINS),
-        test!(sixty_thousand_mappings, Privileges, Host, Program("mappings")),
+        test!(short_lived_processes_get_their_share, Privileges, Alone, Program("spawner")),
+        test!(lost_map_records_prompt_a_resync, Privileges, Alone, Program("flood"), PLUGINS),
+        test!(a_missed_exit_still_ends_the_recording, Privileges, Alone, Program("flood"), PLUGINS),
+        test!(sixty_thousand_mappings, Privileges, Host, Alone, Program("mappings")),
         test!(more_mappings_than_the_usual_limit, Privileges, Guest, Need::Arch(X86_64), Alone, Program("mappings")),
     ]
 }
@@ -63,13 +63,18 @@ fn a_child_has_a_copy_and_a_thread_shares() -> Result<()> {
             "*clone*|libc.so.6+* start_thread|libc.so.6+*? *madvise|__*|libc.so.6+*?",
             "THREAD __*|libc.so.6+* ...",
         ]);
-    EXPECTED.with_execs_and_exits().check(&Recorder::new()?.attach(&mut with_plugins("fork")?)?.profile)
+    EXPECTED.in_exec_or_exit(0.01).check(&Recorder::new()?.attach(&mut with_plugins("fork")?)?.profile)
 }
 
 /// Every stack is whole, or was taken while there was none.
 fn check_whole(profile: &Profile) -> Result<()> {
     let (_, cut) = profile.partition(|sample| sample.end() == "complete" || chain::is_in_exec_or_exit(sample));
-    ensure!(cut.total() * 100 <= profile.total(), "of {} samples:{}", profile.total(), describe(&cut.samples));
+    ensure!(
+        odds::at_most(odds::RARE, cut.total(), profile.total()),
+        "of {} samples:{}",
+        profile.total(),
+        describe(&cut.samples)
+    );
     Ok(())
 }
 
@@ -111,7 +116,7 @@ fn the_main_thread_has_already_exited() -> Result<()> {
 fn the_main_thread_exits_meanwhile() -> Result<()> {
     let profile = Recorder::new()?.attach(programs::command("leaderless")?.arg("later"))?.profile;
     let on_the_way = &["MAIN ...", "THREAD worker *pthread_join|*plt* ...", "*clone*|libc.so.6+* *?"];
-    Expected::chains(&["THREAD worker leaf"]).on_the_way(on_the_way).with_execs_and_exits().check(&profile)
+    Expected::chains(&["THREAD worker leaf"]).on_the_way(on_the_way).in_exec_or_exit(0.01).check(&profile)
 }
 
 fn short_lived_processes_get_their_share() -> Result<()> {
@@ -129,7 +134,7 @@ fn short_lived_processes_get_their_share() -> Result<()> {
     let (working, rest) = children.partition(|sample| sample.names().last() == Some(&"leaf"));
     CHAIN.check_at_least(&working, least_in_leaf)?;
     let unnamed = rest.count(|sample| sample.names().iter().any(|name| *name == "?" || name.starts_with("chain+")));
-    ensure!(unnamed * 100 <= children.total(), "unnamed frames:{}", describe(&rest.samples));
+    ensure!(odds::at_most(odds::RARE, unnamed, children.total()), "unnamed frames:{}", describe(&rest.samples));
     Ok(())
 }
 
@@ -154,15 +159,16 @@ fn lost_map_records_prompt_a_resync() -> Result<()> {
     let dir = TempDir::new()?;
     let (process, mut session) = overflow_map_records(&dir)?;
     session.process.signal(libc::SIGCONT)?;
-    session.process.wait_for("processes again")?;
+    // The profiler can learn of the library only by reading the maps again.
+    let library = programs::path("first.so")?.canonicalize()?;
+    wait_until("the library to be opened", || Ok(session.process.has_open(&library)?.then_some(())))?;
     let mut target = Target { process };
     target.work()?;
     let recording = session.interrupt()?;
     ensure!(recording.stats.json["resyncs"].as_u64() > Some(0), "no resync: {}", recording.stats.json);
-    let expected = Expected::chains(&["MAIN first_low"]).on_the_way(&["MAIN flood|load|*open*|*read|*write ..."]);
-    // The rest of the flood, after the buffer is full, rightly has no frames. The work that follows must be there in full.
-    let (_, mapped) = recording.profile.partition(|sample| sample.end() == "maps-lost");
-    expected.at_least_percent(20).check(&mapped)
+    // All that happened while the maps were lost happened on another thread.
+    let (work, _) = recording.profile.partition(|sample| sample.label("tid") == sample.label("pid"));
+    Expected::chains(&["MAIN first_low"]).on_the_way(&["MAIN *pthread_*|*read|gate ..."]).check(&work)
 }
 
 fn a_missed_exit_still_ends_the_recording() -> Result<()> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::cgroup::Cgroup;
-use stackslice_tests::harness::Need::{Cgroups, Host, Privileges, Program};
+use stackslice_tests::harness::Need::{Alone, Cgroups, Host, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::profile::{Profile, describe};
 use stackslice_tests::profiler::Recorder;
@@ -13,11 +13,11 @@ use stackslice_tests::{programs, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(wall_time_is_shared_between_work_sleep_and_a_lock, Privileges, Program("waiter")),
-        test!(threads_that_never_wake_count_for_the_whole_run, Privileges, Program("waiter")),
-        test!(each_event_has_a_column_of_its_own, Privileges, Host, Program("waiter")),
+        test!(wall_time_is_shared_between_work_sleep_and_a_lock, Privileges, Alone, Program("waiter")),
+        test!(threads_that_never_wake_count_for_the_whole_run, Privileges, Alone, Program("waiter")),
+        test!(each_event_has_a_column_of_its_own, Privileges, Alone, Host, Program("waiter")),
         test!(waits_below_the_minimum_are_not_copied, Privileges, Host, Program("counted")),
-        test!(a_cgroup_has_its_own_waits_and_no_others, Privileges, Host, Cgroups, Program("waiter")),
+        test!(a_cgroup_has_its_own_waits_and_no_others, Privileges, Alone, Host, Cgroups, Program("waiter")),
     ]
 }
 

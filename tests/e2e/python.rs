@@ -8,13 +8,15 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::agent::{self, Agent};
 use stackslice_tests::cgroup::Cgroup;
-use stackslice_tests::harness::Need::{self, Cgroups, Guest, OncePerArch, Privileges, Program, Tool, Unpacked};
+use stackslice_tests::harness::Need::{
+    self, Cgroups, FullTier, Guest, OncePerArch, Privileges, Program, Tool, Unpacked,
+};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{run, shell};
 use stackslice_tests::profile::{Profile, Sample, describe};
 use stackslice_tests::profiler::{self, Recorder, Recording};
 use stackslice_tests::target::Target;
-use stackslice_tests::{machine, offline, programs, test};
+use stackslice_tests::{machine, odds, offline, programs, test};
 use tempfile::TempDir;
 
 const KNOWN: &str = include_str!("../programs/python/known.py");
@@ -32,6 +34,8 @@ const VERSIONS: [&str; 7] = [
     "python-3.14/bin/python",
     "python-3.15/bin/python",
 ];
+/// One version for each way of placing frames.
+const IN_QUICK_TIER: [&str; 3] = ["3.10", "debian", "3.15"];
 const FREE_THREADED: &str = "python-free-threaded/bin/python";
 
 pub fn tests() -> Vec<Test> {
@@ -58,13 +62,12 @@ pub fn tests() -> Vec<Test> {
     for (version, python, need) in versions.into_iter().chain([("debian", DEBIAN.into(), debian)]) {
         let mut add = |name: &str, other: Need, body: fn(&Path) -> Result<()>| {
             let python = python.clone();
-            tests.push(Test::new(format!("python::{name}_in_{version}"), &[Privileges, need, other], move || {
-                body(&python)
-            }));
+            let mut needs = vec![Privileges, need, other];
+            needs.extend((!IN_QUICK_TIER.contains(&version)).then_some(FullTier));
+            tests.push(Test::new(format!("python::{name}_in_{version}"), &needs, move || body(&python)));
         };
         add("chains_and_lines_are_exact_and_the_layout_is_that_of_the_headers", Tool("gcc"), exact_with_layout);
-        // One for each way of placing frames.
-        if ["3.10", "debian", "3.15"].contains(&version) {
+        if IN_QUICK_TIER.contains(&version) {
             add("python_calls_c_calls_python_calls_the_kernel", Program("relay.so"), through_an_extension);
             add("code_at_a_reused_address_has_its_own_name", Need::Host, reused_addresses);
         }
@@ -117,11 +120,12 @@ fn check_each(profile: &Profile, printed: &str, count: usize) -> Result<()> {
     Ok(())
 }
 
+/// A program is off its chains for a moment as it goes from one to the next.
 fn nearly_all(profile: &Profile, is_right: impl Fn(&Sample) -> bool) -> Result<()> {
     let (right, wrong) = profile.partition(is_right);
     let chains: BTreeSet<_> = wrong.samples.iter().map(chain).take(12).collect();
     ensure!(
-        right.total() > 0 && wrong.total() * 100 <= profile.total(),
+        odds::at_least(0.995, right.total(), profile.total()),
         "{} of {} are wrong: {chains:#?}{}",
         wrong.total(),
         profile.total(),

@@ -1,24 +1,24 @@
 //! The right threads are sampled, each for its share of the time.
 
 use std::fs;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::cases::CHAIN;
+use stackslice_tests::cgroup::Cgroup;
 use stackslice_tests::chain::Expected;
-use stackslice_tests::harness::Need::{Cgroups, Host, Privileges, Program};
+use stackslice_tests::harness::Need::{Alone, Cgroups, Host, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Process, shell};
 use stackslice_tests::profile::describe;
 use stackslice_tests::profiler::Recorder;
 use stackslice_tests::target::Target;
-use stackslice_tests::{machine, programs, test};
+use stackslice_tests::{machine, odds, programs, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
         test!(a_split_of_three_to_one_comes_out, Privileges, Host, Program("split")),
-        test!(samples_times_period_is_the_cpu_time, Privileges, Host, Program("chain")),
+        test!(samples_times_period_is_the_cpu_time, Privileges, Host, Alone, Program("chain")),
         test!(threads_that_start_later_are_seen, Privileges, Program("threads")),
         test!(shards_add_up_to_one_profile, Privileges, Host, Program("threads")),
         test!(thousands_of_threads_are_followed, Privileges, Host, Program("threads")),
@@ -31,20 +31,23 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-const THREADS: Expected = Expected::chains(&["THREAD early leaf", "THREAD late leaf", "MAIN leaf"]).on_the_way(&[
-    "MAIN spawn|*pthread_barrier_wait|*clock_gettime*|*plt* ...",
-    "THREAD early|late *pthread_*|*plt* ...",
-    "*clone*|libc.so.6+* start_thread|libc.so.6+*? *madvise|__*|libc.so.6+*?",
-    // glibc frees a thread's state as it ends.
-    "THREAD __*|libc.so.6+* ...",
-]);
+const THREADS: Expected = Expected::chains(&["THREAD early leaf", "THREAD late leaf", "MAIN leaf"])
+    .on_the_way(&[
+        "MAIN spawn|*pthread_barrier_wait|*clock_gettime*|*plt* ...",
+        "THREAD early|late *pthread_*|*plt* ...",
+        "*clone*|libc.so.6+* start_thread|libc.so.6+*? *madvise|__*|libc.so.6+*?",
+        // glibc frees a thread's state as it ends.
+        "THREAD __*|libc.so.6+* ...",
+    ])
+    .in_exec_or_exit(0.01);
 
 fn a_split_of_three_to_one_comes_out() -> Result<()> {
     let profile = Recorder::new()?.attach(programs::command("split")?.env("PACE_MS", "2000"))?.profile;
-    let share = |name| profile.count(|sample| sample.names().contains(&name)) as f64 / profile.total() as f64;
-    let (heavy, light) = (share("heavy"), share("light"));
     ensure!(profile.total() > 1500, "only {} samples", profile.total());
-    ensure!((heavy - 0.75).abs() <= 0.05 && (light - 0.25).abs() <= 0.05, "the shares are {heavy} and {light}");
+    for (name, share) in [("heavy", 0.75), ("light", 0.25)] {
+        let count = profile.count(|sample| sample.names().contains(&name));
+        ensure!(odds::at_least(share, count, profile.total()), "{name} has {count} of {}", profile.total());
+    }
     Ok(())
 }
 
@@ -63,7 +66,7 @@ fn samples_times_period_is_the_cpu_time() -> Result<()> {
 
 fn threads_that_start_later_are_seen() -> Result<()> {
     let profile = Recorder::new()?.attach(&mut programs::command("threads")?)?.profile;
-    THREADS.with_execs_and_exits().check(&profile)?;
+    THREADS.check(&profile)?;
     for name in ["early", "late"] {
         let (own, _) = profile.partition(|sample| sample.names().ends_with(&[name, "leaf"]));
         let labelled = own.count(|sample| sample.label("thread") == name && sample.label("tid") != sample.label("pid"));
@@ -75,12 +78,13 @@ fn threads_that_start_later_are_seen() -> Result<()> {
 fn shards_add_up_to_one_profile() -> Result<()> {
     let recording = Recorder::new()?.args(["--shards", "2"]).attach(&mut programs::command("threads")?)?;
     ensure!(recording.stderr.contains("shards: 2,"), "needs two CPUs:\n{}", recording.stderr);
-    THREADS.with_execs_and_exits().check(&recording.profile)
+    THREADS.check(&recording.profile)
 }
 
 fn thousands_of_threads_are_followed() -> Result<()> {
     let recording = Recorder::new()?.attach(programs::command("threads")?.arg("3000"))?;
-    THREADS.with_execs_and_exits().check(&recording.profile)
+    // To read the process's clock, the kernel adds up all its threads.
+    THREADS.share(0.8).check(&recording.profile)
 }
 
 fn tid_selects_one_thread() -> Result<()> {
@@ -91,7 +95,7 @@ fn tid_selects_one_thread() -> Result<()> {
     let recorder = Recorder::new()?.pid(target.pid()).args(["--tid".as_ref(), early.as_os_str()]);
     let profile = recorder.during(|| target.work())?.profile;
     ensure!(profile.samples.iter().all(|sample| early == sample.label("tid")), "{}", describe(&profile.samples));
-    let expected = Expected::chains(&["THREAD early leaf"]).on_the_way(THREADS.on_the_way).with_execs_and_exits();
+    let expected = Expected::chains(&["THREAD early leaf"]).on_the_way(THREADS.on_the_way).in_exec_or_exit(0.01);
     expected.check_at_least(&profile, machine::least_samples(machine::run_time() / 8, machine::rate()))
 }
 
@@ -130,25 +134,9 @@ fn no_children_leaves_them_out() -> Result<()> {
     Ok(())
 }
 
-struct Cgroup(PathBuf);
-
-impl Cgroup {
-    fn create(path: PathBuf) -> Result<Self> {
-        fs::create_dir(&path).with_context(|| format!("cannot create {}", path.display()))?;
-        Ok(Self(path))
-    }
-}
-
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.0);
-    }
-}
-
 fn cgroup_selects_its_subtree_and_no_other() -> Result<()> {
-    let root = machine::cgroup_root().context("no cgroups")?;
-    let outer = Cgroup::create(root.join(format!("stackslice-test-{}", std::process::id())))?;
-    let inner = Cgroup::create(outer.0.join("inner"))?;
+    let outer = Cgroup::new()?;
+    let inner = Cgroup::under(&outer.0)?;
     let mut member = Target::start(&mut programs::command("chain")?)?;
     let mut newcomer = Target::start(&mut programs::command("chain")?)?;
     fs::write(outer.0.join("cgroup.procs"), member.pid().to_string())?;

@@ -7,7 +7,7 @@ use stackslice_tests::harness::Need::{OncePerArch, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::profile::describe;
 use stackslice_tests::profiler::Recorder;
-use stackslice_tests::{machine, programs, test};
+use stackslice_tests::{machine, odds, programs, test};
 
 pub fn tests() -> Vec<Test> {
     let test = |case: &'static Case| {
@@ -25,7 +25,11 @@ fn has_its_chains(case: &Case) -> Result<()> {
         if case.heavy { (machine::run_time() * 4, low_rate) } else { (machine::run_time(), machine::rate()) };
     let ring = case.heavy.then_some("--ring-size=64MiB");
     let recording = Recorder::new()?.rate(rate).args(case.options).args(ring).attach(&mut case.command(time)?)?;
-    ensure!(recording.stats.total_lost() * 100 <= recording.stats.taken, "samples were lost: {}", recording.stats.json);
+    ensure!(
+        odds::at_most(odds::RARE, recording.stats.total_lost(), recording.stats.taken),
+        "samples were lost: {}",
+        recording.stats.json
+    );
     case.expected.check_at_least(&recording.profile, machine::least_samples(time, rate))
 }
 

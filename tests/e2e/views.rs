@@ -40,13 +40,23 @@ fn share(view: &str, name: &str) -> Result<f64> {
 fn the_tree_and_the_callers_show_a_known_split() -> Result<()> {
     let recording = Recorder::new()?.attach(&mut programs::command("split")?)?;
     let (tree, callers) = (shown(&recording.path(), &["--tree"])?, shown(&recording.path(), &["--callers", "leaf"])?);
-    for (view, heavy, light) in [(&tree, "├─ heavy", "─ light"), (&callers, "  heavy", "  light")] {
-        ensure!((share(view, heavy)? - 75.0).abs() < 8.0 && (share(view, light)? - 25.0).abs() < 8.0, "{view}");
-    }
-    ensure!(share(&tree, "│  leaf")? > 65.0, "{tree}");
     let callees = shown(&recording.path(), &["--callers", "eav"])?;
     let (above, below) = callees.split_once("  calls\n").context("no callees")?;
-    ensure!(share(above, "  main")? == 100.0 && share(below, "  leaf")? > 95.0, "{callees}");
+    // Each row must give, to its last digit, the share that the tests' own reader finds in the same file.
+    let count = |chain| recording.profile.sum_under(chain, 0) as f64;
+    let rows = [
+        (&*tree, "├─ heavy", "MAIN heavy ...", "..."),
+        (&tree, "─ light", "MAIN light ...", "..."),
+        (&tree, "│  leaf", "MAIN heavy leaf ...", "..."),
+        (&callers, "  heavy", "MAIN heavy leaf ...", "... leaf ..."),
+        (&callers, "  light", "MAIN light leaf ...", "... leaf ..."),
+        (above, "  main", "MAIN heavy ...", "... heavy ..."),
+        (below, "  leaf", "MAIN heavy leaf ...", "... heavy ..."),
+    ];
+    for (view, row, part, whole) in rows {
+        let expected = 100.0 * count(part) / count(whole);
+        ensure!((share(view, row)? - expected).abs() < 0.051, "{row} has {expected}%:\n{view}");
+    }
     Ok(())
 }
 

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use stackslice_tests::chain::is_in_exec_or_exit;
 use stackslice_tests::harness::Need::{Privileges, Tool};
 use stackslice_tests::harness::Test;
+use stackslice_tests::odds;
 use stackslice_tests::process::{Process, wait_until};
-use stackslice_tests::profile::describe;
+use stackslice_tests::profile::{Sample, describe};
 use stackslice_tests::profiler::{Recorder, Recording};
 use stackslice_tests::workloads::{self, Workload};
 use tempfile::TempDir;
@@ -43,8 +45,13 @@ fn attached(workload: &Workload) -> Result<()> {
 fn check(workload: &Workload, recording: &Recording) -> Result<()> {
     let stats = &recording.stats;
     ensure!(stats.total_lost() == 0 && stats.samples >= LEAST_SAMPLES, "{}", stats.json);
-    let (_, cut) = (recording.profile)
-        .partition(|sample| sample.end() == "complete" || (workload.may_guess && sample.end() == "complete-guessed"));
-    ensure!(cut.total() * 200 <= stats.samples, "under 99.5% are whole: {}{}", stats.json, describe(&cut.samples));
+    let is_whole =
+        |sample: &Sample| sample.end() == "complete" || (workload.may_guess && sample.end() == "complete-guessed");
+    let (_, rest) = recording.profile.partition(is_whole);
+    let (stackless, cut) = rest.partition(is_in_exec_or_exit);
+    // A build spends a few thousandths of its time in starting and ending its many processes.
+    for (these, share) in [(stackless, 0.004), (cut, 0.0005)] {
+        ensure!(odds::at_most(share, these.total(), stats.samples), "{}{}", stats.json, describe(&these.samples));
+    }
     Ok(())
 }

@@ -1,5 +1,7 @@
-// flood FILE LIBRARY: maps FILE thousands of times, then loads LIBRARY, waits at a gate, and works in it.
+// flood FILE LIBRARY: has a thread map FILE thousands of times and then load LIBRARY. The main thread then waits at a
+// gate, and works in that library.
 #include <fcntl.h>
+#include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 
@@ -19,9 +21,16 @@ FRAME void flood(int file) {
         CHECK(mmap(page, 4096, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_FIXED | MAP_ANONYMOUS, -1, 0) == page);
 }
 
-int main(int argc, char **argv) {
-    gate("waiting\n", 8);
+FRAME void *prepare(void *arguments) {
+    char **argv = arguments;
     flood(open(argv[1], O_RDONLY));
-    Function function = load(argv[2])[0];
-    while (running()) function();
+    return load(argv[2]);
+}
+
+int main(int argc, char **argv) {
+    pthread_t thread;
+    Function *functions;
+    gate("waiting\n", 8);
+    CHECK(pthread_create(&thread, NULL, prepare, argv) == 0 && pthread_join(thread, (void **)&functions) == 0);
+    while (running()) functions[0]();
 }

@@ -6,8 +6,9 @@
 #include "pace.h"
 
 typedef void Trampoline(void (*callee)(void));
-Trampoline framed, bare;
-extern char code_end[];
+// They are hidden so that their addresses need no relocation, which `bare.c` would not apply.
+__attribute__((visibility("hidden"))) Trampoline framed, bare;
+__attribute__((visibility("hidden"))) extern char code_end[];
 
 #ifdef __x86_64__
 __asm__(BEGIN(framed) "push %rbp\n mov %rsp, %rbp\n sub $48, %rsp\n call *%rdi\n leave\n ret\n" END(framed)

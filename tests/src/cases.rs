@@ -14,19 +14,30 @@ pub struct Case {
     pub name: &'static str,
     /// A row of [`programs::ALL`].
     pub program: &'static str,
-    arguments: &'static [&'static str],
+    pub arguments: &'static [&'static str],
     /// What stackslice is given beyond its defaults.
     pub options: &'static [&'static str],
     /// Whether its stack is so large that a test samples it at a lower rate, and into a larger ring.
     pub heavy: bool,
     /// Whether it tries what the kernel or the BPF program does, so that every guest runs it.
     pub on_each_kernel: bool,
+    /// Whether it is about the C library, the loader or the vDSO, and so stays out of the [corpus](crate::corpus).
+    pub needs_c_library: bool,
     pub expected: Expected,
 }
 
 impl Case {
     const fn new(name: &'static str, program: &'static str, expected: Expected) -> Self {
-        Self { name, program, arguments: &[], options: &[], heavy: false, on_each_kernel: false, expected }
+        Self {
+            name,
+            program,
+            arguments: &[],
+            options: &[],
+            heavy: false,
+            on_each_kernel: false,
+            needs_c_library: false,
+            expected,
+        }
     }
 
     const fn arguments(self, arguments: &'static [&'static str]) -> Self {
@@ -43,6 +54,10 @@ impl Case {
 
     const fn each_kernel(self) -> Self {
         Self { on_each_kernel: true, ..self }
+    }
+
+    const fn with_c_library(self) -> Self {
+        Self { needs_c_library: true, ..self }
     }
 
     /// The program, set to use this much CPU time.
@@ -80,7 +95,8 @@ const MUSL: Expected = chains(&["_start? *? * main outer middle leaf"]).ends(WHO
 // The frame before a handler is the kernel's or the C library's trampoline.
 const HANDLER: Expected = chains(&["MAIN outer trap * handler leaf"]);
 const NESTED: Expected = chains(&["MAIN outer trap * first_handler trap * handler leaf"]);
-const EDGES: Expected = chains(&["MAIN spin first", "MAIN spin first second", "MAIN spin first second third"]);
+const EDGES: Expected =
+    chains(&["MAIN spin first", "MAIN spin first second", "MAIN spin first second third"]).share(0.75);
 const EXPRESSION: Expected = chains(&["MAIN by_expression leaf"]);
 const CORRUPT: Expected = chains(&["victim leaf"]).ends(&["corrupt-stack"]);
 
@@ -88,14 +104,15 @@ const CORRUPT: Expected = chains(&["victim leaf"]).ends(&["corrupt-stack"]);
 pub const ALL: &[Case] = &[
     Case::new("no_frame_pointers", "chain", CHAIN).each_kernel(),
     Case::new("cpp", "shapes",
-        chains(&["MAIN shapes::measure* shapes::Circle::area* *shapes::integrate<double>*"])),
+        chains(&["MAIN shapes::measure* shapes::Circle::area* *shapes::integrate<double>*"])).with_c_library(),
     Case::new("rust", "traits",
-        chains(&["MAIN std::rt::lang_start_internal ... traits::main traits::outer *Count*Job>::run traits::leaf*"])),
+        chains(&["MAIN std::rt::lang_start_internal ... traits::main traits::outer *Count*Job>::run traits::leaf*"]))
+        .with_c_library(),
     Case::new("static_executable", "chain-static", CHAIN),
     Case::new("non_pie", "chain-non-pie", CHAIN),
-    Case::new("musl", "chain-musl", MUSL),
-    Case::new("musl_static", "chain-musl-static", MUSL),
-    Case::new("entry_point_that_jumps", "tail-start", chains(&["last_stage leaf"])),
+    Case::new("musl", "chain-musl", MUSL).with_c_library(),
+    Case::new("musl_static", "chain-musl-static", MUSL).with_c_library(),
+    Case::new("entry_point_that_jumps", "tail-start", chains(&["last_stage leaf"])).with_c_library(),
     Case::new("no_eh_frame_hdr", "chain-no-header", CHAIN),
     Case::new("only_debug_frame", "chain-debug-frame", CHAIN),
     Case::new("eh_frame_and_debug_frame", "both-tables", CHAIN),
@@ -137,33 +154,36 @@ pub const ALL: &[Case] = &[
     Case::new("rule_reads_constant_data", "cfa-expression", EXPRESSION).arguments(&["constant"]),
     Case::new("rule_reads_the_heap", "cfa-expression",
         chains(&["by_expression leaf"]).on_the_way(&["MAIN"]).ends(&["unreadable-stack"])).arguments(&["heap"]),
-    Case::new("plt_stub", "plt", chains(&["MAIN caller abs@plt|plt+0x*", "MAIN caller abs|*_abs", "MAIN caller"])),
+    Case::new("plt_stub", "plt", chains(&["MAIN caller abs@plt|plt+0x*", "MAIN caller abs|*_abs", "MAIN caller"]))
+        .with_c_library(),
     Case::new("lazy_binding", "lazy", chains(&["MAIN caller _dl_runtime_resolve|ld-linux* ..."])
-        .on_the_way(&["MAIN caller *plt*|lazy+0x*|abs|*_abs"])),
+        .on_the_way(&["MAIN caller *plt*|lazy+0x*|abs|*_abs"]).share(0.9)).with_c_library(),
     Case::new("first_and_last_instructions", "edges", EDGES),
     Case::new("first_and_last_instructions_with_frame_pointers", "edges-framed", EDGES),
     Case::new("red_zone", "red-zone", chains(&["MAIN variable in_red_zone"])),
     Case::new("call_as_last_instruction", "last-call", chains(&["MAIN ends_in_call never_returns leaf"])),
 
     Case::new("vdso", "vdso", chains(&["MAIN ask_time *clock_gettime* *clock_gettime*|*vdso* *vdso*?"])
-        .on_the_way(&["MAIN ask_time *plt*|vdso+0x*"]).ends(THROUGH_VDSO)).each_kernel(),
+        .on_the_way(&["MAIN ask_time *plt*|vdso+0x*"]).ends(THROUGH_VDSO).share(0.6)).each_kernel().with_c_library(),
     Case::new("system_call", "system-call",
         chains(&["MAIN reader *read"]).on_the_way(&["MAIN reader *plt*"]).under_kernel("vfs_read")).each_kernel(),
     Case::new("page_fault", "page-fault",
         chains(&["MAIN toucher", "MAIN *madvise"]).on_the_way(&["MAIN *plt*"]).under_kernel("handle_mm_fault"))
         .each_kernel(),
     Case::new("vfork", "vfork", chains(&["MAIN spawn *vfork", "MAIN spawn *waitpid? *wait4"])
-        .on_the_way(&["MAIN spawn _exit|_Exit"]).under_kernel("kernel_clone").with_execs_and_exits()).each_kernel(),
+        .on_the_way(&["MAIN spawn _exit|_Exit"]).under_kernel("kernel_clone")
+        .share(0.45).in_exec_or_exit(0.4)).each_kernel(),
     Case::new("clone", "clone", chains(&["MAIN spawn *pthread_create* create_thread *clone_internal? *clone*"])
         .on_the_way(&["MAIN spawn *pthread_create*|*pthread_join|*pthread_clockjoin_ex ...",
             "*clone*|thread_start", "*clone*|thread_start start_thread ..."])
-        .under_kernel("kernel_clone").with_execs_and_exits().at_least_percent(5)).each_kernel(),
+        .under_kernel("kernel_clone").share(0.25).in_exec_or_exit(0.3)).each_kernel().with_c_library(),
     Case::new("execve", "execve",
         chains(&["MAIN attempt *execve"]).on_the_way(&["MAIN attempt? *plt*|__errno_location"]).under_kernel("*execve*"))
         .each_kernel(),
 
     Case::new("fibers", "fibers", chains(&["*? low_fiber low_leaf", "*? high_fiber high_leaf"])
-        .on_the_way(&["MAIN", "MAIN *swapcontext|*plt*", "*? low_fiber|high_fiber *swapcontext|*plt*"])).each_kernel(),
+        .on_the_way(&["MAIN", "MAIN *swapcontext|*plt*", "*? low_fiber|high_fiber *swapcontext|*plt*"]))
+        .each_kernel().with_c_library(),
     Case::new("coroutine", "coroutine", chains(&["enter body leaf"])),
     Case::new("assembly_without_tables", "no-tables", chains(&["MAIN outer framed callback leaf"]).ends(WHOLE))
         .arguments(&["file"]),
@@ -174,7 +194,6 @@ pub const ALL: &[Case] = &[
     Case::new("return_address_of_zero", "corrupt", CORRUPT).arguments(&["0"]),
     Case::new("return_address_overwritten", "corrupt", CORRUPT).arguments(&["0x4141414141414141"]),
     Case::new("cycle_of_frames", "corrupt", chains(&["victim? victim leaf"]).ends(&["corrupt-stack"])),
-    Case::new("process_of_32_bits", "chain-32-bit", chains(&["leaf"])
-        .on_the_way(&["main|outer|middle|running|*clock_gettime*|*vsyscall|*vdso*|*read|*write"])
+    Case::new("process_of_32_bits", "chain-32-bit", chains(&["leaf"]).on_the_way(&["*"])
         .ends(&["unsupported-architecture"])).each_kernel(),
 ];

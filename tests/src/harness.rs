@@ -2,13 +2,21 @@
 
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::{PoisonError, RwLock};
+use std::sync::{Mutex, PoisonError, RwLock};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use libtest_mimic::{Arguments, Completion, Trial};
 
 use crate::machine::{self, Arch};
 use crate::programs;
+
+/// A test that takes longer than this is listed at the end of the run.
+const SLOW: Duration = Duration::from_secs(5);
+
+/// A test holds this for reading while it runs, or for writing if it needs to be alone.
+static MACHINE: RwLock<()> = RwLock::new(());
+static SLOW_TESTS: Mutex<Vec<(Duration, String)>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
@@ -108,9 +116,8 @@ impl Test {
     }
 
     fn into_trial(self) -> Trial {
-        static MACHINE: RwLock<()> = RwLock::new(());
         let require_all = std::env::var_os("STACKSLICE_REQUIRE_ALL").is_some_and(|value| value == "1");
-        Trial::ignorable_test(self.name, move || {
+        Trial::ignorable_test(self.name.clone(), move || {
             let unmet = self.needs.iter().filter_map(|need| need.unmet());
             match unmet.min_by_key(|unmet| matches!(unmet, Unmet::Missing(_))) {
                 Some(Unmet::Missing(why)) if require_all => return Err(why.into()),
@@ -120,7 +127,12 @@ impl Test {
             let alone = self.needs.contains(&Need::Alone);
             let _exclusive = alone.then(|| MACHINE.write().unwrap_or_else(PoisonError::into_inner));
             let _shared = (!alone).then(|| MACHINE.read().unwrap_or_else(PoisonError::into_inner));
-            (self.body)().map(|()| Completion::Completed).map_err(|error| format!("{error:#}").into())
+            let start = Instant::now();
+            let outcome = (self.body)();
+            if start.elapsed() > SLOW {
+                SLOW_TESTS.lock().expect("no holder panics").push((start.elapsed(), self.name));
+            }
+            outcome.map(|()| Completion::Completed).map_err(|error| format!("{error:#}").into())
         })
     }
 }
@@ -128,6 +140,17 @@ impl Test {
 /// Runs the tests that the command line selects.
 pub fn run(tests: impl IntoIterator<Item = Test>) -> ExitCode {
     let mut tests = Vec::from_iter(tests);
-    tests.sort_by_key(|test| test.needs.contains(&Need::Last));
-    libtest_mimic::run(&Arguments::from_args(), tests.into_iter().map(Test::into_trial).collect()).exit_code()
+    // A test that runs alone first waits for all others to end. At the end of the run, that wait comes only once.
+    tests.sort_by_key(|test| (test.needs.contains(&Need::Last), test.needs.contains(&Need::Alone)));
+    let conclusion = libtest_mimic::run(&Arguments::from_args(), tests.into_iter().map(Test::into_trial).collect());
+    print_slow_tests();
+    conclusion.exit_code()
+}
+
+fn print_slow_tests() {
+    let mut slow = SLOW_TESTS.lock().expect("no holder panics");
+    slow.sort();
+    for (time, name) in slow.iter() {
+        eprintln!("slow: {:3} s  {name}", time.as_secs());
+    }
 }

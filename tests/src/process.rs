@@ -124,6 +124,11 @@ impl Process {
         Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
     }
 
+    pub fn has_open(&self, file: &Path) -> Result<bool> {
+        let mut descriptors = fs::read_dir(format!("/proc/{}/fd", self.pid()))?.flatten();
+        Ok(descriptors.any(|descriptor| fs::read_link(descriptor.path()).is_ok_and(|path| path == file)))
+    }
+
     /// The id of its first child.
     pub fn child(&self) -> Result<u32> {
         let parent = format!("\nPPid:\t{}\n", self.pid());

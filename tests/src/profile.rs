@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use prost::Message;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Profile {
     /// Each as `name/unit`.
     pub sample_types: Vec<String>,
@@ -97,14 +97,18 @@ impl Sample {
 
     /// One line for a failure message, with recursion folded.
     pub fn describe(&self) -> String {
-        let runs: Vec<_> = (self.names().chunk_by(|a, b| a == b))
-            .map(|run| if run.len() == 1 { run[0].to_owned() } else { format!("{}{{{}}}", run[0], run.len()) })
-            .collect();
+        let runs = fold_recursion(&self.names());
         let shown =
             if runs.len() > 24 { [&runs[..12], &["...".into()], &runs[runs.len() - 12..]].concat() } else { runs };
         let kernel = self.kernel.last().map_or(String::new(), |frame| format!(" [kernel: {}]", frame.name()));
         format!("{} ({}): {}{kernel}", self.label("process"), self.end(), shown.join(" "))
     }
+}
+
+/// Writes a name that occurs N times in a row as `name{N}`.
+pub fn fold_recursion(names: &[impl AsRef<str> + PartialEq]) -> Vec<String> {
+    let fold = |name: &str, times| if times == 1 { name.to_owned() } else { format!("{name}{{{times}}}") };
+    names.chunk_by(|a, b| a == b).map(|run| fold(run[0].as_ref(), run.len())).collect()
 }
 
 /// The commonest of some samples, a line each, for a failure message.

@@ -2,7 +2,7 @@
 # Builds the scenarios as $OUT for $ARCH. Usage: build.sh (1.19 | 1.26) (pure | cgo) [FLAGS OF go build]
 set -eu
 case $1 in
-1.19) go=go ;;
+1.19) go=/usr/lib/go-1.19/bin/go ;;
 *) go=${STACKSLICE_TOOLS:-$HOME/.cache/stackslice/conda}/go-$1/bin/go ;;
 esac
 case $2 in

@@ -19,11 +19,15 @@ const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/programs");
 const C_FLAGS: &str = "-O2 -g -Wall -Werror -D_GNU_SOURCE -pthread -fomit-frame-pointer -fno-optimize-sibling-calls \
                        -fno-reorder-blocks-and-partition -Wl,-z,now";
 
+/// In place of the C library, for a program that goes into the replay corpus. `$WORK/bare.o` is built from `bare.c`.
+const BARE_FLAGS: &str = "-nostdlib -Wl,--build-id,$WORK/bare.o -ffile-prefix-map=$PWD=.";
+
 #[derive(Debug)]
 pub struct Program {
     pub name: &'static str,
     /// A shell script that runs in `programs/` and writes the file `$OUT`. It is given `$CC` and `$CXX` with our usual
-    /// flags, `$CFLAGS`, `$CROSS` (the prefix of binutils), `$ARCH` and a scratch folder `$WORK`.
+    /// flags, `$CFLAGS`, `$CROSS` (the prefix of binutils), `$ARCH` and a scratch folder `$WORK`. A recipe that names
+    /// another compiler passes it `$LINK`.
     recipe: &'static str,
     /// The commands that the recipe needs.
     pub tools: &'static [&'static str],
@@ -50,22 +54,32 @@ impl Program {
         Self { host_only: true, ..self }
     }
 
-    /// Covers the recipe, the headers, and each file or folder that the recipe names.
-    fn fingerprint(&self, arch: Arch) -> Result<u64> {
-        let mut hasher = DefaultHasher::new();
-        (arch, self.recipe, C_FLAGS).hash(&mut hasher);
-        for path in sorted_entries(Path::new(SOURCES))? {
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            if name.ends_with(".h") || self.recipe.contains(&*name) {
-                hash_content(&path, &mut hasher)?;
-            }
-        }
-        Ok(hasher.finish())
+    /// Whether it can be built for this architecture. Only the host has the tools of a program that guests go without.
+    pub fn exists_for(&self, arch: Arch) -> bool {
+        self.arch.is_none_or(|only| only == arch) && (arch == Arch::X86_64 || !self.host_only)
+    }
+
+    /// Builds it with `bare.c` in place of the C library, and without the path of its source.
+    pub fn build_bare(&self, arch: Arch) -> Result<PathBuf> {
+        let bits = if self.recipe.contains("-m32") { "-m32 -idirafter /usr/include/x86_64-linux-gnu" } else { "" };
+        // gold cannot link a position-independent program that has no loader.
+        let loader = if self.recipe.contains("gold") { "-static" } else { "-Wl,--no-dynamic-linker" };
+        let recipe = format!(
+            r#"$CC {bits} -g0 -ffreestanding -c bare.c -o $WORK/bare.o
+            LINK="{BARE_FLAGS} {loader}"; CC="$CC $LINK"
+            {}"#,
+            self.recipe
+        );
+        self.build_by(&recipe, arch)
     }
 
     fn build(&self, arch: Arch) -> Result<PathBuf> {
+        self.build_by(self.recipe, arch)
+    }
+
+    fn build_by(&self, recipe: &str, arch: Arch) -> Result<PathBuf> {
         let cache = machine::build_dir().join("test-programs");
-        let home = cache.join(format!("{:016x}", self.fingerprint(arch)?));
+        let home = cache.join(format!("{:016x}", fingerprint(recipe, arch)?));
         let built = home.join(self.name);
         if built.exists() {
             return Ok(built);
@@ -74,7 +88,7 @@ impl Program {
         let work = tempfile::tempdir_in(&cache)?;
         let (out, cross) = (work.path().join(self.name), cross_prefix(arch));
         let output = Command::new("sh")
-            .args(["-ec", self.recipe])
+            .args(["-ec", recipe])
             .current_dir(SOURCES)
             .env("CC", format!("{cross}gcc {C_FLAGS}"))
             .env("CXX", format!("{cross}g++ {C_FLAGS}"))
@@ -86,6 +100,19 @@ impl Program {
         fs::hard_link(&out, &built).or_else(|error| if built.exists() { Ok(()) } else { Err(error) })?;
         Ok(built)
     }
+}
+
+/// Covers the recipe, the headers, and each file or folder that the recipe names.
+fn fingerprint(recipe: &str, arch: Arch) -> Result<u64> {
+    let mut hasher = DefaultHasher::new();
+    (arch, recipe, C_FLAGS).hash(&mut hasher);
+    for path in sorted_entries(Path::new(SOURCES))? {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if name.ends_with(".h") || recipe.contains(&*name) {
+            hash_content(&path, &mut hasher)?;
+        }
+    }
+    Ok(hasher.finish())
 }
 
 fn cross_prefix(arch: Arch) -> String {
@@ -143,7 +170,7 @@ pub fn build_all(arch: Arch, root: &Path) -> Result<()> {
         fs::create_dir_all(to.parent().unwrap_or(root))?;
         fs::copy(from, &to).map(drop).with_context(|| format!("cannot copy {}", from.display()))
     };
-    for program in ALL.iter().filter(|program| !program.host_only && program.arch.is_none_or(|only| only == arch)) {
+    for program in ALL.iter().filter(|program| !program.host_only && program.exists_for(arch)) {
         install(&program.build(arch)?, &format!("programs/{}", program.name))?;
     }
     let loader = match arch {

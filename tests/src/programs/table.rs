@@ -20,7 +20,7 @@ pub const ALL: &[Program] = &[
     Program::new("chain-debug-frame", "$CC -fno-asynchronous-unwind-tables -fno-unwind-tables chain.c -o $OUT"),
     Program::new("chain-gold", "$CC -fuse-ld=gold chain.c -o $OUT").tools(&["gcc", "ld.gold"]),
     Program::new("chain-mold", "$CC -fuse-ld=mold chain.c -o $OUT").tools(&["gcc", "mold"]).host_only(),
-    Program::new("chain-lld", "clang-22 -O2 -g -fno-optimize-sibling-calls -fuse-ld=lld-22 chain.c -o $OUT")
+    Program::new("chain-lld", "clang-22 -O2 -g -fno-optimize-sibling-calls -fuse-ld=lld-22 $LINK chain.c -o $OUT")
         .tools(&["clang-22", "ld.lld-22"]).host_only(),
     Program::new("chain-moved-text", "$CC -Wl,--section-start=.text=0x765430 chain.c -o $OUT"),
     Program::new("chain-shared-page", "$CC -Wl,-z,noseparate-code,-z,norelro chain.c -o $OUT"),

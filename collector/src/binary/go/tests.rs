@@ -4,7 +4,8 @@ use std::{env, fs};
 
 use super::*;
 
-const DEBIAN_GO: &str = "go";
+/// The `go` on `PATH` may be any version.
+const DEBIAN_GO: &str = "/usr/lib/go-1.19/bin/go";
 
 fn newest_go() -> PathBuf {
     let default = || env::home_dir().unwrap().join(".cache/stackslice/conda");
