@@ -7,14 +7,16 @@ use anyhow::{Context, Result, ensure};
 use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Finished, run, shell};
-use stackslice_tests::profiler::{self, Recorder};
+use stackslice_tests::profiler::{self, Recorder, Recording};
 use stackslice_tests::{programs, test};
 use tempfile::TempDir;
 
 pub fn tests() -> Vec<Test> {
     vec![
         test!(the_tree_and_the_callers_show_a_known_split, Privileges, Program("split"), Host),
-        test!(the_hot_line_is_shown_with_its_text, Privileges, Program("inlined"), Host),
+        test!(the_hot_line_is_shown_with_its_text, Privileges, Tool("gcc"), Host),
+        test!(the_text_of_a_file_that_changed_is_not_shown, Privileges, Tool("gcc"), Host),
+        test!(code_without_lines_is_not_its_callers_line, Privileges, Tool("gcc"), Host),
         test!(focus_and_ignore_apply_to_every_view_and_format, Host),
         test!(what_a_view_cannot_show_is_explained, Host),
         test!(hostile_names_and_source_stay_text_in_every_view, Privileges, Tool("gcc"), Tool("objcopy")),
@@ -60,12 +62,55 @@ fn the_tree_and_the_callers_show_a_known_split() -> Result<()> {
     Ok(())
 }
 
+/// Runs `script` in a new folder, and records the `app` that it builds. `$1` is the folder of the test programs.
+fn build_and_record(script: &str) -> Result<(TempDir, Recording)> {
+    let (dir, sources) = (TempDir::new()?, Path::new(env!("CARGO_MANIFEST_DIR")).join("programs"));
+    run(shell(script, &[&sources]).current_dir(&dir))?.success()?;
+    let recording = Recorder::new()?.attach(&mut programs::command_at(&dir.path().join("app")))?;
+    Ok((dir, recording))
+}
+
+fn the_text_of_a_file_that_changed_is_not_shown() -> Result<()> {
+    let (dir, recording) = build_and_record(r#"cp "$1/chain.c" .; gcc -O1 -g -I "$1" "$PWD/chain.c" -o app"#)?;
+    for (change, is_shown) in [
+        (":", true),
+        ("touch -d tomorrow chain.c", false),
+        ("touch -d '2 days' app", false),
+        ("touch -d yesterday chain.c; touch -d '2 days ago' app", false),
+        ("touch -d @1 app", true),
+        ("rm app", true),
+        ("touch -d tomorrow chain.c", false),
+    ] {
+        run(shell(change, &[]).current_dir(&dir))?.success()?;
+        let lines = report(&recording.path(), &["--lines"])?.success()?;
+        let (text, is_told) = (lines.stdout_text(), lines.stderr.contains("which changed after"));
+        ensure!(text.contains("chain.c:4") && text.contains("BURN();") == is_shown, "{change}: {text}");
+        ensure!(is_told != is_shown, "{change}: {}", lines.stderr);
+    }
+    Ok(())
+}
+
+fn code_without_lines_is_not_its_callers_line() -> Result<()> {
+    let (_dir, recording) = build_and_record(
+        r#"echo 'int unlined(void); int main(void) { return unlined(); }' >main.c
+        gcc -O1 -c -Dmain=unlined -I "$1" "$1/chain.c"; gcc -O1 -g main.c chain.o -o app"#,
+    )?;
+    let lines = report(&recording.path(), &["--lines"])?.success()?;
+    let text = lines.stdout_text();
+    let first = text.lines().nth(3).unwrap_or_default();
+    ensure!(first.contains("[no line]") && first.ends_with("  leaf"), "{text}");
+    ensure!(share(&text, "return unlined(); }")? == 0.0, "{text}");
+    ensure!(lines.stderr.contains("is in code without lines; build it with -g"), "{}", lines.stderr);
+    Ok(())
+}
+
 fn the_hot_line_is_shown_with_its_text() -> Result<()> {
-    let recording = Recorder::new()?.attach(&mut programs::command("inlined")?)?;
+    // A program from the cache may be older than a source file that was only checked out again.
+    let (_dir, recording) = build_and_record(r#"gcc -O2 -g "$1/inlined.c" -o app"#)?;
     let lines = shown(&recording.path(), &["--lines", "-n", "1"])?;
     let source = include_str!("../programs/inlined.c").lines().position(|line| line.ends_with("// in innermost"));
     let place = format!("programs/inlined.c:{}  innermost", source.context("no such line")? + 1);
-    ensure!(share(&lines, &format!("{place}  BURN();  // in innermost"))? > 90.0, "{lines}");
+    ensure!(share(&lines, &format!("{place}  BURN();  // in innermost"))? > 70.0, "{lines}");
     Ok(())
 }
 

@@ -6,49 +6,75 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::stacks::{Stacks, weigh};
-use crate::profile::{Line, Location, Profile};
+use crate::profile::{FrameKind, Line, Profile};
 
+/// A line of source, or all the code of one function that has no lines.
 pub struct LineCost<'a> {
-    pub file: &'a str,
-    pub line: u32,
+    pub place: Option<Place<'a>>,
     /// The first by name, of the functions that the line belongs to: a template has many.
-    pub function: &'a str,
-    /// With what it calls that has no lines, such as the kernel or a stripped library.
+    pub function: String,
+    /// Without what it calls, and without the kernel's work in the interrupts that happened to hit it.
     pub own: u128,
     pub total: u128,
 }
 
-/// The largest own share first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Place<'a> {
+    pub file: &'a str,
+    pub line: u32,
+}
+
+pub fn place<'a>(profile: &'a Profile, line: &Line) -> Option<Place<'a>> {
+    let file = &*profile.functions[line.function as usize].file;
+    (line.line != 0 && !file.is_empty()).then_some(Place { file, line: line.line })
+}
+
+/// The largest own share first. Code without lines is listed only for its own time.
 pub fn costs(profile: &Profile) -> Vec<LineCost<'_>> {
-    let (mut costs, mut ids) = (Vec::new(), HashMap::default());
-    let mut id = |&Line { function, line }: &Line| {
-        let function = &profile.functions[function as usize];
-        let (file, function) = (&*function.file, &*function.name);
-        (line != 0 && !file.is_empty()).then(|| {
-            let id = *ids.entry((file, line)).or_insert_with(|| {
-                costs.push(LineCost { file, line, function, own: 0, total: 0 });
+    let stacks = Stacks::new(profile);
+    let (mut costs, mut rows) = (Vec::new(), HashMap::default());
+    // For each location, the row of each of its calls, the innermost first.
+    let mut by_location: Vec<SmallVec<[u32; 4]>> = Vec::new();
+    for (id, location) in (0..).zip(&profile.locations) {
+        let mut calls = SmallVec::new();
+        for (index, &name) in stacks.names.at(id).iter().rev().enumerate() {
+            let place = location.lines.get(index).and_then(|line| place(profile, line));
+            let function = stacks.names.text(name);
+            let row = *rows.entry(place.ok_or(name)).or_insert_with(|| {
+                costs.push(LineCost { place, function: function.into(), own: 0, total: 0 });
                 costs.len() - 1
             });
-            costs[id].function = costs[id].function.min(function);
-            id as u32
-        })
-    };
-    let lines = |location: &Location| location.lines.iter().filter_map(&mut id).collect();
-    let by_location: Vec<SmallVec<[u32; 4]>> = profile.locations.iter().map(lines).collect();
-
-    let mut innermost = vec![None; profile.stacks.len() + 1];
-    for (stack, caller, location) in profile.stacks.nodes() {
-        innermost[stack.index()] = by_location[location as usize].first().copied().or(innermost[caller.index()]);
+            if function < costs[row].function.as_str() {
+                costs[row].function = function.into();
+            }
+            calls.push(row as u32);
+        }
+        by_location.push(calls);
     }
+
     let column = profile.default_sample_type;
     for sample in &profile.samples {
-        innermost[sample.stack.index()].inspect(|&id| costs[id as usize].own += u128::from(sample.values[column]));
+        if let Some((_, location)) = profile.stacks.pop(sample.stack) {
+            costs[by_location[location as usize][0] as usize].own += u128::from(sample.values[column]);
+        }
     }
     let through = weigh(profile, |sample| u128::from(sample.values[column]));
-    let totals =
-        Stacks::new(profile).totals(&through, |_, location, keys| keys.extend(&by_location[location as usize]));
-    costs.iter_mut().zip(totals).for_each(|(cost, total)| cost.total = total);
-    costs.retain(|cost| cost.total > 0);
-    costs.sort_unstable_by_key(|cost| (Reverse((cost.own, cost.total)), cost.file, cost.line));
+    let totals = stacks.totals(&through, |_, location, keys| keys.extend(&by_location[location as usize]));
+    for (cost, total) in costs.iter_mut().zip(totals) {
+        cost.total = total;
+    }
+    costs.retain(|cost| if cost.place.is_some() { cost.total > 0 } else { cost.own > 0 });
+    costs.sort_by_cached_key(|cost| (Reverse((cost.own, cost.total)), cost.place, cost.function.clone()));
     costs
+}
+
+/// The time in native code that has no lines. Unlike the kernel's, a better build would give it some.
+pub fn native_without_lines(profile: &Profile) -> u128 {
+    let lacks_lines = |stack| {
+        let Some((_, location)) = profile.stacks.pop(stack) else { return false };
+        let location = &profile.locations[location as usize];
+        location.kind == FrameKind::Native && location.lines.iter().all(|line| place(profile, line).is_none())
+    };
+    let samples = profile.samples.iter().filter(|sample| lacks_lines(sample.stack));
+    samples.map(|sample| u128::from(sample.values[profile.default_sample_type])).sum()
 }

@@ -13,6 +13,7 @@ pub mod text;
 
 pub use call_graph::{CallGraph, FunctionCost};
 pub use focus::{Focus, Pattern};
+pub use lines::native_without_lines;
 
 /// Zero of nothing is 0%.
 pub fn percent(part: u128, whole: u128) -> f64 {

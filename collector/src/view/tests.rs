@@ -88,10 +88,24 @@ total%  total   self%  function
 }
 
 #[test]
-fn code_without_lines_is_charged_to_the_line_that_called_it() {
-    let profile = profile([("main@1 f@5>g@9 read", 3), ("main@1 f@5 f@6", 2), ("main@2", 1), ("idle", 4)]);
-    let found: Vec<_> = lines::costs(&profile).iter().map(|it| (it.function, it.line, it.own, it.total)).collect();
-    assert_eq!(found, [("g", 9, 3, 3), ("f", 6, 2, 2), ("main", 2, 1, 1), ("main", 1, 0, 5), ("f", 5, 0, 5)]);
+fn code_without_lines_has_rows_of_its_own() {
+    let samples = [("start main@1 f@5>g@9 read", 5), ("start main@1 f@5 f@6", 3), ("main@2>inlined", 2), ("idle", 4)];
+    let profile = profile(samples);
+    let costs = lines::costs(&profile);
+    let found: Vec<_> = costs.iter().map(|it| (&*it.function, it.place.map(|at| at.line), it.own, it.total)).collect();
+    let own = [("read", None, 5, 5), ("idle", None, 4, 4), ("f", Some(6), 3, 3), ("inlined", None, 2, 2)];
+    let callers = [("main", Some(1), 0, 8), ("f", Some(5), 0, 8), ("g", Some(9), 0, 5), ("main", Some(2), 0, 2)];
+    assert_eq!(found, [own, callers].concat());
+}
+
+#[test]
+fn an_interrupt_is_not_the_own_time_of_the_line_that_it_hit() {
+    let mut profile = profile([("main@1", 3), ("main@1 timer", 7)]);
+    profile.locations[1].kind = FrameKind::Kernel;
+    let costs = lines::costs(&profile);
+    let found: Vec<_> = costs.iter().map(|it| (&*it.function, it.own, it.total)).collect();
+    assert_eq!(found, [("timer [kernel]", 7, 7), ("main", 3, 10)]);
+    assert_eq!(lines::native_without_lines(&profile), 0);
 }
 
 #[test]
@@ -118,7 +132,7 @@ fn every_view_copes_with_100_000_stacks_2_000_deep() {
     }
     let graph = CallGraph::with_calls(&profile, 0);
     assert_eq!(graph.callers("f1"), [("f0".into(), 99_950)]);
-    assert_eq!(lines::costs(&profile).last().map(|cost| (cost.line, cost.total)), Some((2, 99_950)));
+    assert_eq!(lines::costs(&profile).last().map(|cost| (cost.place.unwrap().line, cost.total)), Some((2, 99_950)));
     let tree = written(|out| text::tree(&profile, Extent::ALL, out));
     assert_eq!(tree.lines().count(), 3 + 102_000);
     assert!(tree.lines().all(|line| line.chars().count() < 140));

@@ -143,7 +143,7 @@ pub fn neighbours(
 
 pub fn has_lines(profile: &Profile) -> bool {
     let mut lines = profile.locations.iter().flat_map(|location| &location.lines);
-    lines.any(|line| line.line != 0 && !profile.functions[line.function as usize].file.is_empty())
+    lines.any(|line| lines::place(profile, line).is_some())
 }
 
 /// `source` gives the text of a line of a file, where that is at hand.
@@ -156,16 +156,19 @@ pub fn lines(
     let (mut rows, whole) = (lines::costs(profile), sum(profile, profile.default_sample_type));
     extent.apply(&mut rows, |row| percent(row.total, whole));
     let cells = Cells::new(profile, whole, rows.iter().map(|row| row.own));
-    let place = |row: &lines::LineCost| format!("{}:{}", printable(short_path(row.file)), row.line);
+    let place = |row: &lines::LineCost| match row.place {
+        Some(place) => format!("{}:{}", printable(short_path(place.file)), place.line),
+        None => "[no line]".into(),
+    };
     let widest =
         |lengths: &mut dyn Iterator<Item = usize>, title: &str| lengths.fold(title.len(), usize::max).min(MAX_COLUMN);
     let place_width = widest(&mut rows.iter().map(|row| place(row).chars().count()), "line");
-    let name_width = widest(&mut rows.iter().map(|row| printable(row.function).chars().count()), "function");
+    let name_width = widest(&mut rows.iter().map(|row| printable(&row.function).chars().count()), "function");
     writeln!(out, "{}\n\n{}total%  {:place_width$}  function", heading(profile), cells.title("self"), "line")?;
     for row in &rows {
         write!(out, "{}{:5.1}%  {:place_width$}  ", cells.of(row.own), percent(row.total, whole), place(row))?;
-        let name = printable(row.function);
-        match source(row.file, row.line) {
+        let name = printable(&row.function);
+        match row.place.and_then(|place| source(place.file, place.line)) {
             None => writeln!(out, "{name}"),
             Some(text) if name.chars().count() <= name_width => {
                 writeln!(out, "{name:name_width$}  {}", printable(&text))

@@ -3,6 +3,8 @@
 //! A file that not everyone can read is shown only if the user who ran its code could read it. That user is a sample's
 //! `uid` label or, where there is none, the owner of a program that nobody else can run. Whoever owns an input could
 //! have written anything into it, and so must be able to read the file too.
+//!
+//! A file that has changed since its code was built is not shown either, as its lines may have moved.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -10,6 +12,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -29,6 +32,8 @@ const MAX_BYTES: u64 = 64 << 20;
 const MAX_CHARACTERS: usize = 100;
 /// How many of the users and of the places that ran one file's code are tried.
 const MAX_TRIES: usize = 4;
+/// The year 2000. Reproducible builds, such as Nix's, give their files a fixed date before it.
+const EARLIEST_BUILD: Duration = Duration::from_secs(946_684_800);
 
 /// Who ran some code. `None` stands for processes whose user is not known.
 type Runners = SmallVec<[Option<u32>; 2]>;
@@ -51,7 +56,9 @@ pub struct SourceText<'a> {
     bytes: u64,
     binaries: Arc<Files>,
     /// The files that are there, but may not be shown.
-    pub withheld: Vec<String>,
+    pub private: Vec<String>,
+    /// The files that are newer than their code.
+    pub changed: Vec<String>,
 }
 
 impl<'a> SourceText<'a> {
@@ -63,7 +70,8 @@ impl<'a> SourceText<'a> {
             files: HashMap::default(),
             bytes: 0,
             binaries: Arc::new(Files::new(DebugSearch::default())),
-            withheld: Vec::new(),
+            private: Vec::new(),
+            changed: Vec::new(),
         }
     }
 
@@ -95,12 +103,34 @@ impl<'a> SourceText<'a> {
             return None;
         }
         let Some(file) = self.open(path, &real) else {
-            self.withheld.push(path.into());
+            self.private.push(path.into());
             return None;
         };
+        if self.latest_true_date(path).is_some_and(|latest| modified(&file) > Some(latest)) {
+            self.changed.push(path.into());
+            return None;
+        }
         let mut bytes = Vec::new();
         file.take(size).read_to_end(&mut bytes).ok()?;
         Some(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// When the code of a source file was built or, failing that, when the recording began. Since the Unix epoch.
+    fn latest_true_date(&self, path: &str) -> Option<Duration> {
+        let built = self.uses.get(path)?.locations.iter().filter_map(|location| self.built(location)).min();
+        let Profile { start, duration, .. } = *self.profile;
+        match built {
+            _ if start.is_zero() => built,
+            // The program here may be a later copy of the one that ran.
+            Some(built) => Some(built.min(start.saturating_add(duration))),
+            None => Some(start),
+        }
+    }
+
+    fn built(&self, location: &Location) -> Option<Duration> {
+        let mapping = &self.profile.mappings[location.mapping? as usize];
+        let binary = self.binaries.binary(&file_of(mapping), Waiting::Allowed).ok()?.ok()?;
+        modified(&binary.file.elf.contents.file()?.file).filter(|&date| date > EARLIEST_BUILD)
     }
 
     fn open(&self, path: &str, real: &Path) -> Option<File> {
@@ -134,6 +164,10 @@ impl<'a> SourceText<'a> {
         let is_same_file = (opened.dev(), opened.ino()) == (metadata.dev(), metadata.ino());
         (is_same_file && found.frames.iter().any(|frame| *frame.file == *source)).then_some(metadata.uid())
     }
+}
+
+fn modified(file: &File) -> Option<Duration> {
+    file.metadata().ok()?.modified().ok()?.duration_since(SystemTime::UNIX_EPOCH).ok()
 }
 
 fn uses(profile: &Profile) -> HashMap<&str, Uses<'_>> {

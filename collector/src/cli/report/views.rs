@@ -9,10 +9,12 @@ use super::source_text::SourceText;
 use crate::destination::Destination;
 use crate::profile::Profile;
 use crate::view::text::{self, Extent};
-use crate::view::{CallGraph, FunctionCost, Pattern};
+use crate::view::{CallGraph, FunctionCost, Pattern, native_without_lines, percent};
 
 /// What is left out of a tree or of the lines, unless the user says otherwise.
 const MIN_PERCENT: f64 = 0.5;
+/// With this much of the time in code that lacks lines, the user is told how to get them.
+const NOTABLE_PERCENT: f64 = 10.0;
 /// How many of the functions that a vague name matches are listed.
 const CANDIDATES: usize = 5;
 
@@ -81,10 +83,13 @@ impl ViewArgs {
             );
             let mut source = SourceText::new(profile, owners);
             write(&mut |out| text::lines(profile, extent, |file, line| source.line(file, line), out))?;
-            if let Some((first, others)) = source.withheld.split_first() {
-                let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-                let first = crate::text::printable(first);
-                say!("No text is shown of {first}{more}, which the profiled user may not be able to read.");
+            print_withheld(&source.private, "the profiled user may not be able to read");
+            print_withheld(&source.changed, "changed after the code was built or recorded");
+            let share = percent(native_without_lines(profile), text::sum(profile, profile.default_sample_type));
+            if share >= NOTABLE_PERCENT {
+                say!(
+                    "{share:.1}% is in code without lines; build it with -g (in Cargo, debug = 1), or supply its debug file."
+                );
             }
             Ok(())
         } else if self.tree {
@@ -92,6 +97,13 @@ impl ViewArgs {
         } else {
             write(&mut |out| text::functions(profile, extent, out))
         }
+    }
+}
+
+fn print_withheld(paths: &[String], reason: &str) {
+    if let Some((first, others)) = paths.split_first() {
+        let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        say!("No text is shown of {}{more}, which {reason}.", crate::text::printable(first));
     }
 }
 
