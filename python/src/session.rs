@@ -186,6 +186,13 @@ impl Session {
         self.session.left_running()
     }
 
+    /// Why some frames or samples are missing so far, a line for each.
+    #[getter]
+    fn notes(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        let session = self.session.clone();
+        waiting::run(py, move || Ok(session.notes()))
+    }
+
     fn __iter__(&self, py: Python<'_>) -> PyResult<&Py<Events>> {
         self.events(py)
     }

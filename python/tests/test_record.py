@@ -142,6 +142,22 @@ def test_a_command_that_outlasts_the_duration_is_left_to_finish():
     assert session.returncode == 0
 
 
+def test_a_duration_goes_on_while_a_descendant_lives(tmp_path):
+    command = ["sh", "-c", '(sleep 0.3; touch "$0") &', str(tmp_path / "done")]
+    with stackslice.record(command=command, duration=3600) as session:
+        pass
+    assert (tmp_path / "done").exists()
+    assert (session.left_running, session.notes) == ([], [])
+
+
+def test_without_a_duration_it_lists_what_was_left_running(tmp_path):
+    with stackslice.record(command=["sh", "-c", 'sleep 600 & echo $! > "$0"', str(tmp_path / "pid")]) as session:
+        pass
+    left, pid = session.left_running, int((tmp_path / "pid").read_text())
+    os.kill(pid, signal.SIGKILL)
+    assert left == [pid]
+
+
 def test_the_callers_own_thread_is_not_waited_for():
     with stackslice.record(tid=threading.get_native_id(), frequency=999) as session:
         compute(0.1)

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::agent::Agent;
 use stackslice_tests::cases::CHAIN;
-use stackslice_tests::harness::Need::{self, Host, Privileges, Program};
+use stackslice_tests::harness::Need::{self, Alone, Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Process, run, shell, wait_until};
 use stackslice_tests::profile::{Profile, describe};
@@ -20,18 +20,28 @@ use tempfile::TempDir;
 const HOLDER: Need = Program("lock-holder");
 const COUNTED: Need = Program("counted");
 
+/// The guests have no FUSE, which `lock-holder` needs. No uprobe can be set while a process is stuck, so its tests run
+/// alone.
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(stuck_processes_are_named_and_cost_no_other_its_stacks, Privileges, HOLDER, Program("chain")),
-        test!(a_stuck_process_costs_no_other_its_last_waits, Privileges, HOLDER, Program("waiter")),
-        test!(a_capture_of_a_stuck_process_starts_and_ends_at_a_signal, Privileges, HOLDER),
-        test!(the_agent_names_a_stuck_process_and_ends_at_a_signal, Privileges, HOLDER, Program("chain")),
+        test!(
+            stuck_processes_are_named_and_cost_no_other_its_stacks,
+            Privileges,
+            Host,
+            Alone,
+            HOLDER,
+            Program("chain")
+        ),
+        test!(a_stuck_process_costs_no_other_its_last_waits, Privileges, Host, Alone, HOLDER, Program("waiter")),
+        test!(a_capture_of_a_stuck_process_starts_and_ends_at_a_signal, Privileges, Host, Alone, HOLDER),
+        test!(the_agent_names_a_stuck_process_and_ends_at_a_signal, Privileges, Host, Alone, HOLDER, Program("chain")),
+        test!(a_uprobe_is_refused_while_a_process_that_maps_its_file_is_stuck, Privileges, Host, Alone, HOLDER),
         test!(only_the_target_of_a_uprobe_gets_its_breakpoint, Privileges, COUNTED),
         test!(only_a_launched_command_gets_the_breakpoint, Privileges, COUNTED),
         test!(a_uprobe_follows_new_threads, Privileges, Program("threads")),
-        test!(a_uprobe_follows_generations_of_children, Privileges, Program("spawner")),
+        test!(a_uprobe_follows_generations_of_children, Privileges, Host, Program("spawner")),
         test!(a_uprobe_outlasts_the_exec_of_a_set_user_id_program, Privileges, COUNTED),
-        test!(no_definition_of_a_uprobe_is_left_behind, Privileges, Host, COUNTED),
+        test!(no_definition_of_a_uprobe_is_left_behind, Privileges, Tool("unshare"), COUNTED),
     ]
 }
 
@@ -113,6 +123,16 @@ fn the_agent_names_a_stuck_process_and_ends_at_a_signal() -> Result<()> {
     agent.process.wait_for("mmap lock")?;
     ensure_named(&stuck, &agent.process.stderr()?)?;
     CHAIN.check(&samples_of(&agent.all_samples()?, &healthy))
+}
+
+/// The function does not exist, so that a failure of this test cannot hold up the host's forks.
+fn a_uprobe_is_refused_while_a_process_that_maps_its_file_is_stuck() -> Result<()> {
+    let (stuck, dir) = (stuck_process()?, TempDir::new()?);
+    let event = uprobe(&programs::path("lock-holder")?, "no_such_function");
+    let refused = run(profiler::command().current_dir(&dir).args(["-e", &event, "--", "true"]))?;
+    let reason = format!("process {} (lock-holder) is stuck", stuck.pid());
+    ensure!(!refused.status.success() && refused.stderr.contains(&reason), "{refused:?}");
+    Ok(())
 }
 
 /// A copy of `counted` that no other test probes.
@@ -236,11 +256,14 @@ fn no_definition_of_a_uprobe_is_left_behind() -> Result<()> {
     ensure!(is_defined_by(killed_pid)?, "the uprobe is not listed");
     killed.signal(libc::SIGKILL)?;
     killed.finish()?;
-    ensure!(!probed.has_breakpoint_in(target.pid())?, "the breakpoint outlasts the profiler");
+    wait_until("the breakpoint to go", || Ok((!probed.has_breakpoint_in(target.pid())?).then_some(())))?;
 
-    let next = probed.recorder()?.pid(target.pid()).start()?;
-    let next_pid = next.process.pid();
-    next.interrupt()?;
-    ensure!(!is_defined_by(killed_pid)? && !is_defined_by(next_pid)?, "a definition is left");
-    Ok(())
+    // The kernel frees a killed run's events some time later, and until then their definition cannot be removed.
+    wait_until("a later run to remove the definition", || {
+        let next = probed.recorder()?.pid(target.pid()).start()?;
+        let next_pid = next.process.pid();
+        next.interrupt()?;
+        ensure!(!is_defined_by(next_pid)?, "a run that ended has left its definition");
+        Ok((!is_defined_by(killed_pid)?).then_some(()))
+    })
 }

@@ -17,7 +17,7 @@ use stackslice_tests::process::{Process, run, shell, wait_until};
 use stackslice_tests::profile::{Profile, describe};
 use stackslice_tests::profiler::{self, Recorder, Session, wrapped};
 use stackslice_tests::target::Target;
-use stackslice_tests::{machine, odds, programs, test};
+use stackslice_tests::{machine, odds, offline, programs, test};
 use tempfile::TempDir;
 
 const PROGRAM: Need = Program("chain");
@@ -35,6 +35,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_mount_that_has_stalled_costs_only_its_programs, Privileges, Tool("bindfs"), PROGRAM),
         test!(a_mount_is_read_until_it_stalls, Privileges, Tool("bindfs"), PROGRAM),
         test!(a_stalled_debug_file_costs_no_other_file, Privileges, Tool("bindfs"), Tool("objcopy"), PROGRAM),
+        test!(a_stalled_argument_costs_no_other_process_its_own, Privileges, Tool("bindfs"), PROGRAM),
         test!(a_signal_ends_a_start_that_waits_for_a_stalled_mount, Privileges, Tool("bindfs"), PROGRAM),
     ]
 }
@@ -367,6 +368,22 @@ fn a_stalled_debug_file_costs_no_other_file() -> Result<()> {
     verdict.check_unnamed("leaf", &format!("program.debug was ignored: {NO_ANSWER}"))?;
     let whole = verdict.0.count(|sample| sample.end() == "complete");
     ensure!(odds::at_least(1.0 - odds::RARE, whole, verdict.0.total()), "{}", describe(&verdict.0.samples));
+    Ok(())
+}
+
+fn a_stalled_argument_costs_no_other_process_its_own() -> Result<()> {
+    let dir = TempDir::new()?;
+    let (mut fuse, _) = Fuse::with_chain(&dir)?;
+    let mut naming = programs::command("chain")?;
+    naming.arg(dir.path().join("mount/program"));
+    let suspect = Target::start(&mut wrapped(&["nsenter", "-m", "-t", &fuse.0.pid().to_string()], &naming))?;
+    let healthy = Target::start(programs::command("impostor")?.arg("/etc/passwd"))?;
+    fuse.stall()?;
+    let pids = format!("{},{}", suspect.pid(), healthy.pid());
+    run(profiler::command().current_dir(&dir).args(["-d", "1ms", "-o", "x.slices", "--pid", &pids]))?.success()?;
+    let rows = offline::inspect("processes", &dir.path().join("x.slices"), &[])?;
+    let row = rows.iter().find(|row| row["name"] == "impostor").context("no healthy process")?;
+    ensure!(row["arguments"][1] == "/etc/passwd", "{row}");
     Ok(())
 }
 

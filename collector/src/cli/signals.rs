@@ -32,12 +32,7 @@ impl Signals {
     }
 
     fn listen() -> std::io::Result<Self> {
-        // SAFETY: no handler is installed, and one that was is put back.
-        let ignored = unsafe {
-            let previous = libc::signal(libc::SIGHUP, libc::SIG_IGN);
-            libc::signal(libc::SIGHUP, previous);
-            previous == libc::SIG_IGN
-        };
+        let ignored = is_ignored(libc::SIGHUP);
         Ok(Self {
             interrupt: unix::signal(SignalKind::interrupt())?,
             terminate: unix::signal(SignalKind::terminate())?,
@@ -57,6 +52,15 @@ impl Signals {
             _ = self.terminate.recv() => Signal::TERM,
             Some(()) = async { self.hang_up.as_mut()?.recv().await } => Signal::HUP,
         }
+    }
+}
+
+/// It only asks. Putting a handler back with `signal` would drop its `SA_SIGINFO`, without which it aborts on aarch64.
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and without a new action the call only writes the present one to it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
     }
 }
 
@@ -97,5 +101,25 @@ impl Impatience {
             signals.next().await
         });
         Self { _listener }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn listening_again_leaves_the_handler_of_sighup_as_it_was() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let _entered = runtime.enter();
+        let _hang_up = unix::signal(SignalKind::hangup()).unwrap();
+        assert!(!is_ignored(libc::SIGHUP));
+        // SAFETY: all zeros are a valid `sigaction`, and the call only writes to it.
+        let action = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action);
+            action
+        };
+        assert_ne!(action.sa_flags & libc::SA_SIGINFO, 0);
     }
 }

@@ -5,61 +5,100 @@ use std::collections::btree_map::Entry;
 use std::fs;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
 use foldhash::HashMap;
 
 use crate::event::{Event, EventKind, Pid};
+use crate::source::live::now;
 
 /// In nanoseconds. A process of root's is looked at this often, as it can become another user's at any time.
-const ASK_AGAIN: u64 = 1_000_000_000;
-const MAX_WAITING: usize = 4096;
+const ASK_AGAIN: u64 = 100_000_000;
+/// In nanoseconds. When records are lost, the looks of this long before are in doubt.
+const LOSS_SPAN: u64 = 1_000_000_000;
+const MAX_WAITING: usize = 1 << 14;
 const PATIENCE: Duration = Duration::from_secs(1);
 
 enum Request {
-    Look { pid: Pid, is_new_program: bool },
+    Look {
+        pid: Pid,
+        is_new_program: bool,
+    },
+    /// The kernel reported the process's exit at this time, as it also does for the exec of a set-user-id program.
+    Exited {
+        pid: Pid,
+        time: u64,
+    },
+    /// Such a report may have been lost at about this time.
+    Lost {
+        time: u64,
+    },
     Finish(mpsc::Sender<BTreeMap<Pid, u32>>),
 }
 
-/// The thread that reads `/proc`.
-pub struct Users(SyncSender<Request>);
-
-/// One shard's way to it, which never waits.
-pub struct UserSink {
+/// The way to the thread that reads `/proc`, which never waits.
+#[derive(Clone)]
+pub struct Users {
     requests: SyncSender<Request>,
-    /// When each process's current program was last asked about.
-    asked: HashMap<Pid, u64>,
+    /// The thread has missed news that could put a user in doubt.
+    has_missed: Arc<AtomicBool>,
+}
+
+/// Follows one shard's events.
+pub struct UserSink {
+    users: Users,
+    /// When each sampled process was last asked about. `None` if it has begun a new program since.
+    asked: HashMap<Pid, Option<u64>>,
+}
+
+/// What is known of one process.
+struct Seen {
+    /// `None` stands for any doubt.
+    user: Option<u32>,
+    /// When its latest program was first looked at, which is some time after that program's first sample.
+    time: u64,
 }
 
 impl Users {
     pub fn start() -> io::Result<Self> {
-        let (sender, requests) = mpsc::sync_channel(MAX_WAITING);
+        let (requests, inbox) = mpsc::sync_channel(MAX_WAITING);
         std::thread::Builder::new().name("users".into()).spawn(move || {
-            let mut users = BTreeMap::new();
-            for request in requests {
+            let mut seen = BTreeMap::new();
+            for request in inbox {
                 match request {
-                    Request::Look { pid, is_new_program } => look(&mut users, pid, is_new_program),
+                    Request::Look { pid, is_new_program } => look(&mut seen, pid, is_new_program),
+                    Request::Exited { pid, time } => doubt_after(time, seen.get_mut(&pid)),
+                    Request::Lost { time } => doubt_after(time.saturating_sub(LOSS_SPAN), seen.values_mut()),
                     Request::Finish(answer) => {
-                        let known = users.into_iter().filter_map(|(pid, user)| Some((pid, user?)));
+                        let known = seen.into_iter().filter_map(|(pid, seen)| Some((pid, seen.user?)));
                         return drop(answer.send(known.collect()));
                     }
                 }
             }
         })?;
-        Ok(Self(sender))
+        Ok(Self { requests, has_missed: Arc::default() })
     }
 
     pub fn sink(&self) -> UserSink {
-        UserSink { requests: self.0.clone(), asked: HashMap::default() }
+        UserSink { users: self.clone(), asked: HashMap::default() }
     }
 
     /// The user of each process for which that is certain.
     pub fn finish(self) -> BTreeMap<Pid, u32> {
         let (sender, answer) = mpsc::channel();
         // If the queue is full, the request is dropped, and so the wait ends at once.
-        drop(self.0.try_send(Request::Finish(sender)));
-        answer.recv_timeout(PATIENCE).unwrap_or_default()
+        self.tell(Request::Finish(sender));
+        let known = answer.recv_timeout(PATIENCE).ok();
+        known.filter(|_| !self.has_missed.load(Ordering::Relaxed)).unwrap_or_default()
+    }
+
+    fn tell(&self, request: Request) {
+        if self.requests.try_send(request).is_err() {
+            self.has_missed.store(true, Ordering::Relaxed);
+        }
     }
 }
 
@@ -67,33 +106,54 @@ impl UserSink {
     pub fn follow(&mut self, &Event { pid, tid, time, ref kind, .. }: &Event<'_>) {
         match kind {
             EventKind::Sample(_) => {
-                let asked = self.asked.get(&pid);
-                let is_due = asked.is_none_or(|&asked| time.saturating_sub(asked) > ASK_AGAIN);
-                if is_due && self.requests.try_send(Request::Look { pid, is_new_program: asked.is_none() }).is_ok() {
-                    self.asked.insert(pid, time);
+                let asked = self.asked.entry(pid).or_default();
+                if asked.is_none_or(|asked| time.saturating_sub(asked) > ASK_AGAIN) {
+                    self.users.tell(Request::Look { pid, is_new_program: asked.is_none() });
+                    *asked = Some(time);
                 }
             }
-            EventKind::Exec { .. } | EventKind::Gone => drop(self.asked.remove(&pid)),
+            EventKind::Exec { .. } => drop(self.asked.entry(pid).and_modify(|asked| *asked = None)),
+            EventKind::Exit if pid == tid && self.asked.contains_key(&pid) => {
+                self.users.tell(Request::Exited { pid, time });
+            }
+            EventKind::MapsLost | EventKind::Lost { .. } => self.users.tell(Request::Lost { time }),
+            EventKind::Gone => drop(self.asked.remove(&pid)),
             EventKind::Fork { .. } if pid == tid => drop(self.asked.remove(&pid)),
             _ => {}
         }
     }
 }
 
-/// A process that was seen as root and as another user counts as that user's. `None` stands for any doubt.
-fn look(users: &mut BTreeMap<Pid, Option<u32>>, pid: Pid, is_new_program: bool) {
-    match users.entry(pid) {
-        Entry::Vacant(entry) => drop(entry.insert(user_of(pid).ok().flatten())),
-        Entry::Occupied(mut entry) if *entry.get() == Some(0) => match user_of(pid) {
-            Ok(user) => drop(entry.insert(user)),
-            Err(_) if is_new_program => drop(entry.insert(None)),
-            Err(_) => {}
-        },
-        Entry::Occupied(mut entry) => {
-            if is_new_program && user_of(pid).is_ok_and(|user| user != *entry.get()) {
-                entry.insert(None);
+/// A look after that time may have seen another program than the one that was sampled, with another user's rights.
+fn doubt_after<'a>(time: u64, processes: impl IntoIterator<Item = &'a mut Seen>) {
+    for seen in processes.into_iter().filter(|seen| seen.time > time) {
+        seen.user = None;
+    }
+}
+
+/// A process that was seen as root and as another user counts as that user's.
+fn look(processes: &mut BTreeMap<Pid, Seen>, pid: Pid, is_new_program: bool) {
+    let seen = match processes.entry(pid) {
+        Entry::Vacant(entry) => {
+            let user = user_of(pid).ok().flatten();
+            entry.insert(Seen { user, time: now() });
+            return;
+        }
+        Entry::Occupied(entry) => entry.into_mut(),
+    };
+    let was_root = seen.user == Some(0);
+    if !was_root && !is_new_program {
+        return;
+    }
+    match user_of(pid) {
+        Ok(user) => {
+            seen.user = user.filter(|_| was_root || user == seen.user);
+            if is_new_program {
+                seen.time = now();
             }
         }
+        Err(_) if was_root && is_new_program => seen.user = None,
+        Err(_) => {}
     }
 }
 

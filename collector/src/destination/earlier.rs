@@ -1,7 +1,7 @@
 //! Keeps the last result under a default name as `NAME.old`. An empty result never costs one that has samples.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
 
 use rustix::fs::{AtFlags, Mode, OFlags};
@@ -26,13 +26,16 @@ pub struct Rotation {
 impl Rotation {
     /// Publishes the draft. `None` if there was no result with samples to keep.
     pub fn begin(entry: Entry, draft: &mut Draft, is_empty: IsEmpty) -> io::Result<Option<Self>> {
-        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let last = || rustix::fs::openat(&entry.folder, &entry.name, flags, Mode::empty()).map(File::from);
-        if !entry.existing.as_ref().is_some_and(Metadata::is_file) || last().is_ok_and(is_empty) {
-            draft.publish(&entry.name)?;
+        let mut rotation = Self { entry, has_older: false };
+        // A run that was killed has not ended its rotation.
+        rotation.has_older = rotation.exists(OLDER);
+        if rotation.has_older {
+            rotation.end(rotation.newest_has_samples(is_empty))?;
+        }
+        if !rotation.newest_has_samples(is_empty) {
+            draft.publish(&rotation.entry.name)?;
             return Ok(None);
         }
-        let mut rotation = Self { entry, has_older: false };
         rotation.has_older = rotation.rename(OLD, OLDER)?;
         rotation.rename("", OLD)?;
         draft.publish(&rotation.entry.name)?;
@@ -40,7 +43,7 @@ impl Rotation {
     }
 
     /// Deletes the oldest result, or the new one if that is empty. Returns whether the new one stays.
-    pub fn end(self, has_samples: bool) -> io::Result<bool> {
+    pub fn end(&self, has_samples: bool) -> io::Result<bool> {
         if self.has_older && !has_samples {
             self.rename(OLD, "")?;
             self.rename(OLDER, OLD)?;
@@ -51,6 +54,26 @@ impl Rotation {
             let _ = rustix::fs::unlinkat(&self.entry.folder, with_ending(&self.entry.name, OLDER), AtFlags::empty());
         }
         Ok(true)
+    }
+
+    fn newest_has_samples(&self, is_empty: IsEmpty) -> bool {
+        match self.open_newest() {
+            Some(newest) => !is_empty(newest),
+            // One that cannot be read may be of value.
+            None => self.exists(""),
+        }
+    }
+
+    fn exists(&self, ending: &str) -> bool {
+        let name = with_ending(&self.entry.name, ending);
+        rustix::fs::statat(&self.entry.folder, name, AtFlags::SYMLINK_NOFOLLOW).is_ok()
+    }
+
+    fn open_newest(&self) -> Option<File> {
+        let Entry { folder, name, .. } = &self.entry;
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::openat(folder, name, flags, Mode::empty()).ok()?);
+        file.metadata().ok()?.is_file().then_some(file)
     }
 
     /// Returns whether there was such a file.

@@ -56,13 +56,6 @@ impl Growing {
         let (Some(path), Some(draft)) = (self.destination.path(), &self.draft) else { return Ok(true) };
         // A file that was moved is still somewhere, but one that was deleted lasts only as long as it is open.
         let is_deleted = draft.file.metadata().is_ok_and(|metadata| metadata.nlink() == 0);
-        if !is_deleted {
-            let stays = self.rotation.map_or(Ok(true), |rotation| rotation.end(has_samples));
-            return stays.with_context(|| self.destination.cannot_write());
-        }
-        if let Some(rotation) = self.rotation {
-            rotation.end(true)?;
-        }
         let copy = |to: &mut File| {
             let mut from = &draft.file;
             from.rewind()?;
@@ -77,6 +70,10 @@ impl Growing {
             copy(&mut again.file)?;
             again.publish(&entry.name)
         };
-        put_back().map(|()| true).map_err(|error| rescue(path, error, copy))
+        if is_deleted {
+            put_back().map_err(|error| rescue(path, error, copy))?;
+        }
+        let stays = self.rotation.as_ref().map_or(Ok(true), |rotation| rotation.end(has_samples));
+        stays.with_context(|| self.destination.cannot_write())
     }
 }

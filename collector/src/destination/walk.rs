@@ -46,11 +46,13 @@ struct Walk {
     links: u32,
     /// The mode for missing folders, if they are to be made.
     create: Option<Mode>,
+    /// It has gone through a link such as `/proc/PID/root`. The root of a container is not ours, but has uid 0 too.
+    is_in_other_tree: bool,
 }
 
 impl Walk {
     fn new(create: Option<Mode>) -> Self {
-        Self { links: 0, create }
+        Self { links: 0, create, is_in_other_tree: false }
     }
 
     fn open_folder(&mut self, path: &Path) -> io::Result<File> {
@@ -84,10 +86,14 @@ impl Walk {
         if !metadata.is_symlink() {
             return Err(Errno::NOTDIR.into());
         }
-        check_control(folder, name, &metadata)?;
+        self.check(folder, name, &metadata)?;
         match self.target(&link)? {
             Some(target) => self.folder(folder, &target),
-            None => Ok(locate(folder, name, OFlags::DIRECTORY)?),
+            None => {
+                let entered = locate(folder, name, OFlags::DIRECTORY)?;
+                self.is_in_other_tree = !is_in_proc(&entered)?;
+                Ok(entered)
+            }
         }
     }
 
@@ -106,7 +112,7 @@ impl Walk {
         }
         // A regular file is replaced and never written to, so it may be anybody's, or a hard link to anything.
         if !metadata.is_file() {
-            check_control(&folder, name, &metadata)?;
+            self.check(&folder, name, &metadata)?;
         }
         if metadata.is_symlink()
             && let Some(target) = self.target(&node)?
@@ -116,18 +122,29 @@ impl Walk {
         Ok(Entry { folder, name: name.into(), existing: Some(metadata) })
     }
 
+    fn check(&self, folder: &File, name: &OsStr, node: &Metadata) -> io::Result<()> {
+        if self.is_in_other_tree {
+            return Err(refusal(name, node, "among the files of a process, which another user may control"));
+        }
+        check_control(folder, name, node)
+    }
+
     /// `None` for a link of `/proc`, such as `fd/3` or `root`, which only the kernel can follow.
     fn target(&mut self, link: &File) -> io::Result<Option<PathBuf>> {
         self.links += 1;
         if self.links > MOST_LINKS {
             return Err(Errno::LOOP.into());
         }
-        if rustix::fs::fstatfs(link)?.f_type == rustix::fs::PROC_SUPER_MAGIC {
+        if is_in_proc(link)? {
             return Ok(None);
         }
         let target = rustix::fs::readlinkat(link, "", Vec::new())?;
         Ok(Some(OsString::from_vec(target.into_bytes()).into()))
     }
+}
+
+fn is_in_proc(node: &File) -> io::Result<bool> {
+    Ok(rustix::fs::fstatfs(node)?.f_type == rustix::fs::PROC_SUPER_MAGIC)
 }
 
 /// A descriptor that only marks a place in the file system, and so takes no permission to read it.
@@ -149,8 +166,12 @@ fn check_control(folder: &File, name: &OsStr, node: &Metadata) -> io::Result<()>
     } else {
         return Ok(());
     };
-    let what = if kind.is_symlink() { "link" } else { "special file" };
-    Err(io::Error::new(io::ErrorKind::PermissionDenied, format!("{} is a {what} {reason}", name.display())))
+    Err(refusal(name, node, &reason))
+}
+
+fn refusal(name: &OsStr, node: &Metadata, reason: &str) -> io::Error {
+    let what = if node.is_symlink() { "link" } else { "special file" };
+    io::Error::new(io::ErrorKind::PermissionDenied, format!("{} is a {what} {reason}", name.display()))
 }
 
 /// Whether no other user can rename what trusted users keep in this folder.

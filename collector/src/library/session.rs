@@ -126,6 +126,16 @@ impl Session {
         self.shared.descendants.as_ref().filter(|_| self.is_ours()).map(Descendants::running).unwrap_or_default()
     }
 
+    /// Why some frames or samples are missing so far, a line for each, as in the command's summary.
+    pub fn notes(&self) -> Vec<String> {
+        if !self.is_ours() {
+            return Vec::new();
+        }
+        let live = lock(&self.shared.live);
+        let notes = live.sampling.as_ref().map_or_else(|| live.facts.counts.notes.clone(), live::Session::notes);
+        notes.into_iter().collect()
+    }
+
     /// Sends `SIGTERM` to a launched command that is still running, and `SIGKILL` if it is there two seconds later.
     pub fn end_command(&self) {
         let signal = |signal| {

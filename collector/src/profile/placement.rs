@@ -1,8 +1,6 @@
 //! Moves a profile's addresses, so that it does not give away how a process or the kernel was laid out.
 
-use std::sync::LazyLock;
-
-use regex_lite::{Captures, Regex};
+mod addresses_in_names;
 
 use super::{FrameKind, Mapping, Profile};
 use crate::address::Packer;
@@ -32,7 +30,7 @@ impl Mapping {
 impl Profile {
     /// Packs the mappings together from the second page on. File offsets stay, and a second call changes nothing.
     pub fn move_addresses(&mut self) {
-        self.blank_addresses_in_names();
+        addresses_in_names::hide(self);
         let mut members: Vec<Vec<&mut u64>> = self.mappings.iter().map(|_| Vec::new()).collect();
         let mut strays = Vec::new();
         for location in &mut self.locations {
@@ -74,26 +72,6 @@ impl Profile {
             }
         }
         move_by_page(strays, &mut packer);
-    }
-
-    /// The JVM names a lambda's class after its address, as in `Main$$Lambda/0x00007f3c84001a00`.
-    fn blank_addresses_in_names(&mut self) {
-        static ADDRESS: LazyLock<Regex> =
-            LazyLock::new(|| Regex::new("0x([0-9a-f]{6,13})([0-9a-f]{3})").expect("the pattern is valid"));
-        let blank = |found: &Captures<'_>| format!("0x{}{}", "0".repeat(found[1].len()), &found[2]);
-        let interpreted = self.locations.iter().filter(|location| location.kind == FrameKind::Interpreted);
-        let mut is_done = vec![false; self.functions.len()];
-        for line in interpreted.flat_map(|location| &location.lines) {
-            if std::mem::replace(&mut is_done[line.function as usize], true) {
-                continue;
-            }
-            let function = &mut self.functions[line.function as usize];
-            for name in [&mut function.name, &mut function.system_name] {
-                if name.contains("0x") {
-                    *name = ADDRESS.replace_all(name, blank).into();
-                }
-            }
-        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -49,6 +50,8 @@ pub fn tests() -> Vec<Test> {
         test!(neither_the_kernel_nor_a_process_is_given_away, Privileges, Host, Program("system-call")),
         test!(no_name_of_compiled_code_holds_its_address, Privileges, Tool("gcc"), Program("chain")),
         test!(merged_profiles_share_their_mappings, Privileges, Host, Program("system-call")),
+        test!(report_moves_the_addresses_of_an_earlier_versions_profile, Host),
+        test!(report_hides_the_addresses_in_other_tools_names, Host),
         usable("chain"),
         usable("chain-non-pie"),
     ]
@@ -80,6 +83,25 @@ fn no_name_of_compiled_code_holds_its_address() -> Result<()> {
     ensure!(folded.contains("Main$$Lambda/0x") && folded.contains("anon+0x10"), "{folded}");
     ensure!(!folded.contains(address), "{address} is in:\n{folded}");
     ensure_moved(&recording.profile)
+}
+
+fn report_moves_the_addresses_of_an_earlier_versions_profile() -> Result<()> {
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/agent-v1/profiles");
+    let stored = stored.join("stackslice-20261229T115202.043Z.pb.gz");
+    ensure!(ensure_moved(&Profile::parse(&fs::read(&stored)?)?).is_err(), "the input has no true address");
+    ensure_moved(&report(&stored, &[])?.0)
+}
+
+fn report_hides_the_addresses_in_other_tools_names() -> Result<()> {
+    let dir = TempDir::new()?;
+    let stacks = "a;0x7f3c84001a2b 1\nb;0x7f3c84002a2b 2\nc;Main$$Lambda/0x00007f3c84002a00.run 3\n\
+                  d;[unknown <7f3c84001a2b>] 4\ne;libc.so.6+0x2a1c9 5\n";
+    fs::write(dir.path().join("in.folded"), stacks)?;
+    let folded = run(&mut stackslice(dir.path(), "report in.folded --format folded"))?.success()?.stdout_text();
+    let expected = "a;0x000000000a2b 1\nb;0x000000001a2b 2\nc;Main$$Lambda/0x0000000000001a00.run 3\n\
+                    d;[unknown <000000000a2b>] 4\ne;libc.so.6+0x2a1c9 5\n";
+    ensure!(folded == expected, "{folded}");
+    Ok(())
 }
 
 /// The second run goes through a shell, so that the same files are moved to other places.

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use stackslice_tests::harness::Need::{Host, Privileges, Program};
@@ -15,6 +16,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(with_a_duration_it_goes_on_until_the_last_descendant_ends, Privileges, Host, Program("chain")),
         test!(the_same_holds_for_a_running_process, Privileges, Host, Program("chain")),
+        test!(the_duration_ends_it_while_a_descendant_lives, Privileges, Host),
         test!(without_a_duration_it_names_what_was_left_running, Privileges, Host),
     ]
 }
@@ -43,6 +45,15 @@ fn the_same_holds_for_a_running_process() -> Result<()> {
     let recording = session.finish()?.success()?;
     ensure!(done.exists(), "{}", recording.stderr);
     ensure!(recording.profile.count(|sample| sample.names().contains(&"leaf")) > 0, "{}", recording.stderr);
+    Ok(())
+}
+
+fn the_duration_ends_it_while_a_descendant_lives() -> Result<()> {
+    let recording = Recorder::new()?.args(["-d", "300ms"]).launch(&shell("sleep 600 & printf $!", &[]))?;
+    let was_left_alone = fs::exists(format!("/proc/{}/cwd", recording.stdout))?;
+    run(Command::new("sh").args(["-c", "kill $0", &recording.stdout]))?;
+    let lasted = recording.profile.duration;
+    ensure!(was_left_alone && lasted >= Duration::from_millis(300), "{lasted:?}: {}", recording.stderr);
     Ok(())
 }
 

@@ -21,6 +21,7 @@ pub fn tests() -> Vec<Test> {
         test!(another_users_link_is_refused_anywhere_in_the_path, Privileges, Host, Program("chain")),
         test!(a_link_that_appears_during_the_recording_is_not_followed, Privileges, Host, Program("chain")),
         test!(a_hard_link_is_replaced_and_its_file_left_alone, Privileges, Host, Program("chain")),
+        test!(a_link_among_a_processs_files_is_refused, Privileges, Host, Program("chain")),
         test!(ones_own_links_and_pipes_work, Privileges, Host, Program("chain")),
     ]
 }
@@ -87,6 +88,18 @@ fn a_hard_link_is_replaced_and_its_file_left_alone() -> Result<()> {
     fs::hard_link(dir.path().join("private/config"), dir.path().join("theirs/x.folded"))?;
     run(stackslice(dir.path(), "report in.folded -o theirs/x.folded").envs(SUDO))?.success()?;
     ensure!(fs::read_to_string(dir.path().join("theirs/x.folded"))? == STACKS);
+    ensure_untouched(&dir)
+}
+
+/// In a container, such a link belongs to uid 0, and its target would be looked for among the host's files.
+fn a_link_among_a_processs_files_is_refused() -> Result<()> {
+    let dir = scene()?;
+    symlink(dir.path().join("private"), dir.path().join("out"))?;
+    let process = Process::spawn(&mut Command::new("cat"))?;
+    let inside = format!("/proc/{}/root{}", process.pid(), dir.path().display());
+    let refused = run(&mut stackslice(dir.path(), &format!("report in.folded -o {inside}/out/config")))?;
+    ensure!(!refused.status.success() && refused.stderr.contains("another user"), "{refused:?}");
+    run(&mut stackslice(dir.path(), &format!("report in.folded -o {inside}/x.folded")))?.success()?;
     ensure_untouched(&dir)
 }
 

@@ -7,12 +7,12 @@ use anyhow::{Context, Result, ensure};
 use stackslice_tests::harness::Need::{Host, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::offline::report;
-use stackslice_tests::process::{Finished, run};
+use stackslice_tests::process::{Finished, Process, run, wait_until};
 use stackslice_tests::target::Target;
 use stackslice_tests::{programs, test};
 use tempfile::TempDir;
 
-use super::stackslice;
+use super::{prepare, stackslice};
 
 pub fn tests() -> Vec<Test> {
     let formats = [
@@ -29,6 +29,7 @@ pub fn tests() -> Vec<Test> {
     });
     let others = [
         test!(a_chosen_name_is_simply_replaced, Host),
+        test!(what_a_killed_capture_set_aside_is_put_back, Privileges, Host, Program("chain")),
         test!(a_result_whose_folder_is_removed_is_saved_elsewhere, Privileges, Host, Program("chain")),
         test!(a_result_whose_folder_is_made_again_is_saved_there, Privileges, Host, Program("chain")),
     ];
@@ -39,6 +40,7 @@ fn the_last_result_is_kept_as_old(format: &str, name: &str) -> Result<()> {
     let dir = TempDir::new()?;
     let (newest, old) = (dir.path().join(name), dir.path().join(format!("{name}.old")));
     let idle = Target::start(&mut programs::command("chain")?)?;
+    idle.wait_until_asleep()?;
     let record_nothing =
         || run(&mut stackslice(dir.path(), &format!("--format {format} -d 1ms --pid {}", idle.pid())))?.success();
     let record_work = || -> Result<_> {
@@ -74,6 +76,23 @@ fn a_chosen_name_is_simply_replaced() -> Result<()> {
     run(&mut stackslice(dir.path(), "report in.folded --format pprof"))?.success()?;
     let refused = run(&mut stackslice(dir.path(), "report profile.pb.gz.old --format pprof"))?;
     ensure!(refused.stderr.contains("both an input and an output"), "{refused:?}");
+    Ok(())
+}
+
+fn what_a_killed_capture_set_aside_is_put_back() -> Result<()> {
+    let dir = TempDir::new()?;
+    prepare(dir.path(), "echo first > profile.slices.old; echo second > profile.slices")?;
+    let idle = Target::start(&mut programs::command("chain")?)?;
+    idle.wait_until_asleep()?;
+    let options = format!("--format capture --pid {}", idle.pid());
+    let mut killed = Process::spawn(&mut stackslice(dir.path(), &options))?;
+    let read = |name| fs::read(dir.path().join(name)).unwrap_or_default();
+    wait_until("the capture", || Ok((read("profile.slices").len() > "second\n".len()).then_some(())))?;
+    killed.signal(libc::SIGKILL)?;
+    killed.finish()?;
+    run(stackslice(dir.path(), &options).args(["-d", "1ms"]))?.success()?;
+    ensure!(read("profile.slices") == b"second\n" && read("profile.slices.old") == b"first\n");
+    ensure!(fs::read_dir(&dir)?.count() == 2);
     Ok(())
 }
 

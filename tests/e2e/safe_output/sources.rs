@@ -11,7 +11,8 @@ use stackslice_tests::harness::Test;
 use stackslice_tests::offline::Perf;
 use stackslice_tests::process::run;
 use stackslice_tests::profiler::{Recorder, Recording, wrapped};
-use stackslice_tests::{programs, test};
+use stackslice_tests::target::Target;
+use stackslice_tests::{machine, programs, test};
 use tempfile::TempDir;
 
 use super::{STRANGER, prepare, stackslice};
@@ -23,6 +24,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(the_user_who_ran_the_program_must_be_able_to_read_the_file, Privileges, Tool("gcc"), Program("chain")),
         test!(so_must_the_user_who_owns_the_profile, Privileges, Tool("gcc"), Program("chain")),
+        test!(a_later_set_user_id_program_lends_no_rights, Privileges, Tool("setpriv"), Tool("gcc"), Program("chain")),
         test!(root_in_a_container_is_not_the_hosts_root, Privileges, Tool("unshare"), Tool("gcc"), Program("chain")),
         test!(without_users_only_a_private_program_shows_private_text, Privileges, Tool("perf"), Program("chain")),
     ]
@@ -69,6 +71,32 @@ fn so_must_the_user_who_owns_the_profile() -> Result<()> {
     let roots = record(dir.path(), Recorder::new()?, 0)?;
     chown(roots.path(), Some(STRANGER), None)?;
     ensure!(!shows_text(&roots.path())?, "a profile that another user could have written is believed");
+    Ok(())
+}
+
+/// The profiler is stopped meanwhile, so it hears of the first program's samples only once the second runs as root.
+fn a_later_set_user_id_program_lends_no_rights() -> Result<()> {
+    // The temporary folder may be mounted `nosuid`.
+    let dir = TempDir::new_in(machine::build_dir())?;
+    let source = r#"#include "pace.h"
+        int main(int argc, char **argv) {
+            if (argc == 1) return setuid(0) || (gate("root\n", 5), 0);
+            while (running()) BURN();
+            return execv(argv[1], argv + 1);
+        }"#;
+    fs::write(dir.path().join("app.c"), source)?;
+    prepare(dir.path(), r#"chmod 755 .; gcc -O1 -I "$2" app.c -o app; install -m 4755 app as-root"#)?;
+    let mut app = programs::command_at("./app".as_ref());
+    app.arg("./as-root").env("PACE_MS", "50").current_dir(&dir);
+    let mut target = Target::start(&mut wrapped(&["setpriv", "--reuid", &STRANGER.to_string()], &app))?;
+    let mut session = Recorder::new()?.pid(target.pid()).start()?;
+    session.process.signal(libc::SIGSTOP)?;
+    target.work()?;
+    target.process.send("\n")?;
+    target.process.wait_for("root\n")?;
+    session.process.signal(libc::SIGCONT)?;
+    let profile = session.interrupt()?.profile;
+    ensure!(profile.total() > 0 && profile.count(|sample| sample.label("uid") == "0") == 0);
     Ok(())
 }
 

@@ -1,11 +1,10 @@
 //! Cuts a command line down to the program and the arguments that name a file, as any other may be a secret.
 //!
-//! The files are looked for on a thread of its own, as early as can be, since a process's folder goes with it.
+//! The files are looked for on other threads, as early as can be, since a process's folder goes with it.
 
-use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
@@ -13,10 +12,9 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
-use crate::binary::watchdog::{self, Place};
 use crate::event::{Event, EventKind, Pid};
+use crate::source::live::workers::{Obstacle, Pool, waiting_on};
 
-const MAX_WAITING: usize = 1 << 14;
 const MAX_ANCESTORS: usize = 16;
 /// Past this, only the program is kept.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -26,11 +24,13 @@ struct Request {
     /// The process, and then its ancestors. Once a process has ended, the next one's folders stand in for its own.
     lineage: Vec<Pid>,
     answer: SyncSender<Vec<String>>,
+    deadline: Instant,
 }
 
 /// It only computes, so the thread that drains a ring may use it.
 pub struct ArgumentFilter {
-    requests: SyncSender<Request>,
+    /// A file system that does not answer costs only the process that names it.
+    pool: Pool,
     parents: HashMap<Pid, Pid>,
 }
 
@@ -43,14 +43,8 @@ pub struct KeptArguments {
 
 impl ArgumentFilter {
     pub fn start() -> io::Result<Self> {
-        let (requests, inbox) = mpsc::sync_channel::<Request>(MAX_WAITING);
-        std::thread::Builder::new().name("arguments".into()).spawn(move || {
-            for request in inbox {
-                // A file system that does not answer costs just this command line its arguments.
-                let _ = watchdog::watch(None, move || request.answer());
-            }
-        })?;
-        Ok(Self { requests, parents: HashMap::default() })
+        let pool = Pool::start("arguments", Default::default()).map_err(io::Error::other)?;
+        Ok(Self { pool, parents: HashMap::default() })
     }
 
     /// `None` for an event without a command line.
@@ -69,8 +63,11 @@ impl ArgumentFilter {
         let lineage = std::iter::successors(Some(event.pid), |pid| self.parents.get(pid).copied());
         let lineage = lineage.take(MAX_ANCESTORS).chain([std::process::id()]).collect();
         let (sender, answer) = mpsc::sync_channel(1);
-        let _ = self.requests.try_send(Request { arguments, lineage, answer: sender });
-        Some(KeptArguments { program, answer, deadline: Instant::now() + PATIENCE })
+        let deadline = Instant::now() + PATIENCE;
+        let request = Request { arguments, lineage, answer: sender, deadline };
+        self.pool.add(event.pid, move || request.answer());
+        self.pool.begin();
+        Some(KeptArguments { program, answer, deadline })
     }
 }
 
@@ -82,12 +79,15 @@ impl KeptArguments {
 }
 
 impl Request {
-    fn answer(self) {
+    fn answer(&self) {
+        if Instant::now() > self.deadline {
+            return;
+        }
         let Some((program, others)) = self.arguments.split_first() else { return };
         let Some(folders) = self.lineage.iter().find_map(|&pid| Folders::of(pid)) else { return };
         let mut kept = vec![if folders.have(program) { program.clone() } else { first_word(program) }];
         kept.extend(others.iter().filter(|argument| folders.have(argument)).cloned());
-        let _ = self.answer.send(kept);
+        let _ = self.answer.try_send(kept);
     }
 }
 
@@ -100,17 +100,16 @@ fn first_word(program: &str) -> String {
 struct Folders {
     root: OwnedFd,
     working: OwnedFd,
-    working_path: PathBuf,
 }
 
 impl Folders {
     fn of(pid: Pid) -> Option<Self> {
         let open = |name| {
             let flags = OFlags::PATH | OFlags::CLOEXEC;
-            watchdog::blocking(|| rustix::fs::open(format!("/proc/{pid}/{name}"), flags, Mode::empty())).ok()
+            let open = || rustix::fs::open(format!("/proc/{pid}/{name}"), flags, Mode::empty());
+            waiting_on(Obstacle::Path, open).ok()?.ok()
         };
-        let working_path = fs::read_link(format!("/proc/{pid}/cwd")).ok()?;
-        Some(Self { root: open("root")?, working: open("cwd")?, working_path })
+        Some(Self { root: open("root")?, working: open("cwd")? })
     }
 
     fn have(&self, path: &str) -> bool {
@@ -120,7 +119,29 @@ impl Folders {
             (&self.working, ResolveFlags::empty())
         };
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let find = || Ok(rustix::fs::openat2(start, path, flags, Mode::empty(), resolve).is_ok());
-        watchdog::blocking_at(Place::around(None, &self.working_path.join(path)), find) == Ok(true)
+        let find = || rustix::fs::openat2(start, path, flags, Mode::empty(), resolve).is_ok();
+        waiting_on(Obstacle::Path, find) == Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_process_that_has_ended_is_judged_in_its_parents_folder() {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("lvm.c"), "").unwrap();
+        let mut parent = Command::new("cat").current_dir(&dir).stdin(Stdio::piped()).spawn().unwrap();
+        // No process has such an id.
+        let event = |kind| Event { time: 0, cpu: 0, pid: Pid::MAX - 1, tid: Pid::MAX - 1, kind };
+        let mut filter = ArgumentFilter::start().unwrap();
+        filter.follow(&event(EventKind::Fork { parent_pid: parent.id(), parent_tid: parent.id() }));
+        let arguments = ["cc1", "-DKEY=hunter2", "lvm.c", "-o", "new.s"].map(String::from);
+        let kept = filter.follow(&event(EventKind::Arguments(arguments.into()))).unwrap().wait();
+        parent.wait().unwrap();
+        assert_eq!(kept, ["cc1", "lvm.c"]);
     }
 }

@@ -7,28 +7,33 @@
 //! Inheritance has two gaps, which a thread closes as the side-band records come. An exec of a set-user-id program
 //! takes a thread's events away. And before Linux 6.12, related threads swap their events at a context switch, so
 //! one that exits may take another's along.
+//!
+//! A process that is moved into a target cgroup inherits nothing. It is covered at its next exec, or when the cgroup is
+//! next listed.
 
+use std::fmt::Display;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::time::Duration;
+use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
+use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 use perf_event_open_sys::bindings as perf;
-use rustix::process::Resource;
 
 use super::notes::{Notes, Topic};
 use super::perf::{PerfEvent, attributes};
-use super::target::{Target, TargetSet};
+use super::target::{Cgroup, Target, TargetSet};
 use super::tracefs::Definition;
-use super::{drain, procfs};
+use super::{descriptors, drain, procfs};
 use crate::event::{EventKind, Pid};
 
 const MAX_CHANGES: usize = 1 << 14;
 /// Threads that start while the target is being listed are found by listing it again.
 const MAX_LISTINGS: usize = 4;
+const CGROUP_LISTING_INTERVAL: Duration = Duration::from_millis(100);
 /// Opening an event waits for an exec in that thread, which may be stuck.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -46,6 +51,7 @@ enum Change {
     /// A command waits before its exec until this socket is written to.
     Launched(Pid, UnixStream),
     Started(Pid),
+    BeganProgram(Pid),
     Exited {
         pid: Pid,
         tid: Pid,
@@ -55,17 +61,27 @@ enum Change {
 
 /// Passes on what the side-band records say of the target's threads. It never waits.
 #[derive(Clone)]
-pub struct ThreadWatcher(SyncSender<Change>);
+pub struct ThreadWatcher {
+    changes: SyncSender<Change>,
+    notes: Notes,
+}
 
 impl ThreadWatcher {
     pub fn follow(&self, pid: Pid, tid: Pid, event: &EventKind<'_>) {
         let change = match event {
             EventKind::Fork { .. } => Change::Started(tid),
+            EventKind::Exec { .. } => Change::BeganProgram(pid),
             EventKind::Exit => Change::Exited { pid, tid },
             _ => return,
         };
-        let _ = self.0.try_send(change);
+        if let Err(TrySendError::Full(_)) = self.changes.try_send(change) {
+            note_gap(&self.notes, "threads start and end too fast");
+        }
     }
+}
+
+fn note_gap(notes: &Notes, cause: impl Display) {
+    notes.add(Topic::Uprobes, format!("Some calls may be missing: a thread got no uprobe: {cause}"));
 }
 
 /// Dropping it takes the breakpoints out and removes the definitions. Drop the anchors first.
@@ -84,15 +100,17 @@ impl InheritedUprobes {
         set: &mut TargetSet,
         notes: Notes,
     ) -> io::Result<Self> {
-        let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let cgroup = if let Target::Cgroup(path) = target { Cgroup::open(path).ok() } else { None };
         let mut events = Events {
             inheritable: Vec::new(),
             own: HashMap::default(),
-            max_threads: descriptors as usize / 4 / uprobes.len(),
-            follows_forks: target.follows_forks(),
+            max_threads: descriptors::usable() as usize / 3 / uprobes.len(),
+            follows_forks: target.follows_forks() || cgroup.is_some(),
+            cgroup: cgroup.as_ref().map(|cgroup| cgroup.path.clone()),
+            members: HashSet::default(),
             uprobes,
         };
-        events.cover_running(target, set)?;
+        events.cover_running(target, set, cgroup.as_ref())?;
 
         let (changes, inbox) = sync_channel(MAX_CHANGES);
         let mut gate = set.hold_launched()?;
@@ -107,24 +125,21 @@ impl InheritedUprobes {
         let stopped = Arc::<AtomicBool>::default();
         let is_stopped = stopped.clone();
         let (finished, done) = sync_channel(0);
+        let watcher = ThreadWatcher { changes, notes: notes.clone() };
         std::thread::Builder::new().name("uprobes".into()).spawn(move || {
             drain::raise_priority();
-            for change in inbox.iter().take_while(|_| !is_stopped.load(Ordering::Acquire)) {
-                if let Err(error) = events.apply(change) {
-                    notes.add(Topic::Uprobes, format!("Some calls may be missing: a thread got no uprobe: {error}"));
-                }
-            }
+            events.follow(&inbox, &is_stopped, &notes);
             drop(events);
             drop(finished);
         })?;
-        Ok(Self { watcher: ThreadWatcher(changes), stopped, done })
+        Ok(Self { watcher, stopped, done })
     }
 }
 
 impl Drop for InheritedUprobes {
     fn drop(&mut self) {
         self.stopped.store(true, Ordering::Release);
-        let _ = self.watcher.0.try_send(Change::Stop);
+        let _ = self.watcher.changes.try_send(Change::Stop);
         let _ = self.done.recv_timeout(PATIENCE);
     }
 }
@@ -138,15 +153,20 @@ struct Events {
     /// Bounds what is added to each of those two while sampling, so that descriptors remain for the rest.
     max_threads: usize,
     follows_forks: bool,
+    /// The target cgroup's folder.
+    cgroup: Option<PathBuf>,
+    /// The processes that it had when it was last listed, and those that have been covered since.
+    members: HashSet<Pid>,
     /// Last, so that they are dropped after their events.
     uprobes: Vec<(u64, Definition)>,
 }
 
 impl Events {
-    fn cover_running(&mut self, target: &Target, set: &TargetSet) -> io::Result<()> {
+    fn cover_running(&mut self, target: &Target, set: &TargetSet, cgroup: Option<&Cgroup>) -> io::Result<()> {
         let mut covered = HashSet::default();
         for _ in 0..MAX_LISTINGS {
-            let threads = target.mark(set, None).unwrap_or_default().into_iter().flat_map(procfs::threads);
+            self.members = target.mark(set, cgroup).unwrap_or_default().into_iter().collect();
+            let threads = self.members.iter().copied().flat_map(procfs::threads);
             let new: Vec<_> = threads.filter(|&tid| covered.insert(tid)).collect();
             if new.is_empty() {
                 break;
@@ -158,6 +178,38 @@ impl Events {
         Ok(())
     }
 
+    fn follow(&mut self, changes: &Receiver<Change>, is_stopped: &AtomicBool, notes: &Notes) {
+        let interval = if self.cgroup.is_some() { CGROUP_LISTING_INTERVAL } else { Duration::MAX };
+        let mut listed = Instant::now();
+        while !is_stopped.load(Ordering::Acquire) {
+            let outcome = match interval.checked_sub(listed.elapsed()) {
+                Some(left) => changes.recv_timeout(left).map_or(Ok(()), |change| self.apply(change)),
+                None => {
+                    let outcome = self.cover_newcomers();
+                    listed = Instant::now();
+                    outcome
+                }
+            };
+            if let Err(error) = outcome {
+                note_gap(notes, error);
+            }
+        }
+    }
+
+    fn cover_newcomers(&mut self) -> io::Result<()> {
+        let members: HashSet<_> = self.cgroup.iter().flat_map(|cgroup| procfs::cgroup_members(cgroup)).collect();
+        self.members.retain(|pid| members.contains(pid));
+        members.into_iter().try_for_each(|pid| self.cover_if_newcomer(pid))
+    }
+
+    /// A process that was born in the cgroup has its own events.
+    fn cover_if_newcomer(&mut self, pid: Pid) -> io::Result<()> {
+        if self.cgroup.is_none() || !self.members.insert(pid) || self.own.contains_key(&pid) {
+            return Ok(());
+        }
+        procfs::threads(pid).try_for_each(|tid| self.cover_within_bound(tid))
+    }
+
     fn apply(&mut self, change: Change) -> io::Result<()> {
         match change {
             Change::Launched(pid, mut gate) => {
@@ -165,22 +217,30 @@ impl Events {
                 let _ = gate.write_all(&[0]);
                 covered?;
             }
-            Change::Started(tid) if self.own.len() < self.max_threads => {
-                if let Some(events) = self.open(tid, |_| {})? {
-                    self.own.insert(tid, events);
-                }
-            }
+            Change::Started(tid) => self.cover_alone(tid)?,
+            Change::BeganProgram(pid) => self.cover_if_newcomer(pid)?,
             Change::Exited { pid, tid } => {
                 let _until_replaced = self.own.remove(&tid);
                 // An exec that takes the events away is reported as an exit too. After a true one, this opens nothing.
-                if tid == pid && self.inheritable.len() < self.max_threads {
-                    self.cover_with_descendants(tid)?;
-                } else if tid == pid {
-                    self.apply(Change::Started(tid))?;
+                if tid == pid {
+                    self.cover_within_bound(tid)?;
                 }
             }
-            Change::Started(_) | Change::Stop => {}
+            Change::Stop => {}
         }
+        Ok(())
+    }
+
+    fn cover_within_bound(&mut self, tid: Pid) -> io::Result<()> {
+        if self.inheritable.len() < self.max_threads { self.cover_with_descendants(tid) } else { self.cover_alone(tid) }
+    }
+
+    fn cover_alone(&mut self, tid: Pid) -> io::Result<()> {
+        let Some(events) = self.open(tid, |_| {})? else { return Ok(()) };
+        if self.own.len() >= self.max_threads {
+            return Err(too_many_threads());
+        }
+        self.own.insert(tid, events);
         Ok(())
     }
 
@@ -207,7 +267,8 @@ impl Events {
         let open = |&(id, _): &(u64, Definition)| {
             let mut event = attributes(perf::PERF_TYPE_TRACEPOINT, id);
             adjust(&mut event);
-            PerfEvent::open_in(event, tid as i32, -1, 0)
+            let event = PerfEvent::open_in(event, tid as i32, -1, 0)?;
+            if descriptors::leaves_too_few(event.descriptor()) { Err(too_many_threads()) } else { Ok(event) }
         };
         match self.uprobes.iter().map(open).collect() {
             Ok(events) => Ok(Some(events)),
@@ -215,4 +276,8 @@ impl Events {
             Err(error) => Err(error),
         }
     }
+}
+
+fn too_many_threads() -> io::Error {
+    io::Error::other("there are too many threads for the limit on open files; raise `ulimit -n`")
 }

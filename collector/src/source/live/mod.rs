@@ -8,6 +8,7 @@ pub mod btf;
 mod cgroups;
 mod cpus;
 mod delta;
+mod descriptors;
 mod drain;
 mod error;
 pub mod host;
@@ -29,18 +30,19 @@ mod resync;
 mod sample_ring;
 mod scripts;
 pub mod side_band;
+mod stuck_mappers;
 mod target;
 mod tracefs;
 mod tracker;
 mod trigger;
 mod waits;
 pub mod wire;
-mod workers;
+pub mod workers;
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -79,6 +81,9 @@ use crate::runtime::jit::Jits;
 
 /// However long samples may wait, processes and CPUs are followed as they are for this latency.
 const SLOWEST_PACE: Duration = Duration::from_secs(1);
+
+/// Taking a uprobe out waits for each process that maps its file, and one may be stuck.
+const PROBE_PATIENCE: Duration = Duration::from_secs(10);
 
 struct Shared {
     calm_pause: Duration,
@@ -169,6 +174,7 @@ impl Sampler {
         let notices = options.lifecycle.then(notices).transpose()?;
         let notes = Notes::default();
         let mut targets = TargetSet::map(programs.targets()?)?;
+        stuck_mappers::refuse_uprobes(&options.events)?;
         let probes = Probes::open(options, &mut programs, &mut targets, &notes)?;
         let opener = Arc::new(Opener::start(notes.clone())?);
         let (resync, requests) = Resync::new();
@@ -330,11 +336,22 @@ impl<S: Sink> Session<S> {
         self.shards.iter().map(|shard| lock(&shard.sink))
     }
 
+    fn remove_probes(&self) {
+        let probes = self.probe_guard();
+        let (removed, done) = mpsc::channel::<()>();
+        // If no thread can be started, the probes are dropped here.
+        let _ = self.spawn("remove-probes", move |_| {
+            drop(probes);
+            drop(removed);
+        });
+        let _ = done.recv_timeout(PROBE_PATIENCE);
+    }
+
     /// Stops sampling, and returns once every sample has reached its sink or been counted as lost.
     pub fn stop(&mut self) -> Result<Counts, LiveError> {
         let disabled = lock(&self.shared.cpus).stop();
         let disabled = disabled.and(self.waits.take().map_or(Ok(()), |waits| waits.stop(&self.shared.readers)));
-        drop(self.probe_guard());
+        self.remove_probes();
         self.shared.stopped.store(true, Ordering::Release);
         let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
         // Each shard's drain was started after its other thread, and ends before it.

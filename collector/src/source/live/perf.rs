@@ -1,7 +1,7 @@
 //! Perf events: those that fire BPF programs, and the one on each CPU that reports maps, forks, execs and exits.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -70,6 +70,10 @@ impl PerfEvent {
         // SAFETY: `attributes` is as large as it says, the kernel checks what it points to, and the descriptor is new.
         let fd = unsafe { owned(perf_event_open(&mut attributes, scope, cpu, -1, flags).into()) }?;
         Ok(Self { link: None, fd })
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.fd.as_raw_fd()
     }
 
     /// Has the event run `program` in place of writing samples.

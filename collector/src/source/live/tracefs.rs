@@ -12,7 +12,7 @@ use crate::address::FileOffset;
 
 /// The group of all the uprobes that any run of the profiler defines.
 const GROUP: &str = "stackslice";
-const REMOVAL_ATTEMPTS: u32 = 100;
+const REMOVAL_ATTEMPTS: u32 = 400;
 const REMOVAL_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Tracefs(OwnedFd);
