@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::cases::CHAIN;
 use stackslice_tests::chain;
-use stackslice_tests::harness::Need::{self, Host, Privileges, Program};
+use stackslice_tests::harness::Need::{self, Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::shell;
 use stackslice_tests::profile::{Profile, describe};
@@ -32,6 +32,9 @@ pub fn tests() -> Vec<Test> {
         test!(odd_paths_of_launched_programs, Privileges, Host, PROGRAMS),
         test!(another_file_at_that_path_outside_the_mount_namespace, Privileges, Host, PROGRAMS),
         test!(on_overlayfs, Privileges, PROGRAMS),
+        test!(in_two_snapshots_of_one_btrfs_image, Privileges, Tool("mkfs.btrfs"), Tool("btrfs"), PROGRAMS),
+        test!(replaced_from_another_layer_of_overlayfs, Privileges, Tool("mkfs.btrfs"), Tool("btrfs"), PROGRAMS),
+        test!(copied_up_on_overlayfs_while_mapped, Privileges, Host, Need::Arch(machine::Arch::X86_64), PROGRAMS),
         test!(in_a_pid_namespace, Privileges, PROGRAMS),
         test!(the_profiler_in_a_pid_namespace, Privileges, PROGRAMS),
     ]
@@ -152,6 +155,51 @@ fn on_overlayfs() -> Result<()> {
     check_mounted(
         r#"mkdir lower upper work; mount -t tmpfs none lower; cp "$1" lower/program
         mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work none "$2""#,
+    )
+}
+
+/// The process runs on with the lower file, which no path leads to any more.
+fn copied_up_on_overlayfs_while_mapped() -> Result<()> {
+    let dir = TempDir::new()?;
+    // The loader maps it as it would a library, which leaves it open to writes.
+    let script = r#"mount -t tmpfs none "$2"; cd "$2"; mkdir lower upper work merged; cp "$1" lower/program
+        mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work none merged
+        exec /lib64/ld-linux-x86-64.so.2 merged/program"#;
+    let inside = shell(script, &[&programs::path("chain")?, dir.path()]);
+    let mut target = Target::start(&mut wrapped(&["unshare", "-m"], &inside))?;
+    fs::write(format!("/proc/{}/cwd/merged/program", target.pid()), fs::read(programs::path("impostor")?)?)?;
+    let recording = Recorder::new()?.pid(target.pid()).during(|| target.work())?;
+    let misnamed = recording.profile.count(|sample| sample.names().contains(&"impostor"));
+    ensure!(misnamed == 0 && recording.stderr.contains("rewritten while in use"), "{}", recording.stderr);
+    Ok(())
+}
+
+/// Launches a script on a new btrfs, where `one` and `two` are snapshots of one empty image. `chain` is `one/app` and
+/// the impostor is `two/app`, under the same inode number. The script runs each once.
+fn check_on_btrfs(script: &str) -> Result<()> {
+    let dir = TempDir::new()?;
+    let script = format!(
+        r#"cd "$3"; truncate -s 128M disk; mkfs.btrfs -q disk; mkdir top run; mount -o loop disk top; cd top
+        btrfs subvolume create image; touch image/app
+        btrfs subvolume snapshot image one; btrfs subvolume snapshot image two
+        cat "$1" >one/app; cat "$2" >two/app; chmod +x one/app two/app; touch -d yesterday one/app
+        {script}"#
+    );
+    let inside = shell(&script, &[&programs::path("chain")?, &programs::path("impostor")?, dir.path()]);
+    let profile = Recorder::new()?.launch(&wrapped(&["unshare", "-m"], &inside))?.profile;
+    check_one_run(&profile, "leaf")?;
+    check_one_run(&profile, "impostor")
+}
+
+fn in_two_snapshots_of_one_btrfs_image() -> Result<()> {
+    check_on_btrfs(r#"for snapshot in one two; do mount --bind $snapshot "$3/run"; "$3/run/app"; done"#)
+}
+
+fn replaced_from_another_layer_of_overlayfs() -> Result<()> {
+    check_on_btrfs(
+        r#"mkdir two/upper two/work; mv two/app two/upper/new
+        mount -t overlay -o lowerdir=one,upperdir=two/upper,workdir=two/work none "$3/run"
+        cd "$3/run"; ./app; rm app; mv new app; ./app"#,
     )
 }
 

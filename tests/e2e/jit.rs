@@ -31,6 +31,7 @@ pub fn tests() -> Vec<Test> {
         test!(replaced_code_has_the_name_of_its_moment_by_a_jitdump, Privileges, twice),
         test!(a_stale_foreign_or_planted_map_names_nothing, Privileges, twice),
         test!(perf_data_is_named_from_a_jitdump, Privileges, twice, Tool("perf")),
+        test!(perf_data_is_named_only_from_its_own_map, Privileges, twice, Tool("perf")),
         test!(perf_data_is_named_from_a_map_under_symfs, Privileges, node, Tool("perf")),
     ]
 }
@@ -208,6 +209,25 @@ fn perf_data_is_named_from_a_jitdump() -> Result<()> {
     let mut command = programs::command("twice")?;
     let perf = Perf::record(&["-k", "mono", "--call-graph", "dwarf"], command.arg("dump").current_dir(folder.path()))?;
     check_twice(&report(&perf.path(), &[])?.0, 280)
+}
+
+fn perf_data_is_named_only_from_its_own_map() -> Result<()> {
+    let perf = Perf::record(&[], programs::command("twice")?.arg("none").env("PACE_MS", "50"))?;
+    let litter = Litter(report(&perf.path(), &[])?.0.samples[0].label("pid").parse()?);
+    let map = format!("/tmp/perf-{}.map", litter.0);
+    for (change, options, refusal) in [
+        (":", &[][..], None),
+        (r#"chown nobody "$1""#, &[], Some("it belongs to another user")),
+        (r#"touch -d '1 hour ago' "$1""#, &[], Some("it is older than the process")),
+        (r#"chown nobody "$1"; touch -d '1 year ago' "$1""#, &["--symfs", "/"], None),
+    ] {
+        run(&mut shell(&format!(r#"rm -f "$1"; echo 70000000 b listed >"$1"; {change}"#), &[map.as_ref()]))?
+            .success()?;
+        let (profile, stderr) = report(&perf.path(), options)?;
+        let is_used = profile.count(|sample| sample.names().contains(&"listed")) > 0;
+        ensure!(is_used == refusal.is_none() && stderr.contains(refusal.unwrap_or("")), "{change}: {stderr}");
+    }
+    Ok(())
 }
 
 fn perf_data_is_named_from_a_map_under_symfs() -> Result<()> {

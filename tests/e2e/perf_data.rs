@@ -11,6 +11,8 @@ use stackslice_tests::harness::Test;
 use stackslice_tests::offline::{Perf, inspect, report};
 use stackslice_tests::process::{run, shell};
 use stackslice_tests::profile::{Profile, Sample, describe};
+use stackslice_tests::report::Report;
+use stackslice_tests::synthetic::PerfPipe;
 use stackslice_tests::{profiler, programs, test};
 
 const RECORDINGS: &str = "STACKSLICE_RECORDINGS";
@@ -25,6 +27,8 @@ pub fn tests() -> Vec<Test> {
         test!(damaged_recordings_never_crash, Variable(RECORDINGS)),
         test!(a_stack_that_perf_cut_says_so_and_can_be_joined, Privileges, Tool("perf"), Program("staircase")),
         test!(a_rebuilt_program_names_nothing, Privileges, Tool("perf"), Program("chain"), Program("impostor")),
+        test!(without_build_ids_a_changed_program_names_nothing, Privileges, Tool("perf"), Program("chain")),
+        test!(another_kernel_is_known_by_the_build_id_in_its_mapping),
         test!(each_event_of_a_group_has_the_weight_that_perf_gives, Privileges, Tool("perf"), Program("page-fault")),
     ];
     let cases: [(&str, &str, &[&str]); 7] = [
@@ -239,6 +243,53 @@ fn a_rebuilt_program_names_nothing() -> Result<()> {
         let (profile, stderr) = report(&perf.path(), &[])?;
         ensure!(in_leaf(&profile) == 0 && stderr.contains("another build"), "{options:?}: {stderr}");
     }
+    Ok(())
+}
+
+fn without_build_ids_a_changed_program_names_nothing() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let path = dir.path().join("program");
+    programs::copy("chain", &path)?;
+    let perf = Perf::record(&["--no-buildid"], programs::command_at(&path).env("PACE_MS", "100"))?;
+    let named = |options: &[&str]| -> Result<(bool, String)> {
+        let (profile, stderr) = report(&perf.path(), options)?;
+        Ok((profile.count(|sample| matches!(sample.names()[..], ["leaf" | "impostor"])) > 0, stderr))
+    };
+    ensure!(named(&[])?.0);
+    // The second leaves the recording with a later time than the program's, as a copy of it would have.
+    for change in [r#"cat "$1" >"$2"; touch -d yesterday "$2""#, r#"cp "$1" "$2.new"; mv "$2.new" "$2"; touch "$3""#] {
+        run(&mut shell(change, &[&programs::path("impostor")?, &path, &perf.path()]))?.success()?;
+        let (is_named, stderr) = named(&[])?;
+        ensure!(!is_named && stderr.contains("changed since the recording"), "{change}: {stderr}");
+    }
+    fs::remove_file(&path)?;
+    programs::copy("chain", &path)?;
+    ensure!(named(&["--symfs", &dir.path().to_string_lossy()])?.0);
+    Ok(())
+}
+
+fn another_kernel_is_known_by_the_build_id_in_its_mapping() -> Result<()> {
+    const TEXT: u64 = 0xffff_ffff_8100_0000;
+    const IN_KERNEL: u64 = 1 << 32;
+    const HAS_BUILD_ID: u64 = 1 << 46;
+    const KERNEL_CONTEXT: u64 = -128i64 as u64;
+    let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
+    let mut pipe = PerfPipe::default();
+    // An MMAP2 record of 96 bytes, and a sample of 48.
+    pipe.0.extend(words(&[10 | IN_KERNEL | HAS_BUILD_ID | 96 << 48, u32::MAX.into(), TEXT, 0x1000, TEXT]));
+    pipe.0.extend([&[20, 0, 0, 0][..], &[0xab; 20], &[0; 8], b"[kernel.kallsyms]_text\0\0"].concat());
+    pipe.0.extend(words(&[9 | IN_KERNEL | 48 << 48, TEXT + 0x110, 0, 2, KERNEL_CONTEXT, TEXT + 0x110]));
+
+    let cache = tempfile::tempdir()?;
+    let (folder, recording) = (cache.path().join("[kernel.kallsyms]").join("ab".repeat(20)), cache.path().join("data"));
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join("kallsyms"), "ffffffff90000000 T _text\nffffffff90000100 T elsewhere\n")?;
+    fs::write(&recording, pipe.0)?;
+    let mut command = profiler::command();
+    command.env("PERF_BUILDID_DIR", cache.path());
+    let profile = Report::by(command, &[&recording])?.profile;
+    let names: Vec<_> = profile.samples.iter().flat_map(|sample| &sample.kernel).map(|frame| frame.name()).collect();
+    ensure!(names == ["elsewhere"], "{names:?}");
     Ok(())
 }
 

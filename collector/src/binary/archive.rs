@@ -88,8 +88,14 @@ pub fn rename(mapping: &Mapping, entries: &[Entry]) -> Option<Mapping> {
     let entry = entries.iter().find(|entry| entry.bytes.contains(&mapping.pgoff.0))?;
     let mut path = mapping.file.path.clone().into_os_string();
     path.extend([SEPARATOR.as_ref(), entry.name.as_os_str()]);
-    let MappedFile { inode, ref opened, opening, .. } = *mapping.file;
-    let file =
-        MappedFile { path: PathBuf::from(path), inode, opened: opened.clone(), opening, ..MappedFile::default() };
+    let MappedFile { inode, recorded_by, ref opened, opening, .. } = *mapping.file;
+    let file = MappedFile {
+        path: PathBuf::from(path),
+        inode,
+        recorded_by,
+        opened: opened.clone(),
+        opening,
+        ..MappedFile::default()
+    };
     Some(Mapping { pgoff: FileOffset(mapping.pgoff.0 - entry.bytes.start), file: Arc::new(file), ..*mapping })
 }

@@ -1,6 +1,6 @@
 //! The cache of binaries, shared by all threads.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
@@ -54,7 +54,10 @@ fn key_of(file: &MappedFile, waiting: Waiting) -> Result<Result<Key, Unusable>, 
 }
 
 fn wanted(file: &MappedFile) -> Wanted {
-    Wanted { path: file.path.clone(), build_id: file.build_id.clone(), fingerprint: file.fingerprint }
+    let (path, build_id) = (file.path.clone(), file.build_id.clone());
+    let wanted = Wanted { path, build_id, fingerprint: file.fingerprint, inode: None, recorded_by: None };
+    // A file that is known by its contents is loaded once for all recordings.
+    if wanted.is_identified() { wanted } else { Wanted { inode: file.inode, recorded_by: file.recorded_by, ..wanted } }
 }
 
 #[derive(Default)]
@@ -172,7 +175,7 @@ impl Files {
             Key::Recorded(wanted) if !wanted.is_identified() && slot.binary().is_some() => Some(wanted.path.clone()),
             _ => None,
         };
-        slots.iter().filter_map(path).collect()
+        slots.iter().filter_map(path).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     pub fn size(&self) -> CacheSize {

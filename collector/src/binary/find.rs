@@ -3,16 +3,17 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 
 use super::identity::{fingerprint, same_build};
-use super::watchdog::blocking;
+use super::watchdog::{Place, blocking, blocking_at};
 use super::{Contents, DebugSearch, Debuginfod, Elf, Unusable, archive, open};
-use crate::event::BuildId;
+use crate::event::{BuildId, Inode, OpenFile};
 
 /// What a recording knows of a file.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -20,13 +21,19 @@ pub struct Wanted {
     pub path: PathBuf,
     pub build_id: Option<BuildId>,
     pub fingerprint: Option<u64>,
+    /// All that there is to go by, for a file that has neither of the above.
+    pub inode: Option<Inode>,
+    pub recorded_by: Option<SystemTime>,
 }
 
 impl Wanted {
     /// The first file that is the right one, or else why the first that exists is not.
     pub fn find(&self, search: &DebugSearch, debuginfod: &Debuginfod) -> Result<Contents, Unusable> {
-        let on_disk =
-            self.places(search).into_iter().map(|(root, path)| Ok(open::regular_file(root.as_ref(), &path)?.into()));
+        let on_disk = self.places(search).into_iter().map(|(root, path)| {
+            let file = open::regular_file(root.as_ref(), &path)?;
+            // The files under `--symfs` are copies, which the user vouches for.
+            if search.symfs.is_none() && self.has_changed(&file)? { Err(Unusable::Newer) } else { Ok(file.into()) }
+        });
         let vdso = (self.path == Path::new("[vdso]") && self.build_id.is_some()).then(own_vdso).flatten();
         let fetched = self.build_id.iter().filter_map(|id| debuginfod.executable(id));
         let fetched = fetched.map(|path| Ok(open::regular_file(None, &path)?.into()));
@@ -43,6 +50,17 @@ impl Wanted {
 
     pub fn is_identified(&self) -> bool {
         self.build_id.is_some() || self.fingerprint.is_some()
+    }
+
+    fn has_changed(&self, file: &OpenFile) -> Result<bool, Unusable> {
+        if self.inode.is_some_and(|inode| open::is_replaced(file, inode)) {
+            return Ok(true);
+        }
+        let Some(recorded_by) = self.recorded_by else { return Ok(false) };
+        let metadata = blocking_at(Place::Device(file.stamp.device), || Ok(file.file.metadata()?))?;
+        // Package managers and `cp -p` set the time of modification back, but nothing can do so to the inode's own.
+        let changed = Duration::new(metadata.ctime().try_into().unwrap_or(0), metadata.ctime_nsec() as u32);
+        Ok(recorded_by.duration_since(SystemTime::UNIX_EPOCH).is_ok_and(|ended| changed > ended))
     }
 
     fn places(&self, search: &DebugSearch) -> Vec<(Option<Arc<OwnedFd>>, PathBuf)> {

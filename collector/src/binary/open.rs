@@ -12,7 +12,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use super::Unusable;
 use super::watchdog::{Place, blocking, blocking_at, note_device};
-use crate::event::{FileStamp, OpenFailure, OpenFile};
+use crate::event::{FileStamp, Inode, OpenFailure, OpenFile};
 
 /// Their files look regular, but opening or reading one can act on the kernel or on a device.
 const KERNEL_INTERFACES: [u32; 4] =
@@ -74,6 +74,22 @@ pub fn read_exact_at(open: &OpenFile, buffer: &mut [u8], offset: u64) -> io::Res
         }),
         outcome => outcome,
     }
+}
+
+/// The number that tells apart files that had one inode number in turn, where the file system keeps it.
+pub fn generation(file: &File) -> Option<u64> {
+    let mut generation: libc::c_long = 0;
+    // SAFETY: the request writes at most a `long`.
+    let status = unsafe { libc::ioctl(file.as_raw_fd(), libc::FS_IOC_GETVERSION as _, &mut generation) };
+    (status == 0).then_some(u64::from(generation as u32))
+}
+
+/// Whether a file is shown to be another than the one that a recording gives this inode for.
+pub fn is_replaced(open: &OpenFile, recorded: Inode) -> bool {
+    let found_generation = || blocking_at(Place::Device(open.stamp.device), || Ok(generation(&open.file))).ok()?;
+    let is_reused = || recorded.generation != 0 && found_generation().is_some_and(|own| own != recorded.generation);
+    open.stamp.device == rustix::fs::makedev(recorded.major, recorded.minor)
+        && (open.stamp.inode != recorded.number || is_reused())
 }
 
 /// For the end of a thread's work, while its watchdog is still there.

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 use std::{fmt, io};
 
 use super::CompiledCode;
@@ -20,6 +21,8 @@ pub struct MappedFile {
     pub build_id: Option<BuildId>,
     /// Stands in for the build id of a file that has none.
     pub fingerprint: Option<u64>,
+    /// When its recording had ended, if that is known. With neither of the above, a newer file must not be used.
+    pub recorded_by: Option<SystemTime>,
     /// A live source opens each file as soon as it is mapped, on another thread, and puts the outcome here.
     /// For the vDSO it supplies a copy in memory. A capture sets it for a file that it holds or could not read.
     pub opened: OnceLock<Result<Arc<OpenFile>, OpenFailure>>,
@@ -124,6 +127,8 @@ impl From<&Metadata> for FileStamp {
 pub enum OpenFailure {
     #[error("the process ended and the file is no longer at its path")]
     Gone,
+    #[error("it was rewritten while in use")]
+    Rewritten,
     #[error("it is not a regular file")]
     NotRegular,
     #[error("its file system did not answer")]

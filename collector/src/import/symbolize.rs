@@ -1,5 +1,7 @@
 //! Names the frames of a profile that was written without symbols, or without the debug files that the user now gives.
 
+use std::time::SystemTime;
+
 use foldhash::HashMap;
 
 use crate::address::FileOffset;
@@ -24,11 +26,14 @@ pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symboliz
     }
     let (frames, has_accounts) = (frames_by_location(profile), profile.accounts.recordings > 0);
     let (mut functions, mut blame) = (HashMap::default(), Vec::new());
+    let ended = profile.start.checked_add(profile.duration).filter(|_| !profile.start.is_zero());
+    let recorded_by = ended.and_then(|ended| SystemTime::UNIX_EPOCH.checked_add(ended));
     for (mapping, places) in profile.mappings.iter_mut().zip(wanted).filter(|(_, places)| !places.is_empty()) {
         let mut offsets: Vec<_> = places.iter().map(|&(offset, _)| offset).collect();
         offsets.sort_unstable();
         offsets.dedup();
-        let Ok(binary) = files.binary(&file_of(mapping), Waiting::Allowed) else { continue };
+        let file = MappedFile { recorded_by, ..file_of(mapping) };
+        let Ok(binary) = files.binary(&file, Waiting::Allowed) else { continue };
         let symbols = match binary {
             Ok(binary) => symbolizer.user(&binary, &offsets),
             Err(unusable) => FileSymbols { advice: Some(unusable.to_string()), ..FileSymbols::default() },

@@ -2,9 +2,11 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Chain, Cursor, Read, Seek};
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::SystemTime;
 
 use flate2::read::MultiGzDecoder;
 
@@ -18,6 +20,8 @@ pub struct Input {
     seekable: Option<File>,
     /// The user who owns the file or the pipe.
     pub owner: Option<u32>,
+    /// When the file was begun and when it was last written. Unknown for a pipe.
+    pub written: Option<Range<SystemTime>>,
 }
 
 impl Input {
@@ -31,14 +35,16 @@ impl Input {
         let input = Self { seekable, ..Self::new(file)? };
         let input =
             if input.head().starts_with(&[0x1f, 0x8b]) { Self::new(MultiGzDecoder::new(input))? } else { input };
-        Ok(Self { owner: Some(metadata.uid()), ..input })
+        let modified = metadata.modified().ok().filter(|_| metadata.is_file());
+        let written = modified.map(|modified| metadata.created().unwrap_or(modified).min(modified)..modified);
+        Ok(Self { owner: Some(metadata.uid()), written, ..input })
     }
 
     pub fn new(mut reader: impl Read + Send + 'static) -> io::Result<Self> {
         let mut head = Vec::new();
         reader.by_ref().take(HEAD).read_to_end(&mut head)?;
         let rest = BufReader::with_capacity(128 << 10, Box::new(reader) as Box<dyn Read + Send>);
-        Ok(Self { stream: Cursor::new(head).chain(rest), seekable: None, owner: None })
+        Ok(Self { stream: Cursor::new(head).chain(rest), seekable: None, owner: None, written: None })
     }
 
     /// The first 512 bytes, or all if there are fewer.

@@ -6,28 +6,12 @@ mod input;
 pub mod live;
 mod perf_data;
 mod recording;
+mod with_jits;
 
 pub use counts::Counts;
 pub use input::Input;
 pub use recording::{Facts, KernelNames, PerfFields, ReadError, Recording, SampledEvent};
-
-use crate::event::Event;
-use crate::runtime::jit::Jits;
-
-/// A recording that holds no names of compiled code, which are then looked for on this machine.
-struct WithJits<R>(R, Jits);
-
-impl<R: Recording> Recording for WithJits<R> {
-    fn next_event(&mut self) -> Result<Option<(Event<'_>, &Facts)>, ReadError> {
-        let mut next = self.0.next_event()?;
-        next.iter_mut().for_each(|(event, _)| self.1.follow(event.pid, &mut event.kind));
-        Ok(next)
-    }
-
-    fn facts(&self) -> &Facts {
-        self.0.facts()
-    }
-}
+use with_jits::WithJits;
 
 /// What an input turned out to be.
 pub enum Opened {
@@ -46,7 +30,8 @@ pub fn open(input: Input) -> Result<Opened, ReadError> {
         [] => return Err(ReadError::Empty),
         head if capture::is_capture(head) => Opened::Recording(Box::new(capture::Reader::new(input)?)),
         head if let Some(order) = perf_data::recognise(head) => {
-            Opened::Recording(Box::new(WithJits(perf_data::PerfData::open(input, order)?, Jits::new(None))))
+            let (owner, written) = (input.owner, input.written.clone());
+            Opened::Recording(Box::new(WithJits::new(perf_data::PerfData::open(input, order)?, owner, written)))
         }
         _ => Opened::Other(input),
     })

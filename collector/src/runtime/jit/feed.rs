@@ -11,8 +11,9 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 
-use super::place::Place;
+use super::place::{Place, RecordedProcess};
 use super::{Listing, Origin, jitdump, perf_map};
+use crate::binary::open::is_replaced;
 use crate::binary::{Contents, regular_file, watchdog};
 use crate::event::{CompiledCode, Feed, FileStamp, MappedFile, OpenFile, Pid, Piece};
 use crate::mutex::lock;
@@ -34,6 +35,7 @@ pub struct Lists {
     pid: Pid,
     clock: Option<fn() -> u64>,
     first_seen: SystemTime,
+    recorded: Option<RecordedProcess>,
     pub dump: OnceLock<Arc<MappedFile>>,
     /// Held during I/O. `None` once a reading has failed.
     progress: Mutex<Option<Progress>>,
@@ -68,9 +70,9 @@ impl std::fmt::Debug for Lists {
 }
 
 impl Lists {
-    pub fn new(pid: Pid, clock: Option<fn() -> u64>) -> Self {
+    pub fn new(pid: Pid, clock: Option<fn() -> u64>, recorded: Option<RecordedProcess>) -> Self {
         let progress = Mutex::new(Some(Progress::default()));
-        Self { pid, clock, first_seen: SystemTime::now(), dump: OnceLock::new(), progress }
+        Self { pid, clock, first_seen: SystemTime::now(), recorded, dump: OnceLock::new(), progress }
     }
 
     /// All that a recording's lists hold came at some time before now.
@@ -79,9 +81,10 @@ impl Lists {
     }
 
     fn place(&self, symfs: Option<&Path>) -> Place {
-        match self.clock {
-            Some(_) => Place::of_running(self.pid).unwrap_or_else(|| Place::of_ended(self.pid, self.first_seen)),
-            None => Place::of_recorded(symfs.unwrap_or(Path::new("/")), self.pid),
+        match (self.recorded, symfs) {
+            (None, _) => Place::of_running(self.pid).unwrap_or_else(|| Place::of_ended(self.pid, self.first_seen)),
+            (Some(process), None) => Place::of_recorded(self.pid, process),
+            (Some(_), Some(root)) => Place::under(root, self.pid),
         }
     }
 
@@ -94,7 +97,9 @@ impl Lists {
             let parts = [dump.path.strip_prefix("/").ok(), dump.path.file_name().map(Path::new)];
             parts.into_iter().filter_map(|part| Some(symfs?.join(part?))).chain([dump.path.clone()]).collect()
         };
-        paths.iter().find_map(|path| regular_file(None, path).ok())
+        let recorded = dump.inode.filter(|_| !dump.opening && symfs.is_none());
+        let file = paths.iter().find_map(|path| regular_file(None, path).ok())?;
+        recorded.is_none_or(|inode| !is_replaced(&file, inode)).then_some(file)
     }
 
     fn read_new(&self, progress: &mut Progress, code: &CompiledCode, symfs: Option<&Path>) -> io::Result<()> {
@@ -102,7 +107,16 @@ impl Lists {
         let Progress { place, map, map_tail, dump, dump_reader, read_at, spent, .. } = progress;
         *spent = spent.saturating_sub(began.saturating_sub(*read_at) / NANOSECONDS_PER_BYTE);
         let place = place.get_or_insert_with(|| self.place(symfs));
-        let (map_file, dump_file) = (place.open(), self.open_dump(symfs));
+        let dump_file = self.open_dump(symfs);
+        let map_file = place.open().unwrap_or_else(|refusal| {
+            if self.recorded.is_some() && dump_file.is_none() {
+                log::warn!(
+                    "/tmp/perf-{}.map was not used, as {refusal}; if it is the right one, pass --symfs /",
+                    self.pid
+                );
+            }
+            None
+        });
         let mut adder = Adder {
             code,
             between: (*read_at, self.now()),
@@ -207,7 +221,7 @@ fn a_record_that_never_ends_uses_up_the_budget_over_several_readings() {
     use std::io::Write;
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(bytemuck::cast_slice(&[0x4a69_5444, 40, 0, 0, 0, u64::from(u32::MAX) << 32, 0])).unwrap();
-    let lists = Lists::new(Pid::MAX, Some(|| 1));
+    let lists = Lists::new(Pid::MAX, Some(|| 1), None);
     lists.dump.get_or_init(|| Arc::new(MappedFile { path: file.path().into(), ..MappedFile::default() }));
     let (code, mut progress) = (CompiledCode::new(None), Progress { spent: BUDGET - 2500, ..Progress::default() });
     let outcomes = [1000, 1001, 1002].map(|size| {

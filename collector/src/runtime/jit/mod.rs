@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use feed::Lists;
 use foldhash::HashMap;
+pub use place::RecordedProcess;
 
 use super::{RUNTIMES, file_name};
 use crate::event::{CompiledCode, EventKind, MappedFile, Mapping, Pid};
@@ -49,10 +50,20 @@ impl Jits {
     }
 
     pub fn follow(&mut self, pid: Pid, event: &mut EventKind<'_>) {
+        self.follow_recorded(pid, event, || None);
+    }
+
+    /// `process` is asked only for a process that may have a perf map.
+    pub fn follow_recorded(
+        &mut self,
+        pid: Pid,
+        event: &mut EventKind<'_>,
+        process: impl Fn() -> Option<RecordedProcess>,
+    ) {
         match event {
-            EventKind::Map(mapping) => self.mapped(pid, mapping),
+            EventKind::Map(mapping) => self.mapped(pid, mapping, &process),
             EventKind::Snapshot(snapshot) => {
-                Arc::make_mut(snapshot).mappings.iter_mut().for_each(|mapping| self.mapped(pid, mapping));
+                Arc::make_mut(snapshot).mappings.iter_mut().for_each(|mapping| self.mapped(pid, mapping, &process));
             }
             EventKind::Fork { parent_pid, .. } if *parent_pid == pid => {}
             EventKind::Fork { .. } | EventKind::Exec { .. } | EventKind::Gone => drop(self.processes.remove(&pid)),
@@ -60,7 +71,7 @@ impl Jits {
         }
     }
 
-    fn mapped(&mut self, pid: Pid, Mapping { file, .. }: &mut Mapping) {
+    fn mapped(&mut self, pid: Pid, Mapping { file, .. }: &mut Mapping, process: impl Fn() -> Option<RecordedProcess>) {
         let name = file_name(file);
         let runtime = RUNTIMES.iter().find(|runtime| runtime.compiler().is_some() && (runtime.may_be)(name));
         // A JIT maps its jitdump so that profilers hear of it.
@@ -73,7 +84,7 @@ impl Jits {
         let (code, lists) = match self.processes.entry(pid) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) if has_room => {
-                let lists = Arc::new(Lists::new(pid, self.clock));
+                let lists = Arc::new(Lists::new(pid, self.clock, process()));
                 new.insert((CompiledCode::new(Some(lists.clone())), lists))
             }
             Entry::Vacant(_) => return,

@@ -18,6 +18,28 @@ use crate::invoker::Invoker;
 /// Times of files and of processes are both coarse.
 const SLACK: Duration = Duration::from_millis(50);
 
+/// What a recording tells of a process, to know its perf map by.
+#[derive(Clone, Copy)]
+pub struct RecordedProcess {
+    /// The user who owns the recording.
+    pub recorder: Option<u32>,
+    /// It began no earlier than this.
+    pub born: SystemTime,
+    /// When the recording had ended, if that is known.
+    pub recorded_by: Option<SystemTime>,
+}
+
+/// Why a perf map is not taken to be the process's own.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("it belongs to another user")]
+    Foreign,
+    #[error("it is older than the process")]
+    Older,
+    #[error("a later process has that pid")]
+    Later,
+}
+
 pub struct Place {
     /// Held open, as the map may be written just before the process and its mounts go.
     folder: Option<Arc<OwnedFd>>,
@@ -26,18 +48,21 @@ pub struct Place {
     owners: Option<Vec<u32>>,
     /// A file from before this was left by another process with the same pid.
     born: SystemTime,
+    /// When a later process was given the pid. A file from after this is that one's.
+    succeeded: Option<SystemTime>,
     /// By how many nanoseconds the process's monotonic clock is ahead.
     pub clock_offset: i64,
 }
 
 impl Place {
-    /// For a process of a recording, whose files may have been copied here by anyone.
-    pub fn of_recorded(root: &Path, pid: Pid) -> Self {
+    /// For a map under `--symfs`, which the user vouches for.
+    pub fn under(root: &Path, pid: Pid) -> Self {
         Self {
             folder: tmp_under(root),
             name: map_name(pid),
             owners: None,
             born: SystemTime::UNIX_EPOCH,
+            succeeded: None,
             clock_offset: 0,
         }
     }
@@ -46,7 +71,25 @@ impl Place {
     pub fn of_ended(pid: Pid, born: SystemTime) -> Self {
         let invoker = Invoker::through_sudo().map(|invoker| invoker.uid.as_raw());
         let owners = [0, rustix::process::geteuid().as_raw()].into_iter().chain(invoker).collect();
-        Self { owners: Some(owners), born, ..Self::of_recorded(Path::new("/"), pid) }
+        Self { owners: Some(owners), born, ..Self::under(Path::new("/"), pid) }
+    }
+
+    /// For a process of a recording. If it still runs, it can be asked whose it is and when it began.
+    pub fn of_recorded(pid: Pid, process: RecordedProcess) -> Self {
+        let mut place = Self::of_ended(pid, process.born);
+        let mut owners = place.owners.take().unwrap_or_default();
+        owners.extend(process.recorder);
+        match Self::of_running(pid) {
+            Some(later) if process.recorded_by.is_some_and(|end| later.born > end) => {
+                place.succeeded = Some(later.born)
+            }
+            Some(same) => {
+                owners.extend(same.owners.into_iter().flatten());
+                place.born = same.born;
+            }
+            None => {}
+        }
+        Self { owners: Some(owners), ..place }
     }
 
     pub fn of_running(pid: Pid) -> Option<Self> {
@@ -70,6 +113,7 @@ impl Place {
             // It may have begun as root.
             owners: Some(numbers(&status, "Uid:")?.into_iter().map(|id| id as u32).chain([0]).collect()),
             born: SystemTime::now().checked_sub(age)?,
+            succeeded: None,
             clock_offset: match read("timens_offsets").and_then(|text| numbers(&text, "monotonic")).as_deref() {
                 Some(&[seconds, nanoseconds]) => seconds.saturating_mul(1_000_000_000).saturating_add(nanoseconds),
                 _ => 0,
@@ -77,7 +121,22 @@ impl Place {
         })
     }
 
-    pub fn open(&self) -> Option<Arc<OpenFile>> {
+    /// `None` if there is no map.
+    pub fn open(&self) -> Result<Option<Arc<OpenFile>>, Refusal> {
+        let Some((map, owner, modified)) = self.find() else { return Ok(None) };
+        if self.owners.as_ref().is_some_and(|owners| !owners.contains(&owner)) {
+            Err(Refusal::Foreign)
+        } else if modified < self.born {
+            Err(Refusal::Older)
+        } else if self.succeeded.is_some_and(|succeeded| modified >= succeeded) {
+            Err(Refusal::Later)
+        } else {
+            Ok(Some(map))
+        }
+    }
+
+    /// The map, its owner, and the latest time at which it may have been written.
+    fn find(&self) -> Option<(Arc<OpenFile>, u32, SystemTime)> {
         let folder = self.folder.as_ref()?;
         // A link would pass for its target, which may be root's.
         let entry = blocking(|| rustix::fs::statat(folder, &self.name, AtFlags::SYMLINK_NOFOLLOW)).ok()?;
@@ -86,8 +145,7 @@ impl Place {
         }
         let map = regular_file(Some(folder), &self.name).ok().filter(|map| map.stamp.inode == entry.st_ino)?;
         let metadata = blocking(|| map.file.metadata()).ok()?;
-        let is_its_own = self.owners.as_ref().is_none_or(|owners| owners.contains(&metadata.uid()));
-        (is_its_own && metadata.modified().ok()?.checked_add(SLACK)? >= self.born).then_some(map)
+        Some((map, metadata.uid(), metadata.modified().ok()?.checked_add(SLACK)?))
     }
 }
 

@@ -1,5 +1,7 @@
 //! Finds the very file that a process mapped, whatever is at its path now and whichever mounts it sees.
 
+mod copy_up;
+
 use std::fs::{File, Metadata};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -17,7 +19,7 @@ use rustix::process::Resource;
 use super::workers::{Obstacle, waiting_on};
 use super::{lock, now, procfs};
 use crate::address::RunAddress;
-use crate::binary::open::hold;
+use crate::binary::open::{generation, hold};
 use crate::event::{FileStamp, Inode, MappedFile, OpenFailure, OpenFile, Pid};
 
 /// How long a file that nobody maps stays open, for the next short process that runs it.
@@ -27,6 +29,7 @@ const MAX_RECENT: usize = 2048;
 /// Descriptors that mapped files leave free, for results, sockets and debug files.
 const SPARE_DESCRIPTORS: u64 = 256;
 const MAX_VDSO: u64 = 1 << 20;
+const BCACHEFS_SUPER_MAGIC: u32 = 0xca45_1a4e;
 
 /// Where and when a file was seen mapped.
 pub struct Wanted {
@@ -50,11 +53,31 @@ pub struct Locator {
 
 #[derive(Default)]
 struct Known {
-    /// An open file's inode cannot be reused, so the kernel's report of it is enough to know it again.
-    recent: HashMap<(Inode, PathBuf), (Arc<OpenFile>, Instant)>,
+    /// By what the kernel reported with its mapping. An open file's inode number cannot be given to a new file.
+    recent: HashMap<(Inode, PathBuf), (Arc<OpenFile>, Numbering, Instant)>,
     open: HashMap<FileStamp, Weak<OpenFile>>,
     /// By mount id and inode number.
     roots: HashMap<(u64, u64), Weak<OwnedFd>>,
+}
+
+/// How far the device and the inode number that the kernel reports with a mapping tell files apart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Numbering {
+    Unique,
+    /// On overlayfs, a file may be replaced by one that has the same number in another layer.
+    PerLayer,
+    /// All subvolumes are reported as one device, and the snapshots of one image give out the same numbers.
+    PerSnapshot,
+}
+
+impl Numbering {
+    fn of(file: &File) -> Self {
+        match rustix::fs::fstatfs(file).map(|system| system.f_type as u32) {
+            Ok(kind) if kind == libc::OVERLAYFS_SUPER_MAGIC as u32 => Self::PerLayer,
+            Ok(kind) if kind == libc::BTRFS_SUPER_MAGIC as u32 || kind == BCACHEFS_SUPER_MAGIC => Self::PerSnapshot,
+            _ => Self::Unique,
+        }
+    }
 }
 
 fn failure(error: impl Into<io::Error>) -> OpenFailure {
@@ -90,13 +113,26 @@ impl Locator {
     pub fn open(&self, mapped: &MappedFile, wanted: &Wanted) -> Outcome {
         let Some(inode) = mapped.inode else { return self.vdso(wanted) };
         let key = (inode, mapped.path.clone());
-        let recent = lock(&self.known).recent.get(&key).map(|(file, _)| file.clone());
-        let unchanged = recent.filter(|open| is_unchanged(open));
-        let file = unchanged.map_or_else(|| self.search(&mapped.path, inode, wanted), Ok);
-        let file = file.inspect_err(|_| self.last_novelty.store(now(), Ordering::Relaxed))?;
+        let recent = lock(&self.known).recent.get(&key).map(|(file, numbering, _)| (file.clone(), *numbering));
+        let search = || -> Result<_, OpenFailure> {
+            let open = self.search(&mapped.path, inode, wanted)?;
+            let numbering = waiting_on(Obstacle::Device(open.stamp.device), || Numbering::of(&open.file))?;
+            Ok((open, numbering))
+        };
+        let found = match recent.filter(|(open, _)| is_unchanged(open)) {
+            Some(known @ (_, Numbering::Unique)) => Ok(known),
+            // If the process has ended, this is the file that was last at that path of that very mount.
+            Some(known @ (_, Numbering::PerLayer)) => search().or(Ok(known)),
+            Some((_, Numbering::PerSnapshot)) | None => search(),
+        };
+        let (file, numbering) = found.inspect_err(|_| self.last_novelty.store(now(), Ordering::Relaxed))?;
+        let is_still_mapped = || self.through_mapping(&mapped.path, inode, wanted.tid, wanted.range).is_ok();
+        if numbering == Numbering::PerLayer && copy_up::differs_from_mapped(&file, wanted) && is_still_mapped() {
+            return Err(OpenFailure::Rewritten);
+        }
         let mut known = lock(&self.known);
         if known.recent.len() < MAX_RECENT || known.recent.contains_key(&key) {
-            let replaced = known.recent.insert(key, (file.clone(), Instant::now()));
+            let replaced = known.recent.insert(key, (file.clone(), numbering, Instant::now()));
             drop(known);
             drop(replaced);
         }
@@ -156,10 +192,7 @@ impl Locator {
     /// For a file that was found by its path, and so may be another than the one that was mapped.
     fn keep_if_same(&self, found: &File, inode: Inode, mapped_at: u64, root: File) -> Outcome {
         let metadata = found.metadata().map_err(failure)?;
-        let has_devices_of_its_own = || {
-            let kind = rustix::fs::fstatfs(found).map(|system| system.f_type as u32);
-            kind.is_ok_and(|kind| [libc::OVERLAYFS_SUPER_MAGIC as u32, libc::BTRFS_SUPER_MAGIC as u32].contains(&kind))
-        };
+        let has_devices_of_its_own = || Numbering::of(found) != Numbering::Unique;
         let age = metadata.modified().ok().and_then(|modified| SystemTime::now().duration_since(modified).ok());
         let rewritten = age.is_some_and(|age| age < Duration::from_nanos(now().saturating_sub(mapped_at)));
         if metadata.ino() != inode.number || rewritten || !(same_device(&metadata, inode) || has_devices_of_its_own()) {
@@ -183,8 +216,8 @@ impl Locator {
             }
         };
         let reused = inode.generation != 0
-            && same_device(metadata, inode)
-            && generation(&file.file).is_some_and(|generation| u64::from(generation) != inode.generation);
+            && (same_device(metadata, inode) || Numbering::of(handle) == Numbering::PerSnapshot)
+            && generation(&file.file).is_some_and(|generation| generation != inode.generation);
         if reused { Err(OpenFailure::Gone) } else { Ok(file) }
     }
 
@@ -241,7 +274,7 @@ impl Locator {
     /// Lets go of the files that have not been mapped anew for a while. Mappings keep their own.
     pub fn release_unused(&self) {
         let mut known = lock(&self.known);
-        let released: Vec<_> = known.recent.extract_if(|_, (_, used)| used.elapsed() > LINGER).collect();
+        let released: Vec<_> = known.recent.extract_if(|_, (.., used)| used.elapsed() > LINGER).collect();
         known.open.retain(|_, file| file.strong_count() > 0);
         known.roots.retain(|_, root| root.strong_count() > 0);
         // Closing a file can wait for its file system.
@@ -254,12 +287,4 @@ impl Locator {
 fn leaves_too_few(new: &File) -> bool {
     let limit = rustix::process::getrlimit(Resource::Nofile).current;
     limit.is_some_and(|limit| new.as_raw_fd() as u64 >= limit - SPARE_DESCRIPTORS.min(limit / 4))
-}
-
-/// The number that tells apart files that had one inode number in turn, where the file system keeps it.
-fn generation(file: &File) -> Option<u32> {
-    let mut generation: libc::c_long = 0;
-    // SAFETY: the request writes at most a `long`.
-    let status = unsafe { libc::ioctl(file.as_raw_fd(), libc::FS_IOC_GETVERSION as _, &mut generation) };
-    (status == 0).then_some(generation as u32)
 }

@@ -1,6 +1,7 @@
 //! What a recording says of itself: in a file's header and feature sections, or in a pipe's first records.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use foldhash::HashMap;
 use perf_event_open_sys::bindings as perf;
@@ -64,6 +65,8 @@ pub struct Description {
     pub first_records: Vec<u8>,
     /// The samples are in other files, beside this one.
     pub is_part_of_folder: bool,
+    /// When the recording had ended, if its file tells.
+    pub recorded_by: Option<SystemTime>,
     kept_bytes: usize,
 }
 
@@ -157,6 +160,11 @@ impl Description {
     fn read_build_id(&mut self, misc: u16, mut entry: Fields<'_>) -> Option<()> {
         let (_pid, padded, path) = (entry.u32()?, entry.take(24)?.rest, entry.string());
         let id = &padded[..if misc & BUILD_ID_HAS_SIZE == 0 { 20 } else { padded[20].min(20).into() }];
+        self.add_build_id(misc, path, id)
+    }
+
+    /// `None` once there is no more room.
+    pub fn add_build_id(&mut self, misc: u16, path: &[u8], id: &[u8]) -> Option<()> {
         if !is_guest(misc) && id.iter().any(|&byte| byte != 0) {
             self.reserve(ENTRY_BYTES + path.len())?;
             let known = self.build_ids.entry(path.into()).or_insert_with(|| BuildId(id.into()));

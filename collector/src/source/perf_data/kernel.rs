@@ -13,7 +13,7 @@ use super::description::Description;
 use crate::event::{BuildId, Functions};
 use crate::source::KernelNames;
 
-const IMAGE: &[u8] = b"[kernel.kallsyms]";
+pub const IMAGE: &[u8] = b"[kernel.kallsyms]";
 /// The list gives no sizes, so the last function of a module needs a bound.
 const MAX_LAST_FUNCTION: u64 = 64 << 10;
 /// Old recordings stretch the image over all that follows it.

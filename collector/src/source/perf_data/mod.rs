@@ -87,7 +87,9 @@ enum Turn {
 
 impl PerfData {
     pub fn open(input: Input, order: Order) -> Result<Self, ReadError> {
-        let header::Opened { stream, description, file, warnings } = header::open(input, order)?;
+        let recorded_by = input.written.as_ref().map(|written| written.end);
+        let header::Opened { stream, mut description, file, warnings } = header::open(input, order)?;
+        description.recorded_by = recorded_by;
         Ok(Self {
             stream,
             queue: Queue::new(file),
@@ -136,7 +138,16 @@ impl PerfData {
     fn take_in(&mut self, record: Record) -> Option<()> {
         let (mut body, attributes) = (self.stream.order.fields(&self.body), &self.description.attributes);
         let time = match record.kind {
-            perf::PERF_RECORD_SAMPLE => attributes.all[attributes.of_sample(body)?].head(&mut body)?.time,
+            perf::PERF_RECORD_SAMPLE => {
+                let index = attributes.of_sample(body)?;
+                let time = attributes.all[index].head(&mut body)?.time;
+                // The sums of waits have no time. They come last, when all mappings are known.
+                if time == 0 && self.description.names.is_off_cpu(index, &attributes.all[index]) {
+                    self.queue.push(u64::MAX, record, &self.body);
+                    return Some(());
+                }
+                time
+            }
             ..=perf::PERF_RECORD_MMAP2 | perf::PERF_RECORD_SWITCH | perf::PERF_RECORD_SWITCH_CPU_WIDE => {
                 attributes.cut_stamp(record.kind, &mut body).time
             }
@@ -187,7 +198,7 @@ impl PerfData {
             }
             kind => {
                 self.stamp = self.description.attributes.cut_stamp(kind, &mut body);
-                Turn::Other(self.side_band.decode(record, body, &self.description, &mut self.stamp, &mut fields)?)
+                Turn::Other(self.side_band.decode(record, body, &mut self.description, &mut self.stamp, &mut fields)?)
             }
         };
         let Stamp { ip, address, id, stream_id, time, .. } = self.stamp;
@@ -197,12 +208,16 @@ impl PerfData {
     }
 
     fn decode_sample(&mut self, record: Record) -> Option<()> {
-        let Description { attributes, machine, .. } = &self.description;
+        let Description { attributes, names, machine, .. } = &self.description;
         let body = self.stream.order.fields(&self.body);
         let index = attributes.of_sample(body)?;
         let attribute = &attributes.all[index];
-        let sample = SampleRecord::parse(attribute, body)?;
-        self.context.fill(&sample, record.misc, attribute, machine, &self.deferred);
+        let (mut sample, mut misc) = (SampleRecord::parse(attribute, body)?, record.misc);
+        if names.is_off_cpu(index, attribute) {
+            sample.unpack_wait(|pid| self.side_band.programs.contains(&pid))?;
+            misc = perf::PERF_RECORD_MISC_USER as u16;
+        }
+        self.context.fill(&sample, misc, attribute, machine, &self.deferred);
         (self.stamp, self.cgroup) = (sample.stamp, sample.cgroup);
         match sample.counters {
             None => self.members.push((index, sample.stamp.id, sample.period)),

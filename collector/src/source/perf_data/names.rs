@@ -9,6 +9,7 @@ use crate::source::SampledEvent;
 /// With more events than this, as from `-e 'syscalls:*'`, only those with samples get a column.
 const FEW_EVENTS: usize = 32;
 const MAX_NAME: usize = 1024;
+const OFF_CPU: &str = "offcpu-time";
 const HARDWARE: &str = "cycles instructions cache-references cache-misses branches branch-misses bus-cycles \
     stalled-cycles-frontend stalled-cycles-backend ref-cycles";
 const SOFTWARE: &str = "cpu-clock task-clock page-faults context-switches cpu-migrations minor-faults major-faults \
@@ -46,18 +47,23 @@ impl EventNames {
         }
     }
 
+    /// Whether this is the event of `perf record --off-cpu`.
+    pub fn is_off_cpu(&self, index: usize, attribute: &Attribute) -> bool {
+        attribute.is_software(perf::PERF_COUNT_SW_BPF_OUTPUT)
+            && recorded(&self.names, index, attribute) == Some(OFF_CPU)
+    }
+
     /// An attribute's index in `events`. Those of one name share it.
     pub fn column(&mut self, index: usize, attributes: &Attributes, events: &mut Vec<SampledEvent>) -> usize {
         *self.columns[index].get_or_insert_with(|| {
             let attribute = &attributes.all[index];
-            let keys = [Named::Index(index), Named::Config(attribute.kind, attribute.config)];
-            let name = keys.iter().find_map(|key| self.names.get(key).cloned()).unwrap_or_else(|| usual(attribute));
+            let name = recorded(&self.names, index, attribute).map_or_else(|| usual(attribute), String::from);
             events.iter().position(|event| event.name == name).unwrap_or_else(|| {
                 let is_cpu = attribute.is_software(perf::PERF_COUNT_SW_CPU_CLOCK)
                     && events.iter().all(|event| event.column != "cpu");
                 events.push(SampledEvent {
                     column: if is_cpu { "cpu".into() } else { name.clone() },
-                    unit: if attribute.is_clock() || name == "offcpu-time" { "nanoseconds" } else { "count" }.into(),
+                    unit: if attribute.is_clock() || name == OFF_CPU { "nanoseconds" } else { "count" }.into(),
                     period: attribute.fixed_period().unwrap_or(0),
                     name,
                 });
@@ -65,6 +71,11 @@ impl EventNames {
             })
         })
     }
+}
+
+fn recorded<'a>(names: &'a HashMap<Named, String>, index: usize, attribute: &Attribute) -> Option<&'a str> {
+    let keys = [Named::Index(index), Named::Config(attribute.kind, attribute.config)];
+    keys.iter().find_map(|key| names.get(key)).map(String::as_str)
 }
 
 fn usual(&Attribute { kind, config, .. }: &Attribute) -> String {

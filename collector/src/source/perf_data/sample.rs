@@ -4,6 +4,7 @@ use perf_event_open_sys::bindings as perf;
 
 use super::attribute::{Attribute, Stamp};
 use super::fields::Fields;
+use crate::event::Pid;
 
 pub struct SampleRecord<'a> {
     pub stamp: Stamp,
@@ -12,6 +13,7 @@ pub struct SampleRecord<'a> {
     pub counters: Option<Counters<'a>>,
     /// Addresses, and marks that say whose the following ones are.
     pub chain: Option<Fields<'a>>,
+    pub raw: Option<Fields<'a>>,
     /// Three words for each branch, of which the first is its origin.
     pub branches: Option<Fields<'a>>,
     /// `None` if not asked for. A `PERF_SAMPLE_REGS_ABI_*` value, and a word for each bit of the event's mask.
@@ -72,6 +74,7 @@ impl<'a> SampleRecord<'a> {
             cgroup: 0,
             counters: None,
             chain: None,
+            raw: None,
             branches: None,
             registers: None,
             stack: None,
@@ -85,7 +88,7 @@ impl<'a> SampleRecord<'a> {
             sample.chain = Some(fields.take_words(count)?);
         }
         if has(perf::PERF_SAMPLE_RAW) {
-            fields.counted()?;
+            sample.raw = Some(fields.counted()?);
         }
         if has(perf::PERF_SAMPLE_BRANCH_STACK) {
             let count = fields.u64()?;
@@ -115,6 +118,26 @@ impl<'a> SampleRecord<'a> {
         }
         // Page sizes and hardware traces follow, which say nothing of a stack.
         Some(sample)
+    }
+
+    /// Newer perf keeps all about a wait in the raw data: the sample's own fields are zero, or those of the thread that
+    /// ran before. `is_process` tells a pid from a thread's id.
+    pub fn unpack_wait(&mut self, is_process: impl Fn(Pid) -> bool) -> Option<()> {
+        let Some(mut raw) = self.raw else { return Some(()) };
+        let (first, second) = (raw.u32()?, raw.u32()?);
+        // Some versions swap the two in the samples of long waits.
+        let is_swapped = !is_process(first) && is_process(second);
+        (self.stamp.pid, self.stamp.tid) = if is_swapped { (second, first) } else { (first, second) };
+        self.period = raw.u64()?;
+        let count = raw.u64()?;
+        let chain = raw.take_words(count)?;
+        // The chain begins with the mark for user code.
+        self.stamp.ip = chain.words().nth(1).unwrap_or(0);
+        self.chain = Some(chain);
+        self.cgroup = raw.u64()?;
+        // Any registers and stack are those of the other thread, too.
+        self.registers = None;
+        Some(())
     }
 }
 

@@ -40,7 +40,7 @@ impl SideBand {
         &mut self,
         record: Record,
         mut body: Fields<'_>,
-        description: &Description,
+        description: &mut Description,
         stamp: &mut Stamp,
         fields: &mut PerfFields,
     ) -> Option<EventKind<'static>> {
@@ -107,7 +107,7 @@ impl SideBand {
         record: Record,
         mut body: Fields<'_>,
         pid: Pid,
-        about: &Description,
+        about: &mut Description,
     ) -> Option<EventKind<'static>> {
         let is_marked = |flag: u32| u32::from(record.misc) & flag != 0;
         let (mut start, len, mut pgoff) = (body.u64()?, body.u64()?, body.u64()?);
@@ -135,6 +135,11 @@ impl SideBand {
         let is_kernel = mode(record.misc) == perf::PERF_RECORD_MISC_KERNEL;
         if is_kernel {
             self.kernel.map(path, start..end, pgoff);
+            // With `--buildid-mmap`, only this record has the build id of the kernel or of a module.
+            let listed_as = if path.starts_with(kernel::IMAGE) { kernel::IMAGE } else { path };
+            if let Some(id) = build_id.as_ref().filter(|_| !about.build_ids.contains_key(listed_as)) {
+                about.add_build_id(record.misc, listed_as, &id.0)?;
+            }
             if (start..end).contains(&pgoff) {
                 (start, pgoff) = (pgoff, 0);
             }
@@ -165,6 +170,7 @@ impl SideBand {
                 path: OsStr::from_bytes(path).into(),
                 inode: *inode,
                 build_id: build_id.clone(),
+                recorded_by: about.recorded_by,
                 symbols: about.symbols.get(path).cloned(),
                 ..MappedFile::default()
             })

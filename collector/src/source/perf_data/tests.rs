@@ -248,6 +248,35 @@ fn a_user_chain_that_comes_later_joins_its_sample() {
     assert_eq!(lines, ["1 7/8 cpu-clock 10 cgroup 0 [f1] Chain([a, b])"]);
 }
 
+#[test]
+fn off_cpu_samples_have_the_thread_duration_and_chain_of_their_raw_data() {
+    let wait = |(first, second), nanoseconds| {
+        move |rest: Bytes| {
+            let chain = [3, perf::PERF_CONTEXT_USER, 0x1001, 0x1002];
+            rest.words(&[0])
+                .number(60, 4)
+                .pair(first, second)
+                .words(&[nanoseconds])
+                .words(&chain)
+                .words(&[42])
+                .number(0, 4)
+        }
+    };
+    let data = empty(Order::Little)
+        .record(78, 0, |bytes| bytes.words(&[2, 2]).text("offcpu-time"))
+        .stamped(1, USER, 10, |bytes| bytes.pair(7, 7).words(&[0x1000, 16, 0]).text("/app"))
+        .sample(KERNEL, 2, 20, 0xf1, wait((9, 7), 600_000_000))
+        .sample(USER, 2, u64::MAX << 32, 0, wait((7, 9), 5000));
+    let fields = USUAL | perf::PERF_SAMPLE_PERIOD | perf::PERF_SAMPLE_RAW;
+    let (lines, _) = read(pipe(&[PLAIN, Event { config: 10, fields, ..PLAIN }], data)).unwrap();
+    let expected = [
+        "10 7/7 0x1000 0x0 \"/app\" None",
+        "20 7/9 offcpu-time 600000000 cgroup 42 [] Chain([1001, 1002])",
+        "20 7/9 offcpu-time 5000 cgroup 42 [] Chain([1001, 1002])",
+    ];
+    assert_eq!(lines, expected);
+}
+
 /// As perf does it: one stream that is never ended, cut without regard to the records in it.
 fn compressed(kind: u32, records: &Bytes) -> Bytes {
     let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
