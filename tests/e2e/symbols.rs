@@ -7,6 +7,7 @@ use stackslice_tests::cases::CHAIN;
 use stackslice_tests::chain::{self, Expected};
 use stackslice_tests::harness::Need::{Host, OncePerArch, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
+use stackslice_tests::offline::report;
 use stackslice_tests::process::{run, shell};
 use stackslice_tests::profile::{Profile, Sample, describe};
 use stackslice_tests::profiler::{self, Recorder, wrapped};
@@ -21,7 +22,9 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(inlined_calls_have_their_own_lines, Privileges, OncePerArch, Program("inlined")),
         test!(level_names_leaves_lines_out, Privileges, Host, Program("inlined")),
+        test!(static_functions_of_one_name_have_a_row_each, Privileges, Host, Program("namesakes")),
         test!(level_none_keeps_what_later_symbolising_needs, Privileges, Host, Program("chain")),
+        test!(later_symbolising_refuses_a_changed_file_without_a_build_id, Privileges, Program("chain-no-id")),
         test!(stripped_code_does_not_borrow_a_neighbours_name, Privileges, Program("hidden")),
         test!(the_summary_blames_the_stripped_file, Privileges, Host, Program("chain-stripped")),
         test!(a_debug_dir_names_the_finished_profile_of_a_stripped_file, Privileges, Host, Program("chain-stripped")),
@@ -56,6 +59,17 @@ fn level_names_leaves_lines_out() -> Result<()> {
     Ok(())
 }
 
+/// The files come from DWARF at one level, and from the symbol table at the other.
+fn static_functions_of_one_name_have_a_row_each() -> Result<()> {
+    for level in ["lines", "names"] {
+        let recording = Recorder::new()?.args(["--symbols", level]).attach(&mut programs::command("namesakes")?)?;
+        let table = run(profiler::command().arg("report").arg(recording.path()))?.success()?.stdout_text();
+        let rows = ["  work (a.c)\n", "  work (b.c)\n", "  first\n"];
+        ensure!(rows.iter().all(|row| table.contains(row)) && !table.contains("  work\n"), "{level}: {table}");
+    }
+    Ok(())
+}
+
 fn level_none_keeps_what_later_symbolising_needs() -> Result<()> {
     let profile = Recorder::new()?.args(["--symbols", "none"]).attach(&mut programs::command("chain")?)?.profile;
     let main = &profile.mappings[0];
@@ -63,6 +77,19 @@ fn level_none_keeps_what_later_symbolising_needs() -> Result<()> {
     let frames = &commonest(&profile)?.user;
     ensure!(frames.len() == 7 && frames.iter().all(|frame| frame.lines.is_empty()), "{frames:?}");
     ensure!(frames[3..].iter().all(|frame| (main.start..main.limit).contains(&frame.address)), "{frames:?}");
+    Ok(())
+}
+
+fn later_symbolising_refuses_a_changed_file_without_a_build_id() -> Result<()> {
+    let dir = TempDir::new()?;
+    let path = dir.path().join("program");
+    programs::copy("chain-no-id", &path)?;
+    let recording = Recorder::new()?.args(["--symbols", "none"]).attach(&mut programs::command_at(&path))?;
+    CHAIN.check(&report(&recording.path(), &[])?.0)?;
+    fs::write(&path, fs::read(programs::path("impostor")?)?)?;
+    let (profile, stderr) = report(&recording.path(), &[])?;
+    let misnamed = profile.count(|sample| sample.names().contains(&"impostor"));
+    ensure!(misnamed == 0 && stderr.contains("changed since the recording"), "{stderr}");
     Ok(())
 }
 

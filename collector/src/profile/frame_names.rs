@@ -19,6 +19,11 @@ pub struct FrameNames {
 impl FrameNames {
     /// `spell` gives a format's own form of a name.
     pub fn new(profile: &Profile, spell: impl Fn(&str, &Location) -> String) -> Self {
+        Self::by_depth(profile, |name, location, _| spell(name, location))
+    }
+
+    /// `spell` is also told the name's place among those [at its location](Self::at).
+    pub fn by_depth(profile: &Profile, spell: impl Fn(&str, &Location, usize) -> String) -> Self {
         let mut names = Self::default();
         for location in &profile.locations {
             let functions =
@@ -27,7 +32,8 @@ impl FrameNames {
                     name => Cow::Borrowed(name),
                 });
             let unnamed = location.lines.is_empty().then(|| place(profile, location).into());
-            let ids = functions.chain(unnamed).map(|name| names.add(spell(&name, location)));
+            let ids =
+                functions.chain(unnamed).enumerate().map(|(depth, name)| names.add(spell(&name, location, depth)));
             let ids = ids.collect();
             names.by_location.push(ids);
         }

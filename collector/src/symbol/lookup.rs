@@ -119,7 +119,13 @@ impl Lookup<'_> {
         self.lacks.fault = fault;
         let files = || [&binary.file].into_iter().chain(&debug_file);
         let holder = files().find(|file| wants_lines && file.elf.has_dwarf());
-        let calls = holder.map(|holder| self.calls(holder, wanted)).unwrap_or_default();
+        let mut calls = holder.map(|holder| self.calls(holder, wanted)).unwrap_or_default();
+        calls.resize(wanted.len(), Vec::new());
+        for (index, file) in names::files_of_namesakes(files().map(|file| &*file.elf), wanted, &names) {
+            if calls[index].is_empty() {
+                calls[index].push(dwarf::Frame { file: Some(file), ..dwarf::Frame::default() });
+            }
+        }
         files().try_for_each(|file| file.elf.contents.check_unchanged())?;
         Ok((names, calls))
     }

@@ -3,6 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use foldhash::HashMap;
+use object::elf::{STB_LOCAL, STT_FILE, STT_FUNC};
+
 use super::notes::{Notes, Source};
 use super::plt::{self, Target};
 use super::table;
@@ -11,6 +14,7 @@ use crate::address::LinkAddress;
 use crate::binary::{Binary, Elf, Located, SymbolTable, Unusable, mini_debug_info};
 
 const MAX_KEPT_MINI: u64 = 4 << 20;
+const MAX_FILE_NAME: usize = 255;
 
 /// The linker's name for each wanted address.
 pub type Names = Vec<Option<Arc<str>>>;
@@ -24,6 +28,43 @@ pub fn find(
 ) -> (Names, Option<Unusable>) {
     let mut search = Search { binary, notes, fault: None };
     (search.names(debug_file, wanted), search.fault)
+}
+
+/// The source files of static functions that share a name, by the indices of their addresses. A symbol table has these
+/// even where there is no DWARF.
+pub fn files_of_namesakes<'a>(
+    mut holders: impl Iterator<Item = &'a Elf>,
+    wanted: &Wanted,
+    names: &Names,
+) -> Vec<(usize, Arc<str>)> {
+    // The addresses of one function share one allocation of its name, which so stands for the function.
+    let mut first_functions: HashMap<&str, (*const u8, bool)> = HashMap::default();
+    for name in names.iter().flatten().filter(|name| !name.ends_with("@plt")) {
+        let (first, is_shared) = first_functions.entry(name).or_insert((name.as_ptr(), false));
+        *is_shared |= *first != name.as_ptr();
+    }
+    first_functions.retain(|_, (_, is_shared)| *is_shared);
+    let table = (!first_functions.is_empty()).then(|| holders.find_map(|elf| SymbolTable::full(elf).ok()?));
+    let Some(table) = table.flatten() else { return Vec::new() };
+
+    // Each file's symbol comes before those that are local to it. A fault was noted when the names were read.
+    let (mut latest_file, mut files) = (None, HashMap::default());
+    let _ = table.for_each(|symbol| match (symbol.kind, symbol.binding) {
+        (STT_FILE, _) => latest_file = Some(symbol),
+        (STT_FUNC, STB_LOCAL) => {
+            let inside = wanted.within(symbol.address..symbol.address.saturating_add(symbol.size));
+            if let Some(Some(name)) = names[inside].first()
+                && first_functions.contains_key(&**name)
+            {
+                files.entry(name.as_ptr()).or_insert_with(|| {
+                    table.name(&latest_file?).filter(|file| file.len() <= MAX_FILE_NAME).map(Arc::<str>::from)
+                });
+            }
+        }
+        _ => {}
+    });
+    let file_of = |name: &Option<Arc<str>>| files.get(&name.as_ref()?.as_ptr())?.clone();
+    names.iter().enumerate().filter_map(|(index, name)| Some((index, file_of(name)?))).collect()
 }
 
 struct Search<'a> {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::stacks::{Stacks, weigh};
-use crate::profile::{NameId, Profile, Sample};
+use super::stacks::{Definition, Namesakes, Stacks, names, weigh};
+use crate::profile::{FrameNames, NameId, Profile, Sample};
 
 #[derive(Clone, Debug, Default)]
 pub struct CallGraph {
@@ -16,6 +16,8 @@ pub struct CallGraph {
     pub functions: Vec<FunctionCost>,
     /// The weight of the samples in which one function calls another.
     calls: HashMap<(Arc<str>, Arc<str>), u128>,
+    /// By the functions' names here. Two of one name may meet only in a sum.
+    definitions: HashMap<Arc<str>, Definition>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +41,7 @@ impl CallGraph {
     }
 
     fn build(profile: &Profile, column: usize, with_calls: bool) -> Self {
-        let stacks = Stacks::new(profile);
+        let stacks = Stacks::with_names(profile, names(profile));
         let weight = |sample: &Sample| u128::from(sample.values[column]);
         let names: Vec<Arc<str>> = (0..stacks.names.len() as NameId).map(|id| stacks.names.text(id).into()).collect();
         let mut calls = HashMap::default();
@@ -56,22 +58,32 @@ impl CallGraph {
             calls.extend(ids.into_iter().map(|((from, to), id)| ((name(from), name(to)), totals[id as usize])));
         }
         let costs = stacks.costs(weight);
+        let definitions = definitions(profile, &stacks.names, &names);
         let functions = names.into_iter().zip(costs.own).zip(costs.total);
-        Self::sorted(costs.whole, functions.map(|((name, own), total)| FunctionCost { name, own, total }), calls)
+        let functions = functions.map(|((name, own), total)| FunctionCost { name, own, total });
+        Self { definitions, ..Self::sorted(costs.whole, functions, calls) }
     }
 
     /// The graph of all their samples together.
     pub fn sum<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
         let (mut whole, mut costs, mut calls) = (0, HashMap::<_, (u128, u128)>::default(), HashMap::default());
+        let parts: Vec<_> = parts.collect();
+        let namesakes = Namesakes::among(parts.iter().flat_map(|part| part.definitions.values().cloned()));
         for part in parts {
+            let rename = |name: &Arc<str>| match part.definitions.get(name) {
+                Some(definition) => namesakes.label(definition).into(),
+                None => name.clone(),
+            };
             whole += part.whole;
             for function in &part.functions {
-                let (own, total) = costs.entry(&function.name).or_default();
+                let (own, total) = costs.entry(rename(&function.name)).or_default();
                 (*own, *total) = (*own + function.own, *total + function.total);
             }
-            part.calls.iter().for_each(|(call, weight)| *calls.entry(call.clone()).or_default() += weight);
+            for ((caller, callee), weight) in &part.calls {
+                *calls.entry((rename(caller), rename(callee))).or_default() += weight;
+            }
         }
-        let functions = costs.into_iter().map(|(name, (own, total))| FunctionCost { name: name.clone(), own, total });
+        let functions = costs.into_iter().map(|(name, (own, total))| FunctionCost { name, own, total });
         Self::sorted(whole, functions, calls)
     }
 
@@ -82,7 +94,7 @@ impl CallGraph {
     ) -> Self {
         let mut functions: Vec<_> = functions.filter(|function| function.total > 0).collect();
         functions.sort_unstable_by(|a, b| (b.own, b.total, &a.name).cmp(&(a.own, a.total, &b.name)));
-        Self { whole, functions, calls }
+        Self { whole, functions, calls, definitions: HashMap::default() }
     }
 
     /// The heaviest first.
@@ -105,6 +117,19 @@ impl CallGraph {
     /// Roughly what it takes in memory.
     pub fn bytes(&self) -> usize {
         let names: usize = self.functions.iter().map(|function| function.name.len()).sum();
-        names + 64 * (self.functions.len() + self.calls.capacity())
+        names + 64 * (self.functions.len() + self.calls.capacity() + self.definitions.capacity())
     }
+}
+
+/// `texts` has the text of each of `names`.
+fn definitions(profile: &Profile, names: &FrameNames, texts: &[Arc<str>]) -> HashMap<Arc<str>, Definition> {
+    let mut definitions = HashMap::default();
+    for (location, id) in profile.locations.iter().zip(0..) {
+        for (depth, &name) in names.at(id).iter().enumerate() {
+            if let Some(found) = Definition::at(profile, location, depth) {
+                definitions.entry(texts[name as usize].clone()).or_insert_with(|| found.clone()).complete(found);
+            }
+        }
+    }
+    definitions
 }

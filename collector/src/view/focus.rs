@@ -2,8 +2,8 @@
 
 use regex_lite::Regex;
 
-use super::stacks::{holding, names};
-use crate::profile::{NameId, Profile};
+use super::stacks::{holding, names, plain_names};
+use crate::profile::{LocationId, NameId, Profile};
 
 /// Part of a function's name, or a regular expression. Names are full of `(`, `*` and `[`, so either reading counts.
 #[derive(Clone, Debug)]
@@ -34,11 +34,20 @@ pub struct Focus<'a> {
 impl<'a> Focus<'a> {
     /// Drops the other samples. Returns the patterns that match no function.
     pub fn apply(&self, profile: &mut Profile) -> Vec<&'a Pattern> {
-        let (names, mut idle) = (names(profile), Vec::new());
+        let (names, plain, mut idle) = (names(profile), plain_names(profile), Vec::new());
+        // The file that follows a name counts only in a pattern that is just what the views show.
+        let mut plain_texts = vec![""; names.len()];
+        for location in 0..profile.locations.len() as LocationId {
+            for (&name, &plain_name) in names.at(location).iter().zip(plain.at(location)) {
+                plain_texts[name as usize] = plain.text(plain_name);
+            }
+        }
         let [is_wanted, is_unwanted] = [self.wanted, self.unwanted].map(|patterns| {
             let mut chosen = vec![false; names.len()];
             for pattern in patterns {
-                let matching = (0..names.len() as NameId).filter(|&name| pattern.matches(names.text(name)));
+                let matches =
+                    |&name: &NameId| pattern.matches(plain_texts[name as usize]) || pattern.text == names.text(name);
+                let matching = (0..names.len() as NameId).filter(matches);
                 if matching.inspect(|&name| chosen[name as usize] = true).count() == 0 {
                     idle.push(pattern);
                 }

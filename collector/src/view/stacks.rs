@@ -1,19 +1,38 @@
 //! Adds up samples by what their stacks hold, in time linear in the tree of stacks and without recursion.
 
+mod namesakes;
+
 use std::ops::AddAssign;
 
-use crate::profile::{FrameKind, FrameNames, LocationId, NameId, Profile, Sample, StackId};
+pub use self::namesakes::{Definition, Namesakes};
+use crate::profile::{FrameKind, FrameNames, Location, LocationId, NameId, Profile, Sample, StackId};
 
 pub trait Weight: Copy + Default + PartialEq + AddAssign {}
 impl Weight for u128 {}
 impl Weight for f64 {}
 
-/// The names by which the views know functions. Those of one name are one function.
+/// The names by which the views of one profile know functions. Different functions of one name are told apart.
 pub fn names(profile: &Profile) -> FrameNames {
-    FrameNames::new(profile, |name, location| match location.kind {
+    let definitions = profile.locations.iter().flat_map(|location| {
+        (0..location.lines.len()).filter_map(move |depth| Definition::at(profile, location, depth))
+    });
+    let namesakes = Namesakes::among(definitions);
+    FrameNames::by_depth(profile, |name, location, depth| match Definition::at(profile, location, depth) {
+        Some(definition) => namesakes.label(&definition),
+        None => plain_name(name, location),
+    })
+}
+
+/// Names that do not depend on what else was sampled, and so are the same in any two profiles.
+pub fn plain_names(profile: &Profile) -> FrameNames {
+    FrameNames::new(profile, plain_name)
+}
+
+fn plain_name(name: &str, location: &Location) -> String {
+    match location.kind {
         FrameKind::Kernel => format!("{name} [kernel]"),
         _ => name.into(),
-    })
+    }
 }
 
 /// For each stack, by its index, whether one of its functions is `chosen`.
@@ -50,7 +69,12 @@ pub struct Costs<W> {
 }
 
 impl<'a> Stacks<'a> {
+    /// Functions of one name count as one.
     pub fn new(profile: &'a Profile) -> Self {
+        Self::with_names(profile, plain_names(profile))
+    }
+
+    pub fn with_names(profile: &'a Profile, names: FrameNames) -> Self {
         let tree = &profile.stacks;
         let mut sizes = vec![1u32; tree.len() + 1];
         tree.nodes().rev().for_each(|(stack, caller, _)| sizes[caller.index()] += sizes[stack.index()]);
@@ -61,7 +85,7 @@ impl<'a> Stacks<'a> {
             next_places[caller.index()] += sizes[stack.index()];
             next_places[stack.index()] = place + 1;
         }
-        Self { profile, names: names(profile), depth_first }
+        Self { profile, names, depth_first }
     }
 
     pub fn innermost(&self, stack: StackId) -> Option<NameId> {

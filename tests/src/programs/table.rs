@@ -91,6 +91,9 @@ pub const ALL: &[Program] = &[
     Program::new("chain-no-id", "$CC -Wl,--build-id=none chain.c -o $OUT").host_only(),
     Program::new("archived", "$CC archived.c -o $OUT").host_only(),
     Program::new("lock-holder", "$CC lock-holder.c -o $OUT"),
+    Program::new("namesakes", "cp namesakes.c $WORK/a.c; cp namesakes.c $WORK/b.c
+        $CC -I. -DCALLER=first -c $WORK/a.c -o $WORK/a.o; $CC -I. -DCALLER=second -DWITH_MAIN $WORK/b.c $WORK/a.o -o $OUT")
+        .host_only(),
     Program::new("inlined", "$CC inlined.c -o $OUT"),
     Program::new("hidden", "$CC -fno-pie -no-pie -fno-toplevel-reorder -rdynamic -s hidden.c -o $OUT").host_only(),
     Program::new("relay.so", "$CC -shared -fPIC $(/usr/bin/python3-config --includes) python/relay.c -o $OUT")

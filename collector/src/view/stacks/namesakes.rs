@@ -1,0 +1,154 @@
+//! Tells apart different functions of one name, by their source files or else by their libraries.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use crate::profile::{FrameKind, Location, Profile};
+
+/// The endings of files that are compiled on their own. One function may also have lines in any number of headers.
+const SOURCE_FILES: [&str; 7] = ["c", "cc", "cpp", "cxx", "C", "m", "mm"];
+/// Paths that need more parts than this to differ are shown whole.
+const MAX_PATH_PARTS: usize = 8;
+
+/// A function, and what is known of where it is defined.
+#[derive(Clone, Debug)]
+pub struct Definition {
+    name: Arc<str>,
+    file: Option<Arc<str>>,
+    /// The path of the mapped file. Unknown for an inlined call.
+    binary: Option<Arc<str>>,
+}
+
+impl Definition {
+    /// That of the function at a location, or of the call inlined into it at `depth`. `None` if nothing is known.
+    pub fn at(profile: &Profile, location: &Location, depth: usize) -> Option<Self> {
+        let function = &profile.functions[location.lines.iter().nth_back(depth)?.function as usize];
+        let (is_its_file, mapping) = match location.kind {
+            FrameKind::Interpreted => (!function.file.is_empty(), None),
+            FrameKind::Native => {
+                let ending = Path::new(&*function.file).extension().unwrap_or_default();
+                (SOURCE_FILES.iter().any(|&known| ending == known), location.mapping.filter(|_| depth == 0))
+            }
+            FrameKind::Kernel | FrameKind::Truncated => return None,
+        };
+        let file = is_its_file.then(|| function.file.clone());
+        let binary = mapping.map(|id| profile.mappings[id as usize].path.clone());
+        let is_known = !function.name.is_empty() && (file.is_some() || binary.is_some());
+        is_known.then(|| Self { name: function.name.clone(), file, binary })
+    }
+
+    /// Takes in what another location shows of the same function.
+    pub fn complete(&mut self, other: Self) {
+        self.file = self.file.take().or(other.file);
+        self.binary = self.binary.take().or(other.binary);
+    }
+
+    /// Without its version. It is empty for a program and for its loader, so that all have one `main` and one `_start`.
+    fn library(&self) -> Option<&str> {
+        let name = self.binary.as_ref()?.rsplit('/').next()?;
+        let end = name.find(".so").filter(|_| !name.starts_with("ld-")).map_or(0, |start| start + ".so".len());
+        Some(&name[..end])
+    }
+}
+
+/// The names that several functions have, and what tells those apart.
+pub struct Namesakes(HashMap<Arc<str>, Difference>);
+
+enum Difference {
+    /// This many of the last parts of their files' paths.
+    File(usize),
+    Library,
+}
+
+impl Namesakes {
+    pub fn among(definitions: impl Iterator<Item = Definition>) -> Self {
+        let mut places: HashMap<_, (HashSet<_>, HashSet<_>)> = HashMap::default();
+        for definition in definitions {
+            let (files, libraries) = places.entry(definition.name.clone()).or_default();
+            libraries.extend(definition.library().map(String::from));
+            files.extend(definition.file);
+        }
+        let differences = places.into_iter().filter_map(|(name, (files, libraries))| {
+            if files.len() < 2 {
+                return (libraries.len() > 1).then_some((name, Difference::Library));
+            }
+            let suffices = |&parts: &usize| {
+                files.iter().map(|file| last_parts(file, parts)).collect::<HashSet<_>>().len() == files.len()
+            };
+            Some((name, Difference::File((1..=MAX_PATH_PARTS).find(suffices).unwrap_or(usize::MAX))))
+        });
+        Self(differences.collect())
+    }
+
+    /// Such as `work (a.c)`, or just the name if no other function has it.
+    pub fn label(&self, definition: &Definition) -> String {
+        let place = match self.0.get(&definition.name) {
+            Some(&Difference::File(parts)) => definition.file.as_ref().map(|file| last_parts(file, parts)),
+            Some(Difference::Library) => definition.library().filter(|library| !library.is_empty()),
+            None => None,
+        };
+        place.map_or_else(|| definition.name.to_string(), |place| format!("{} ({place})", definition.name))
+    }
+}
+
+fn last_parts(path: &str, parts: usize) -> &str {
+    path.rmatch_indices('/').nth(parts - 1).map_or(path, |(slash, _)| &path[slash + 1..])
+}
+
+#[cfg(test)]
+mod tests {
+    use smallvec::smallvec;
+
+    use super::*;
+    use crate::profile::{Function, Line, Mapping, Sample, StackId};
+    use crate::view::{CallGraph, Focus, Pattern};
+
+    /// One sample in each function, which is given as its name, its source file and its mapped file.
+    fn profile(functions: &[[&str; 3]]) -> Profile {
+        let mut profile = Profile::default();
+        for (&[name, file, path], id) in functions.iter().zip(0..) {
+            profile.functions.push(Function { name: name.into(), file: file.into(), ..Function::default() });
+            profile.mappings.push(Mapping { path: path.into(), ..Mapping::default() });
+            let lines = smallvec![Line { function: id, line: 1 }];
+            profile.locations.push(Location {
+                kind: FrameKind::of_mapping(path),
+                mapping: Some(id),
+                address: 0,
+                lines,
+            });
+            let stack = profile.stacks.push(StackId::EMPTY, id);
+            profile.samples.push(Sample { stack, labels: 0, values: smallvec![1] });
+        }
+        profile
+    }
+
+    #[test]
+    fn only_different_functions_of_one_name_show_their_places() {
+        let cases: [(&[[&str; 3]], &[&str]); 6] = [
+            (&[["f", "/a.c", "/app"], ["f", "/b.c", "/app"], ["g", "/b.c", "/app"]], &["f (a.c)", "f (b.c)", "g"]),
+            (&[["f", "/x/a/m.py", "[python]"], ["f", "/x/b/m.py", "[python]"]], &["f (a/m.py)", "f (b/m.py)"]),
+            (&[["f", "", "/lib/liba.so.1"], ["f", "", "/app"]], &["f", "f (liba.so)"]),
+            (&[["eval", "/ceval.c", "/app"], ["eval", "/cases.c.h", "/app"]], &["eval"]),
+            (&[["f", "/a.c", "/old"], ["f", "/a.c", "/new"], ["f", "", "/stripped"]], &["f"]),
+            (&[["_start", "", "/app"], ["_start", "", "/lib/ld-linux-x86-64.so.2"]], &["_start"]),
+        ];
+        for (functions, expected) in cases {
+            let apart: Vec<_> = functions.chunks(1).map(|one| CallGraph::new(&profile(one), 0)).collect();
+            for graph in [CallGraph::new(&profile(functions), 0), CallGraph::sum(apart.iter())] {
+                let names: Vec<_> = graph.functions.iter().map(|function| &*function.name).collect();
+                assert_eq!(names, expected);
+            }
+        }
+    }
+
+    #[test]
+    fn a_filter_takes_the_shared_name_or_one_functions_label() {
+        for (pattern, kept) in [("^f$", 2), ("f (b.c)", 1), ("b.c", 0)] {
+            let mut profile = profile(&[["f", "a.c", "/app"], ["f", "b.c", "/app"], ["g", "b.c", "/app"]]);
+            Focus { wanted: &[Pattern::new(pattern)], unwanted: &[] }.apply(&mut profile);
+            assert_eq!(profile.samples.len(), kept, "{pattern}");
+        }
+    }
+}
