@@ -17,6 +17,7 @@ use tempfile::TempDir;
 
 pub fn tests() -> Vec<Test> {
     vec![
+        test!(go_tool_pprof_keeps_names_in_brackets, Tool("go")),
         test!(go_tool_pprof_reads_it, Privileges, Tool("go"), Program("chain")),
         test!(by_default_a_profile_and_a_summary, Privileges, Host, Program("chain")),
         test!(folded_stacks_by_file_name, Privileges, Host, Program("system-call")),
@@ -49,6 +50,15 @@ fn go_tool_pprof_reads_it() -> Result<()> {
     ensure!(hottest.ends_with(" leaf") && top.contains(&format!("of {} total", recording.stats.samples)), "{top}");
     let traces = pprof("-traces")?.split_whitespace().collect::<Vec<_>>().join(" ");
     ensure!(traces.contains("leaf middle outer main") && traces.contains("unwind: complete"), "{traces}");
+    Ok(())
+}
+
+fn go_tool_pprof_keeps_names_in_brackets() -> Result<()> {
+    let (dir, names) = (TempDir::new()?, ["<module>", "<lambda>", "List<T>::sort(int)"]);
+    fs::write(dir.path().join("in.folded"), names.join(";") + " 1\n")?;
+    run(profiler::command().args(["report", "in.folded", "-o", "out.pb.gz"]).current_dir(&dir))?.success()?;
+    let top = run(Command::new("go").args(["tool", "pprof", "-top", "out.pb.gz"]).current_dir(&dir))?.success()?;
+    ensure!(names.iter().all(|name| top.stdout_text().contains(name)), "{}", top.stdout_text());
     Ok(())
 }
 

@@ -129,7 +129,7 @@ fn what_cannot_be_read_is_named_and_replaces_no_output() -> Result<()> {
         (r"printf '\211SLICES\n\7\0\0\0abcd' >x", "", "format version 7, which only a newer stackslice can read"),
         ("head -c 11 $2 >x", "", "cut off in its header"),
         ("$1 report $2 -o p.pb.gz; head -c 200 p.pb.gz >x", "", "cannot read x"),
-        (r"printf 'a;b 1\na;c many\n' >x", "", "line 2 does not end in a space and a whole number"),
+        (r"printf 'a;b 1\na;c many\n' >x", "", "line 2 does not end in a space and a number"),
         ("echo a 1 >x", "--pid 1", "no label `pid`"),
         ("echo a 1 >x", "--from 1", "no times"),
         ("cp $2 x", "-e cycles", "pass -e with one of: cpu-clock"),

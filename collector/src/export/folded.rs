@@ -7,7 +7,7 @@ use std::{fmt, iter};
 use foldhash::HashMap;
 
 use crate::profile::{FrameKind, FrameNames, NameId, Profile, StackId, StackTree, Translation, text_label};
-use crate::text::printable;
+use crate::text::{BILLIONTHS, decimal, printable};
 
 pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     let mut names = FrameNames::new(profile, |name, location| match location.kind {
@@ -15,6 +15,8 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
         _ => spell(name),
     });
     let (tree, counts) = fold(profile, &mut names);
+    let has_decimals = profile.sample_types[counted_column(profile)].unit == BILLIONTHS;
+    let count_ending = if has_decimals { Ending::Billionths } else { Ending::Count };
 
     // Each stack's callees, as a list that runs through them.
     let (mut first, mut next) = (vec![None; tree.len() + 1], vec![None; tree.len() + 1]);
@@ -27,7 +29,7 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
         let start = pending.len();
         for (stack, name) in iter::successors(first[caller.index()], |(stack, _)| next[stack.index()]) {
             let leads_on = first[stack.index()].map(|_| Ending::Callees(stack));
-            let endings = leads_on.into_iter().chain(counts.get(&stack).copied().map(Ending::Count));
+            let endings = leads_on.into_iter().chain(counts.get(&stack).copied().map(count_ending));
             pending.extend(endings.map(|ending| Piece { prefix, name, ending }));
         }
         pending[start..].sort_by_cached_key(|piece| Reverse(format!("{}{}", names.text(piece.name), piece.ending)));
@@ -43,7 +45,7 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
                 line.push(';');
                 add_callees(&mut pending, stack, line.len());
             }
-            Ending::Count(_) => write!(out, "{line}{ending}")?,
+            Ending::Count(_) | Ending::Billionths(_) => write!(out, "{line}{ending}")?,
         }
     }
     Ok(())
@@ -59,6 +61,7 @@ struct Piece {
 enum Ending {
     Callees(StackId),
     Count(u128),
+    Billionths(u128),
 }
 
 impl fmt::Display for Ending {
@@ -66,6 +69,7 @@ impl fmt::Display for Ending {
         match self {
             Self::Callees(_) => f.write_str(";"),
             Self::Count(count) => writeln!(f, " {count}"),
+            Self::Billionths(weight) => writeln!(f, " {}", decimal(*weight)),
         }
     }
 }

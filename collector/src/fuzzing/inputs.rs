@@ -86,7 +86,7 @@ pub fn pprof(data: &[u8]) {
 pub fn folded(data: &[u8]) {
     let Ok(profile) = import::read(input(data)) else { return };
     let total = |profile: &Profile| {
-        let values = profile.samples.iter().map(|sample| sample.values[profile.default_sample_type]);
+        let values = profile.samples.iter().map(|sample| sample.values[0]);
         values.fold(0, u64::saturating_add)
     };
     let mut written = Vec::new();

@@ -8,6 +8,7 @@ use smallvec::smallvec;
 
 use super::{ImportError, MAX_DEPTH, MAX_ENTRY_BYTES, TOO_DEEP, check_size, is_truncation_mark};
 use crate::profile::{FrameKind, Function, Line, Location, LocationId, Profile, Sample, StackId, ValueType};
+use crate::text::{BILLION, BILLIONTHS};
 
 /// How much of a bad line is quoted.
 const QUOTED: usize = 60;
@@ -17,6 +18,8 @@ struct Reader {
     profile: Profile,
     locations: HashMap<Box<str>, LocationId>,
     samples: HashMap<StackId, usize>,
+    /// Of each sample, in billionths.
+    weights: Vec<u128>,
     text_bytes: usize,
     /// The stack of the line before. Files are sorted as a rule, so the next one begins with most of it.
     previous: (String, StackId),
@@ -44,13 +47,48 @@ pub fn read(mut input: impl BufRead) -> Result<Profile, ImportError> {
         return Err(ImportError::NoStacks);
     }
     let samples = ValueType { name: "samples".into(), unit: "count".into() };
-    Ok(Profile {
+    let mut profile = Profile {
         sample_types: vec![samples.clone()],
         period_type: samples,
         period: 1,
         label_sets: vec![Vec::new()],
         ..reader.profile
-    })
+    };
+    set_values(&mut profile, &reader.weights);
+    Ok(profile)
+}
+
+/// Counts are whole, so weights with fractions get a column of their own, which is the one shown.
+fn set_values(profile: &mut Profile, weights: &[u128]) {
+    let total = weights.iter().copied().fold(0, u128::saturating_add);
+    // In a total that is too large for the column, fractions do not matter.
+    let has_fractions = weights.iter().any(|weight| !weight.is_multiple_of(BILLION)) && i64::try_from(total).is_ok();
+    if has_fractions {
+        profile.sample_types.push(ValueType { name: "weight".into(), unit: BILLIONTHS.into() });
+        profile.default_sample_type = 1;
+    }
+    // What rounding takes from one count goes to the next, so that their total is right.
+    let mut carried = BILLION / 2;
+    for (sample, &weight) in profile.samples.iter_mut().zip(weights) {
+        let due = weight.saturating_add(carried);
+        carried = due % BILLION;
+        sample.values.push(u64::try_from(due / BILLION).unwrap_or(u64::MAX));
+        sample.values.extend(has_fractions.then_some(weight as u64));
+    }
+}
+
+/// In billionths. Some tools print small and large numbers with an exponent.
+fn parse_weight(text: &str) -> Option<u128> {
+    if text.contains(['e', 'E']) {
+        let weight = text.parse::<f64>().ok().filter(|weight| (0.0..=u64::MAX as f64).contains(weight))?;
+        return Some((weight * BILLION as f64).round() as u128);
+    }
+    let Some((whole, decimals)) = text.split_once('.') else {
+        return Some(u128::from(text.parse::<u64>().ok()?) * BILLION);
+    };
+    let whole: u64 = if whole.is_empty() && !decimals.is_empty() { 0 } else { whole.parse().ok()? };
+    decimals.bytes().all(|byte| byte.is_ascii_digit()).then_some(())?;
+    Some(u128::from(whole) * BILLION + format!("{decimals:0<9.9}").parse::<u128>().ok()?)
 }
 
 fn split(frames: &str) -> impl Iterator<Item = &str> {
@@ -64,8 +102,8 @@ impl Reader {
             return Ok(());
         }
         // A stack without frames leaves only the space before its count.
-        let parts = padded.rsplit_once([' ', '\t']).and_then(|(frames, count)| Some((frames, count.parse().ok()?)));
-        let Some((frames, count)) = parts else {
+        let parts = padded.rsplit_once([' ', '\t']).and_then(|(frames, weight)| Some((frames, parse_weight(weight)?)));
+        let Some((frames, weight)) = parts else {
             if self.profile.samples.is_empty() && !line.contains(';') {
                 return Err(ImportError::Unknown);
             }
@@ -78,10 +116,11 @@ impl Reader {
         let stack = self.stack(frames);
         let samples = &mut self.profile.samples;
         let index = *self.samples.entry(stack).or_insert_with(|| {
-            samples.push(Sample { stack, labels: 0, values: smallvec![0] });
+            samples.push(Sample { stack, labels: 0, values: smallvec![] });
+            self.weights.push(0);
             samples.len() - 1
         });
-        samples[index].values[0] = samples[index].values[0].saturating_add(count);
+        self.weights[index] = self.weights[index].saturating_add(weight);
         Ok(())
     }
 

@@ -3,12 +3,14 @@
 mod folded;
 mod merge;
 mod pprof;
+mod signs;
 mod symbolize;
 #[cfg(test)]
 mod tests;
 
-use std::io;
+use std::io::{self, BufReader};
 
+use encoding_rs_io::DecodeReaderBytes;
 pub use merge::Merger;
 pub use symbolize::{file_of, locate_program, symbolize};
 
@@ -38,16 +40,12 @@ pub enum ImportError {
     Io(#[from] io::Error),
     #[error("it is not a capture, perf.data, pprof or folded stacks")]
     Unknown,
-    #[error("it is text in UTF-16; save it as UTF-8")]
-    Utf16,
     #[error("it holds no stacks")]
     NoStacks,
-    #[error("line {number} does not end in a space and a whole number, as folded stacks do: `{text}`")]
+    #[error("line {number} does not end in a space and a number such as 12 or 0.5, as folded stacks do: `{text}`")]
     Line { number: u64, text: String },
     #[error("it is a damaged pprof file: {0}")]
     Pprof(&'static str),
-    #[error("it has negative values, as a difference of two profiles does; pass the two themselves")]
-    Negative,
     #[error("it is past the limit of {0}")]
     TooLarge(&'static str),
     #[error("it measures {new}, and the inputs before it {old}; report them apart")]
@@ -57,7 +55,7 @@ pub enum ImportError {
 /// Knows pprof from folded stacks by content.
 pub fn read(input: Input) -> Result<Profile, ImportError> {
     match input.head() {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Err(ImportError::Utf16),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => folded::read(BufReader::new(DecodeReaderBytes::new(input))),
         // A pprof file's field tags and small numbers are control characters.
         head if head.iter().any(|byte| matches!(byte, 0..=8 | 0x0e..=0x19)) => pprof::read(input),
         _ => folded::read(input),

@@ -157,9 +157,9 @@ impl Reader {
         let next = self.label_sets.len() as LabelSetId;
         let labels = sample.label.iter().map(|label| [label.key, label.str, label.num]).collect();
         let labels = *self.label_sets.entry(labels).or_insert(next);
-        let values: Result<SmallVec<_>, _> = sample.value.iter().map(|&value| u64::try_from(value)).collect();
+        let values = sample.value.iter().map(|value| value.cast_unsigned()).collect();
         self.details += sample.value.len() / 4 + if labels == next { sample.label.len() } else { 0 };
-        self.profile.samples.push(Sample { stack, labels, values: values.map_err(|_| ImportError::Negative)? });
+        self.profile.samples.push(Sample { stack, labels, values });
         Ok(())
     }
 
@@ -210,6 +210,7 @@ impl Reader {
         for function in &tables.function {
             let (name, system_name) = (self.text(function.name)?, self.text(function.system_name)?);
             let name = if name.is_empty() { system_name.clone() } else { name };
+            let system_name = if system_name.is_empty() { name.clone() } else { system_name };
             profile.functions.push(Function { name, system_name, file: self.text(function.filename)? });
         }
         profile.locations = self.used_locations(&profile)?;
@@ -223,6 +224,7 @@ impl Reader {
         }
         profile.validate().map_err(|_| ImportError::Pprof("a sample's values do not match the sample types"))?;
         check_size_when_spelled(&profile)?;
+        super::signs::split_columns(&mut profile);
         Ok(profile)
     }
 

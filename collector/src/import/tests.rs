@@ -48,6 +48,26 @@ fn folded_stacks_read_the_same_however_they_were_saved() {
 }
 
 #[test]
+fn utf_16_is_read_in_either_byte_order() {
+    let text = "main;größe;𝒻 7\n";
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let bytes: Vec<_> =
+            format!("\u{feff}{}", text.replace('\n', "\r\n")).encode_utf16().flat_map(to_bytes).collect();
+        assert_eq!(folded(&parse(bytes).unwrap()), text);
+    }
+}
+
+#[test]
+fn weights_keep_their_decimals() {
+    let profile = parse("a 0.4\nb .40\nc 2.5e-05\nd 7500.0\na 0.000000001\n").unwrap();
+    assert_eq!(folded(&profile), "a 0.400000001\nb 0.4\nc 0.000025\nd 7500\n");
+    assert_eq!(folded(&parse(raw_pprof(&profile)).unwrap()), folded(&profile));
+    assert_eq!(profile.samples.iter().map(|sample| sample.values[0]).sum::<u64>(), 7501);
+    assert_eq!(parse("a 3.0\n").unwrap().sample_types, parse("a 3\n").unwrap().sample_types);
+    assert_eq!(folded(&parse("a 90000000000.75\n").unwrap()), "a 90000000001\n");
+}
+
+#[test]
 fn no_name_keeps_a_written_stack_from_being_read() {
     for name in ["#", "# x", " # x", "\u{feff}#", "\u{feff}", " "] {
         let mut profile = parse("main;work 1\nf 6\n").unwrap();
@@ -59,12 +79,13 @@ fn no_name_keeps_a_written_stack_from_being_read() {
 
 #[test]
 fn what_is_not_a_profile_is_refused_with_its_cause() {
-    let cases: [(&[u8], &str); 6] = [
-        (b"a;b 1\r\n\r\na;c 1,500\r\n", "line 3 does not end in a space and a whole number"),
-        (b"a;b 0.5\n", "line 1"),
+    let cases: [(&[u8], &str); 7] = [
+        (b"a;b 1\r\n\r\na;c 1,500\r\n", "line 3 does not end in a space and a number"),
+        (b"a;b -0.5\n", "line 1"),
+        (b"a;b 1.500.000\n", "line 1"),
+        (b"a;b 1e99\n", "line 1"),
         (b"Dear reader,\n", "not a capture"),
         (b"\x7fELF\x02\x01\x01\0", "not a capture"),
-        (b"\xff\xfea\0", "UTF-16"),
         (b"\n \n", "no stacks"),
     ];
     for (bytes, cause) in cases {
@@ -77,6 +98,20 @@ fn what_is_not_a_profile_is_refused_with_its_cause() {
 fn a_pprof_file_gives_back_what_was_written() {
     let text = CLEAN.replace("_[k]", "");
     assert_eq!(folded(&parse(raw_pprof(&parse(&text).unwrap())).unwrap()), text);
+}
+
+#[test]
+fn a_column_with_negative_values_becomes_its_increases_and_its_decreases() {
+    use prost::Message;
+    let raw = raw_pprof(&parse("grew 1\nshrank 1\n").unwrap());
+    let mut delta = crate::export::pprof::messages::Profile::decode(&raw[..]).unwrap();
+    for sample in &mut delta.sample {
+        sample.value = vec![if sample.location_id == [1] { 5 } else { -3 }];
+    }
+    let mut profile = parse(delta.encode_to_vec()).unwrap();
+    assert_eq!((&*profile.sample_types[0].name, &*folded(&profile)), ("samples:increase", "grew 5\n"));
+    profile.show_column("samples:decrease").unwrap();
+    assert_eq!(folded(&profile), "shrank 3\n");
 }
 
 #[test]

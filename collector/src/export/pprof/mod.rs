@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use prost::Message;
 use prost::encoding::{WireType, bytes, encode_key, encode_varint, int64, message};
 
-use crate::profile::{Label, LabelValue, Profile, ValueType};
+use crate::profile::{Function, Label, LabelValue, Profile, ValueType};
 use crate::view::summary;
 use stack_bytes::{StackBytes, walk_order};
 
@@ -129,7 +129,7 @@ impl<'a, W: Write> Writer<'a, W> {
             let function = messages::Function {
                 id: id(index),
                 name: self.strings.index(&function.name),
-                system_name: self.strings.index(&function.system_name),
+                system_name: self.strings.index(system_name(function)),
                 filename: self.strings.index(&function.file),
             };
             self.put(|entry| message::encode(FUNCTION, &function, entry))?;
@@ -179,6 +179,12 @@ impl<'a> Strings<'a> {
             &LabelValue::Number(num) => messages::Label { num, ..blank },
         }
     }
+}
+
+/// If both names are the same and look like C++, `pprof` strips what is in brackets, which is all of Python's `<module>`.
+fn system_name(function: &Function) -> &str {
+    let looks_like_cpp = function.name.contains(['<', '>', '[', ']']) || function.name.contains("::");
+    if looks_like_cpp && function.system_name == function.name { "" } else { &function.system_name }
 }
 
 fn delimit(field: u32, content: &[u8], out: &mut Vec<u8>) {
