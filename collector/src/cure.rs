@@ -4,6 +4,9 @@ use std::ffi::OsString;
 use std::io;
 
 use crate::source::live::LiveError;
+use crate::source::live::host::KernelVersion;
+
+const OLDEST_KERNEL: KernelVersion = KernelVersion(6, 1, 0);
 
 /// The cause and, where one is known, the cure, on one line.
 pub fn explain(error: &anyhow::Error) -> String {
@@ -14,7 +17,16 @@ pub fn explain(error: &anyhow::Error) -> String {
 }
 
 pub fn of(error: &LiveError) -> String {
+    on_kernel(error, KernelVersion::running())
+}
+
+fn on_kernel(error: &LiveError, kernel: Option<KernelVersion>) -> String {
     match error {
+        _ if lacks_descriptors(error) => "raise `ulimit -n`",
+        // Such a kernel lacks fields and helpers that we use, whatever its configuration.
+        LiveError::Btf(_) | LiveError::Load(_) if let Some(kernel) = kernel.filter(|&it| it < OLDEST_KERNEL) => {
+            return format!("this is Linux {kernel}, and sampling needs 6.1 or later: upgrade the kernel");
+        }
         LiveError::NoSuchProcess(_) => "`ps -e` lists the running ones",
         LiveError::NoSuchThread(_) | LiveError::ForeignThread { .. } => "`ps -T -p PID` lists a process's threads",
         LiveError::NotAProcess { tid, pid } => {
@@ -44,6 +56,15 @@ pub fn of(error: &LiveError) -> String {
     .into()
 }
 
+fn lacks_descriptors(error: &LiveError) -> bool {
+    match error {
+        LiveError::System { error, .. } => error.raw_os_error() == Some(libc::EMFILE),
+        // Only the text of the loader's error is kept.
+        LiveError::Load(text) => text.contains(&io::Error::from_raw_os_error(libc::EMFILE).to_string()),
+        _ => false,
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("cannot run {}: {}", .program.display(), self.reason())]
 pub struct NotLaunched {
@@ -63,4 +84,12 @@ impl NotLaunched {
     pub fn status(&self) -> u8 {
         if self.error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
     }
+}
+
+#[test]
+fn an_old_kernel_is_blamed_for_what_it_lacks() {
+    let error = LiveError::Btf("it has no cgroup.ancestors".into());
+    let cure = |version| on_kernel(&error, Some(version));
+    assert!(cure(KernelVersion(5, 15, 160)).starts_with("this is Linux 5.15.160, and sampling needs 6.1 or later"));
+    assert!(cure(KernelVersion(6, 1, 0)).contains("CONFIG_DEBUG_INFO_BTF"));
 }

@@ -146,7 +146,7 @@ fn more_programs_than_open_files_still_give_a_profile() -> Result<()> {
     let recording = Recorder::with_command(after("ulimit -n 160"))?.launch(&churn)?;
     let (first, rest) = recording.profile.partition(|sample| sample.names().contains(&"leaf"));
     let last_is_named = rest.count(|sample| sample.names().contains(&"impostor")) > 0;
-    ensure!(last_is_named || recording.stderr.contains("impostor: quota exceeded"), "{}", recording.stderr);
+    ensure!(last_is_named || recording.stderr.contains("raise `ulimit -n`"), "{}", recording.stderr);
     CHAIN.check(&first)
 }
 

@@ -26,6 +26,7 @@ mod jit;
 mod kubernetes;
 mod limits;
 mod maps;
+mod messages;
 mod off_cpu;
 mod output;
 mod perf_data;
@@ -72,6 +73,7 @@ fn main() -> std::process::ExitCode {
         kubernetes::tests(),
         limits::tests(),
         maps::tests(),
+        messages::tests(),
         off_cpu::tests(),
         output::tests(),
         perf_data::tests(),

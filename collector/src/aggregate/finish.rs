@@ -16,7 +16,7 @@ use crate::profile::{
     Blame, FrameKind, Function, FunctionId, Label, LabelValue, Line, Location, Mapping, MappingId, Profile,
     ProgramLayout,
 };
-use crate::symbol::{FileSymbols, SourceFrame, Symbolizer};
+use crate::symbol::{FileSymbols, SourceFrame, Symbolizer, advice};
 
 const KERNEL_PATH: &str = "[kernel.kallsyms]";
 
@@ -210,7 +210,7 @@ impl Builder {
         };
         let blame = self.add_mapping(mapping, FrameKind::Native, wanted, symbols);
         if let Err(unusable) = binary {
-            blame.cut_advice = Some(unusable.to_string());
+            blame.cut_advice = Some(advice::for_unusable(*unusable));
         }
     }
 

@@ -21,6 +21,7 @@ mod launch;
 mod manual;
 mod open_files;
 mod output;
+mod process_name;
 mod progress;
 mod record;
 mod report;
@@ -126,8 +127,10 @@ fn usage(error: &clap::Error) -> u8 {
         let _ = error.print();
     }
     let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
-    let is_stray_word =
-        error.kind() == ErrorKind::UnknownArgument && !context(ContextKind::InvalidArg).starts_with('-');
+    let is_stray_word = match error.kind() {
+        ErrorKind::UnknownArgument => !context(ContextKind::InvalidArg).starts_with('-'),
+        kind => kind == ErrorKind::InvalidSubcommand,
+    };
     if is_stray_word && context(ContextKind::Usage).contains("-- <COMMAND>") {
         say!("A command to profile goes after `--`, and a subcommand such as `report` before any option.");
     }

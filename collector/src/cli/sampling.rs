@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::process_name::Processes;
 use crate::event::Pid;
 use crate::quantity::size_within;
 use crate::source::live::options::{DEFAULT_MAX_STACK, MAX_STACK_RANGE, RING_SIZE_RANGE};
@@ -10,9 +11,10 @@ use crate::source::live::{Options, Target};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Target")]
 pub struct TargetArgs {
-    /// Running processes, and their descendants
+    /// Running processes, by id or by name, and their descendants
     #[arg(short, long, value_name = "N[,N]", value_delimiter = ',', conflicts_with_all = ["cgroup", "all"])]
-    pid: Vec<Pid>,
+    #[arg(value_parser = Processes::parse)]
+    pid: Vec<Processes>,
     /// These threads alone
     #[arg(long, value_name = "N[,N]", value_delimiter = ',', conflicts_with_all = ["cgroup", "all"])]
     tid: Vec<Pid>,
@@ -29,10 +31,11 @@ pub struct TargetArgs {
 
 impl TargetArgs {
     pub fn target(&self) -> Option<Target> {
+        let pids = |follows_children| self.pid.iter().flat_map(|named| named.ids(follows_children)).collect();
         if !self.tid.is_empty() {
-            Some(Target::Threads { tids: self.tid.clone(), of: self.pid.clone() })
+            Some(Target::Threads { tids: self.tid.clone(), of: pids(false) })
         } else if !self.pid.is_empty() {
-            Some(Target::Processes { pids: self.pid.clone(), children: !self.no_children })
+            Some(Target::Processes { pids: pids(!self.no_children), children: !self.no_children })
         } else {
             self.cgroup.clone().map(Target::Cgroup).or(self.all.then_some(Target::All))
         }

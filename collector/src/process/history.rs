@@ -112,13 +112,13 @@ impl History {
                 process.threads = snapshot.threads.iter().map(|&(tid, _)| tid).collect();
                 process.parent = process.parent.or(snapshot.parent);
                 if !snapshot.arguments.is_empty() {
-                    process.arguments = Some(snapshot.arguments.clone());
+                    process.arguments = Some(without_padding(&snapshot.arguments));
                 }
                 // The first look at a process shows what was there already.
                 let since = since.filter(|_| !process.mapped.is_empty());
                 self.replace_mappings(index, time, since);
             }
-            EventKind::Arguments(arguments) => process.arguments = Some(arguments.clone()),
+            EventKind::Arguments(arguments) => process.arguments = Some(without_padding(arguments)),
             EventKind::ExitStatus(status) => process.status = Some(*status),
             EventKind::Exit if (process.threads.remove(&tid) || tid == pid) && process.threads.is_empty() => {
                 self.end(index, time);
@@ -216,6 +216,14 @@ fn begin(mappings: &mut Vec<PastMapping>, pid: Pid, mapping: &Mapping, start: Op
 fn is_same(one: &Mapping, other: &Mapping) -> bool {
     (one.start, one.end, one.pgoff) == (other.start, other.end, other.pgoff)
         && (&one.file.path, &one.file.build_id) == (&other.file.path, &other.file.build_id)
+}
+
+/// A process that sets its title fills the rest of its command line with NULs or spaces, which read as blank arguments.
+fn without_padding(arguments: &Arc<[String]>) -> Arc<[String]> {
+    match arguments.iter().rev().take_while(|argument| argument.trim().is_empty()).count() {
+        0 | 1 => arguments.clone(),
+        padding => arguments[..arguments.len() - padding].into(),
+    }
 }
 
 #[cfg(test)]

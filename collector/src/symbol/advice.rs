@@ -1,8 +1,16 @@
 //! Says why a file's names or lines are missing, and what to do about it.
 
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::binary::{FetchFailure, Unusable};
+use super::packages::{self, Distribution};
+use crate::binary::{Binary, FetchFailure, Unusable};
+use crate::event::OpenFailure;
+
+/// The names of their programs and libraries, without `lib` and the version.
+const INTERPRETERS: [&str; 12] =
+    ["R", "bash", "dash", "gawk", "lua", "luajit", "mawk", "perl", "php", "python", "ruby", "tcl"];
 
 /// What one lookup lacked.
 #[derive(Default)]
@@ -18,7 +26,7 @@ pub struct Lacks {
 }
 
 impl Lacks {
-    pub fn advice(self, binary: &Path) -> Option<String> {
+    pub fn advice(self, binary: &Binary) -> Option<String> {
         let lacks_a_file = self.debug_file || self.split_units || self.supplement.is_some();
         Some(match self {
             Self { fault: Some(fault), .. } => fault.to_string(),
@@ -34,28 +42,120 @@ impl Lacks {
                     .into()
             }
             Self { fetch: Some(FetchFailure::Missing), names: true, .. } => {
-                format!("it is stripped, and no debuginfod server knows it: {}", cure(binary)?)
+                stripped(binary.path(), host_of(binary), true)?
             }
             Self { fetch: Some(FetchFailure::Missing), .. } => return None,
             Self { fetch: Some(failure), .. } => failure.to_string(),
-            Self { names: true, debug_file: true, .. } => {
-                format!("it is stripped: {}, or set DEBUGINFOD_URLS", cure(binary)?)
-            }
+            Self { names: true, debug_file: true, .. } => stripped(binary.path(), host_of(binary), false)?,
             _ => return None,
         })
     }
 }
 
-fn cure(binary: &Path) -> Option<&'static str> {
+/// Why a file could not be used, with the cure where the cause does not give it away.
+pub fn for_unusable(unusable: Unusable) -> String {
+    match unusable {
+        Unusable::Unopened(OpenFailure::Io(ErrorKind::QuotaExceeded)) => {
+            "the profiler may not hold so many files open: raise `ulimit -n`".into()
+        }
+        other => other.to_string(),
+    }
+}
+
+/// This host's packages say nothing of a file from a container or from another machine.
+fn host_of(binary: &Binary) -> Option<&'static Distribution> {
+    if !is_system_file(binary.path()) {
+        return None;
+    }
+    let opened = binary.file.elf.contents.file()?.stamp;
+    let here = std::fs::metadata(binary.path()).ok()?;
+    ((opened.device, opened.inode) == (here.dev(), here.ino())).then(|| &*packages::HOST)
+}
+
+fn is_system_file(binary: &Path) -> bool {
+    ["/usr", "/lib", "/lib64", "/bin", "/sbin"].iter().any(|folder| binary.starts_with(folder))
+        && !binary.starts_with("/usr/local")
+}
+
+/// `has_asked` says that debuginfod's servers do not know the file.
+fn stripped(binary: &Path, host: Option<&Distribution>, has_asked: bool) -> Option<String> {
     let name = binary.file_name()?.to_string_lossy();
-    let is_under = |folders: &[&str]| folders.iter().any(|folder| binary.starts_with(folder));
     if name == "[vdso]" {
-        None
-    } else if ["libc.so.6", "libm.so.6", "ld-linux"].iter().any(|start| name.starts_with(start)) {
-        Some("install libc6-dbg or glibc-debuginfo")
-    } else if is_under(&["/usr", "/lib", "/lib64", "/bin", "/sbin"]) && !is_under(&["/usr/local"]) {
-        Some("install its -dbgsym or -debuginfo package")
+        return None;
+    }
+    let installation = host.and_then(|host| host.installation(binary));
+    let is_from_wheel = binary.iter().any(|folder| folder == "site-packages" || folder == "dist-packages");
+    let cure = match installation {
+        None if is_from_wheel => {
+            "a Python wheel has no debug package, so build it from source with -g, as pip's --no-binary does".into()
+        }
+        None if !is_system_file(binary) => {
+            "pass the folder of its debug file or of an unstripped copy with --debug-dir".into()
+        }
+        _ => {
+            let install = installation.as_deref().unwrap_or("install its -dbgsym or -debuginfo package");
+            match host.and_then(|host| host.debuginfod) {
+                _ if has_asked => install.into(),
+                Some(url) => format!("{install}, or set DEBUGINFOD_URLS={url}"),
+                None => format!("{install}, or set DEBUGINFOD_URLS to its distribution's server"),
+            }
+        }
+    };
+    let unknown = if has_asked { ", and no debuginfod server knows it" } else { "" };
+    let stem = name.trim_start_matches("lib").split(|c: char| !c.is_ascii_alphabetic()).next();
+    Some(if stem.is_some_and(|stem| INTERPRETERS.contains(&stem)) {
+        format!("it is a stripped interpreter{unknown}. No debug file names a script's functions; for its own, {cure}")
     } else {
-        Some("pass the folder of its debug file or of an unstripped copy with --debug-dir")
+        format!("it is stripped{unknown}: {cure}")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn distribution(release: &str, lists: &[(&str, &str)]) -> Distribution {
+        let root = tempfile::tempdir().unwrap();
+        let (etc, info) = (root.path().join("etc"), root.path().join("var/lib/dpkg/info"));
+        fs::create_dir_all(&etc).unwrap();
+        fs::create_dir_all(&info).unwrap();
+        fs::write(etc.join("os-release"), release).unwrap();
+        for (package, files) in lists {
+            fs::write(info.join(format!("{package}.list")), files).unwrap();
+        }
+        Distribution::read(root.path())
+    }
+
+    #[test]
+    fn the_cure_fits_where_the_file_came_from() {
+        let lists = [
+            ("libc6:amd64", "/lib\n/lib/x86_64-linux-gnu/libc.so.6\n"),
+            ("python3.11-minimal", "/usr/bin/python3.11\n"),
+            ("python3-lxml:amd64", "/usr/lib/python3/dist-packages/lxml/etree.so\n"),
+            ("perl-base", "/usr/bin/perl\n"),
+        ];
+        let ubuntu = distribution("VERSION_ID=\"24.04\"\nID=ubuntu\nID_LIKE=debian\n", &lists);
+        let rocky = distribution("ID=\"rocky\"\nID_LIKE=\"rhel centos fedora\"\n", &[]);
+        for (host, path, expected) in [
+            (
+                Some(&ubuntu),
+                "/usr/lib/x86_64-linux-gnu/libc.so.6",
+                "libc6-dbg, or set DEBUGINFOD_URLS=https://debuginfod.ubuntu.com",
+            ),
+            (Some(&ubuntu), "/usr/bin/python3.11", "install python3.11-dbg,"),
+            (Some(&ubuntu), "/usr/lib/python3/dist-packages/lxml/etree.so", "install python3-lxml-dbgsym,"),
+            (Some(&ubuntu), "/usr/bin/perl", "names a script's functions; for its own, install perl-base-dbgsym,"),
+            (Some(&ubuntu), "/usr/lib/python3/dist-packages/numpy.libs/libopenblas.so", "a Python wheel has no"),
+            (Some(&rocky), "/usr/sbin/nginx", "run `dnf debuginfo-install $(rpm -qf /usr/sbin/nginx)`"),
+            (Some(&rocky), "/usr/bin/a;b", "install its -dbgsym or -debuginfo package"),
+            (None, "/usr/sbin/nginx", "package, or set DEBUGINFOD_URLS to its distribution's server"),
+            (None, "/srv/venv/lib/python3.12/site-packages/a.so", "a Python wheel has no"),
+            (None, "/usr/local/bin/app", "--debug-dir"),
+        ] {
+            let advice = stripped(path.as_ref(), host, false).unwrap();
+            assert!(advice.contains(expected), "{path}: {advice}");
+        }
     }
 }

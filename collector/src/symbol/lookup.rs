@@ -98,7 +98,7 @@ impl Lookup<'_> {
         let has_lines = resolved.iter().flat_map(|at| &at.frames).any(|frame| frame.line > 0);
         self.lacks.names = resolved.iter().any(|at| !at.named);
         self.lacks.ignored = self.finder.ignored;
-        Ok(FileSymbols { resolved, has_lines, advice: self.lacks.advice(binary.path()) })
+        Ok(FileSymbols { resolved, has_lines, advice: self.lacks.advice(binary) })
     }
 
     fn read(&mut self, wanted: &Wanted) -> Result<(Names, Vec<Vec<dwarf::Frame>>), Unusable> {

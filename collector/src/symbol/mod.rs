@@ -1,6 +1,6 @@
 //! File and offset to functions, lines and inlined calls; kernel symbols.
 
-mod advice;
+pub mod advice;
 mod dwarf;
 mod go;
 mod index;
@@ -10,6 +10,7 @@ mod memory;
 mod name_bytes;
 mod names;
 mod notes;
+mod packages;
 mod plt;
 mod recorded;
 mod table;

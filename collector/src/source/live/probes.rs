@@ -146,6 +146,10 @@ fn uprobes(
         return Err((reason, "probe a function that calls it"));
     };
     match offsets.len() {
+        0 if is_stripped(&file) => {
+            let reason = "the file is stripped, and exports no function of that name".into();
+            return Err((reason, "probe an unstripped build, or one of the functions that `nm -D` lists"));
+        }
         0 => {
             return Err(("the file defines no function of that name".into(), "`nm -C` or `nm -D` lists its functions"));
         }
@@ -191,6 +195,10 @@ fn find_function(file: &Arc<OpenFile>, wanted: &str) -> Result<Option<BTreeSet<F
         })?;
     }
     Ok((!is_indirect).then_some(found))
+}
+
+fn is_stripped(file: &Arc<OpenFile>) -> bool {
+    Elf::parse(Contents::from(file.clone())).is_ok_and(|elf| matches!(SymbolTable::full(&elf), Ok(None)))
 }
 
 /// Parameters may be left out. A lambda within the function, or a part that was split from it, is not its entry.
