@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, symlink};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -36,6 +37,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_mount_is_read_until_it_stalls, Privileges, Tool("bindfs"), PROGRAM),
         test!(a_stalled_debug_file_costs_no_other_file, Privileges, Tool("bindfs"), Tool("objcopy"), PROGRAM),
         test!(a_stalled_argument_costs_no_other_process_its_own, Privileges, Tool("bindfs"), PROGRAM),
+        test!(one_users_many_files_leave_descriptors_for_another, Privileges, Tool("gcc"), PROGRAM),
         test!(a_signal_ends_a_start_that_waits_for_a_stalled_mount, Privileges, Tool("bindfs"), PROGRAM),
     ]
 }
@@ -385,6 +387,33 @@ fn a_stalled_argument_costs_no_other_process_its_own() -> Result<()> {
     let row = rows.iter().find(|row| row["name"] == "impostor").context("no healthy process")?;
     ensure!(row["arguments"][1] == "/etc/passwd", "{row}");
     Ok(())
+}
+
+const STRANGER: u32 = 65534;
+
+fn one_users_many_files_leave_descriptors_for_another() -> Result<()> {
+    let dir = TempDir::new()?;
+    let source = r#"#include <sys/mman.h>
+        #include "pace.h"
+        int main(void) {
+            for (int count = 0; count < 1000; count++) {
+                int file = memfd_create("code", 0);
+                CHECK(mmap(NULL, 4096, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, 0) != MAP_FAILED && close(file) == 0);
+            }
+            running();
+        }"#;
+    fs::write(dir.path().join("mapper.c"), source)?;
+    let script = r#"cd "$1"; gcc -D_GNU_SOURCE -I "$2/programs" mapper.c -o mapper; chmod -R a+rx ."#;
+    run(&mut shell(script, &[dir.path(), env!("CARGO_MANIFEST_DIR").as_ref()]))?.success()?;
+    let mapper = Target::start(programs::command_at(&dir.path().join("mapper")).uid(STRANGER))?;
+    let mut later = Process::spawn(&mut shell(r#"read line; PACE_GATED=1 exec "$1""#, &[&programs::path("chain")?]))?;
+    let limited = wrapped(&["sh", "-c", r#"ulimit -n 512 && exec "$@""#, "sh"], &profiler::command());
+    let recorder = Recorder::with_command(limited)?.args(["--pid", &format!("{},{}", mapper.pid(), later.pid())]);
+    let recording = recorder.during(|| {
+        later.send("\n\n")?;
+        later.wait_for("done\n")
+    })?;
+    CHAIN.check(&recording.profile.partition(|sample| sample.names().contains(&"outer")).0)
 }
 
 fn a_signal_ends_a_start_that_waits_for_a_stalled_mount() -> Result<()> {

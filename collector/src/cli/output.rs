@@ -4,13 +4,13 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 
 use super::empty_result::is_empty;
 use crate::binary::DebugSearch;
-use crate::destination::Destination;
+use crate::destination::{Destination, NotSaved, save_elsewhere};
 use crate::export::Format;
 use crate::profile::Profile;
 use crate::symbol::SymbolLevel;
@@ -157,6 +157,17 @@ impl Output {
             say!("The name {} asks for no format, so it got {kind}; --format chooses another.", printable(&path));
         }
         Ok(is_kept)
+    }
+
+    /// For a profile that cannot be made again. If its format refuses it, it is saved as pprof, which takes any.
+    pub fn write_recorded(&self, format: Format, profile: &mut Profile) -> Result<bool> {
+        self.write_profile(format, profile).map_err(|error| {
+            let save = || save_elsewhere("profile.pb.gz", |file| Format::Pprof.write(profile, file));
+            match error.is::<NotSaved>().then(save).flatten() {
+                Some(saved) => anyhow!("{error}; the result is saved as {}", saved.display()),
+                None => error,
+            }
+        })
     }
 
     /// The last line of the summary.

@@ -74,7 +74,11 @@ async fn record(args: Args) -> Result<u8> {
     let to_launch = command.map(|_| Target::Processes { pids: Vec::new(), children: !args.target.no_children });
     let target =
         args.target.target().or(to_launch).context("nothing to profile; pass --pid, --cgroup, --all or -- COMMAND")?;
-    let output = args.output.check(Format::Pprof)?;
+    let mut output = args.output.check(Format::Pprof)?;
+    if command.is_none() {
+        // The profile may tell of other users' processes, which only privileges let us look into.
+        output.destination.make_private();
+    }
     let capture_to = args.capture.check(&output)?;
     let mut options = args.events.apply(args.limits.options(target, args.frequency));
     if capture_to.is_some() {
@@ -143,7 +147,9 @@ async fn record(args: Args) -> Result<u8> {
     let mut session = session.into_inner();
     facts.duration = began.elapsed();
     let impatience = Impatience::allow();
-    let counts = session.stop()?;
+    // What was sampled is written whether or not this fails.
+    let stopped = session.stop();
+    let counts = session.counts().unwrap_or_default();
     if let (Some(launched), Some(signal @ (Signal::TERM | Signal::HUP))) = (&launched, signal) {
         launched.signal(signal);
     }
@@ -162,9 +168,13 @@ async fn record(args: Args) -> Result<u8> {
         drop(progress);
         let mut profile = finished.with_accounts(&counts);
         profile.label_users(&users);
-        is_kept = output.write_profile(format, &mut profile)?;
+        is_kept = output.write_recorded(format, &mut profile)?;
         output.stats.iter().try_for_each(|stats| stats.write(|out| summary::write_stats(&profile.accounts, out)))?;
-        summary::print_counts(&profile);
+        if counts.taken == 0 && !left_running.is_empty() {
+            say!("0 samples in {:.1} s.", facts.duration.as_secs_f64());
+        } else {
+            summary::print_counts(&profile);
+        }
         summary::print_blame(&profile.accounts, args.symbols.symbols);
     } else if let Some(captured) = captured {
         drop(progress);
@@ -173,6 +183,7 @@ async fn record(args: Args) -> Result<u8> {
     }
     print_left_running(&left_running, args.duration.is_none());
     output.print_next_step(is_kept);
+    stopped?;
 
     drop(impatience);
     match launched {

@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 
 /// How long a start may go on after a signal. It can be stuck, on a file system that does not answer, say.
 const START_GRACE: Duration = Duration::from_secs(3);
+const TAKE_OVER_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Signals {
     interrupt: unix::Signal,
@@ -80,10 +81,27 @@ impl Listener {
                 tokio::select! {
                     signal = await_fatal(signals) => std::process::exit(128 + signal.as_raw()),
                     _ = dropped => {}
+                    () = take_over_signals() => {}
                 }
             });
         });
         Self { _alive }
+    }
+}
+
+/// The kernel hands a signal to the main thread even if that is stuck, and then no handler runs. Another thread takes
+/// the signal over when it changes its own mask. Never returns.
+async fn take_over_signals() {
+    loop {
+        tokio::time::sleep(TAKE_OVER_INTERVAL).await;
+        // SAFETY: all zeros are a valid set, and the calls write only to those two and to this thread's mask.
+        unsafe {
+            let mut all: libc::sigset_t = std::mem::zeroed();
+            let mut before: libc::sigset_t = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        }
     }
 }
 

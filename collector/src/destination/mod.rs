@@ -18,6 +18,7 @@ use self::draft::Draft;
 pub use self::earlier::IsEmpty;
 use self::earlier::Rotation;
 pub use self::growing::Growing;
+pub use self::rescue::{NotSaved, save_elsewhere};
 use self::walk::Entry;
 
 /// The mode of a file that only its owner may read.
@@ -54,6 +55,8 @@ pub enum Destination {
         path: PathBuf,
         /// Given if the last result is to be kept as `.old`.
         is_empty: Option<IsEmpty>,
+        /// Only its owner may read it, whatever the umask and the mode of the file that it replaces.
+        is_private: bool,
     },
 }
 
@@ -68,7 +71,7 @@ impl Destination {
                 return Ok(Self::Stream(path.into()));
             }
             Draft::new(&entry.folder, PRIVATE)?;
-            Ok(Self::File { path: path.into(), is_empty: None })
+            Ok(Self::File { path: path.into(), is_empty: None, is_private: false })
         });
         Ok(checked.map_err(|error| Unwritable { path: path.into(), error })?)
     }
@@ -76,8 +79,14 @@ impl Destination {
     /// For a name that the user did not choose.
     pub fn keeping_old(self, is_empty: IsEmpty) -> Self {
         match self {
-            Self::File { path, .. } => Self::File { path, is_empty: Some(is_empty) },
+            Self::File { path, is_private, .. } => Self::File { path, is_empty: Some(is_empty), is_private },
             other => other,
+        }
+    }
+
+    pub fn make_private(&mut self) {
+        if let Self::File { is_private, .. } = self {
+            *is_private = true;
         }
     }
 
@@ -90,7 +99,7 @@ impl Destination {
 
     /// Where the last result goes, if it is kept.
     pub fn old_path(&self) -> Option<PathBuf> {
-        let Self::File { path, is_empty: Some(_) } = self else { return None };
+        let Self::File { path, is_empty: Some(_), .. } = self else { return None };
         Some(earlier::with_ending(path.canonicalize().ok()?.as_os_str(), earlier::OLD).into())
     }
 
@@ -112,17 +121,18 @@ impl Destination {
         self.put(true, contents).map(drop).with_context(|| self.cannot_write())
     }
 
-    /// For what was recorded: if its file cannot be written, it is saved elsewhere, and the error says where.
+    /// For what was recorded: if it cannot be written, it is saved elsewhere, and the error says where.
     /// Returns whether the result has its name, which an empty one does not get at the cost of an earlier one.
     pub fn write_result(&self, has_samples: bool, contents: impl Fn(&mut dyn Write) -> io::Result<()>) -> Result<bool> {
-        match (self.put(has_samples, &contents), self) {
-            (Err(error), Self::File { path, .. }) => Err(rescue::rescue(path, error, |file| contents(file))),
-            (written, _) => written.with_context(|| self.cannot_write()),
-        }
+        self.put(has_samples, &contents).map_err(|error| rescue::rescue(self.name(), error, |file| contents(file)))
     }
 
     pub fn cannot_write(&self) -> String {
-        format!("cannot write {}", self.path().unwrap_or("standard output".as_ref()).display())
+        format!("cannot write {}", self.name().display())
+    }
+
+    fn name(&self) -> &Path {
+        self.path().unwrap_or("standard output".as_ref())
     }
 
     fn put(&self, has_samples: bool, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<bool> {
@@ -133,9 +143,10 @@ impl Destination {
                 _ => Ok(true),
             },
             Self::Stream(path) => contents(&mut open_stream(path)?).map(|()| true),
-            Self::File { path, .. } => {
+            Self::File { path, is_private, .. } => {
                 let entry = Entry::find(path)?;
-                let mode = entry.existing.as_ref().map_or(0o666, |existing| existing.mode() & 0o666);
+                let usual = entry.existing.as_ref().map_or(0o666, |existing| existing.mode() & 0o666);
+                let mode = if *is_private { PRIVATE } else { usual };
                 let mut draft = Draft::new(&entry.folder, mode)?;
                 contents(&mut draft.file)?;
                 self.publish(entry, &mut draft)?.map_or(Ok(true), |rotation| rotation.end(has_samples))

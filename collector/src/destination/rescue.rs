@@ -9,19 +9,29 @@ use anyhow::anyhow;
 use super::draft::{Draft, random_letters};
 use super::{PRIVATE, reason, walk};
 
+/// The result is neither in its own place nor in any other.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NotSaved(String);
+
 /// `error` is why `path` could not be written. The error that comes back says where the result is.
 pub fn rescue(path: &Path, error: io::Error, contents: impl Fn(&mut File) -> io::Result<()>) -> anyhow::Error {
-    let name = format!("stackslice-{}-{}", random_letters(), path.file_name().unwrap_or_default().display());
+    let problem = format!("cannot write {}: {}", path.display(), reason(path, &error));
+    let name = path.file_name().unwrap_or_default().to_string_lossy().replace(' ', "-");
+    match save_elsewhere(&name, contents) {
+        Some(saved) => anyhow!("{problem}; the result is saved as {}", saved.display()),
+        None => NotSaved(problem).into(),
+    }
+}
+
+/// Writes a private file whose name ends in `name`, in the first temporary folder that takes it.
+pub fn save_elsewhere(name: &str, contents: impl Fn(&mut File) -> io::Result<()>) -> Option<PathBuf> {
+    let name = format!("stackslice-{}-{name}", random_letters());
     let save_in = |folder: PathBuf| {
         let mut draft = Draft::new(&walk::open_folder(&folder)?, PRIVATE)?;
         contents(&mut draft.file)?;
         draft.publish(name.as_ref())?;
         io::Result::Ok(folder.join(&name))
     };
-    let folders = [std::env::temp_dir(), "/var/tmp".into(), "/tmp".into()];
-    let problem = format!("cannot write {}: {}", path.display(), reason(path, &error));
-    match folders.into_iter().find_map(|folder| save_in(folder).ok()) {
-        Some(saved) => anyhow!("{problem}; the result is saved as {}", saved.display()),
-        None => anyhow!(problem),
-    }
+    [std::env::temp_dir(), "/var/tmp".into(), "/tmp".into()].into_iter().find_map(|folder| save_in(folder).ok())
 }

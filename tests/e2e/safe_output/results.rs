@@ -8,6 +8,7 @@ use stackslice_tests::harness::Need::{Host, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::offline::report;
 use stackslice_tests::process::{Finished, Process, run, wait_until};
+use stackslice_tests::profiler::wrapped;
 use stackslice_tests::target::Target;
 use stackslice_tests::{programs, test};
 use tempfile::TempDir;
@@ -30,6 +31,8 @@ pub fn tests() -> Vec<Test> {
     let others = [
         test!(a_chosen_name_is_simply_replaced, Host),
         test!(what_a_killed_capture_set_aside_is_put_back, Privileges, Host, Program("chain")),
+        test!(only_a_launched_commands_profile_is_open_to_others, Privileges, Host, Program("chain")),
+        test!(a_result_that_its_stream_or_its_format_refuses_is_saved_elsewhere, Privileges, Host, Program("chain")),
         test!(a_result_whose_folder_is_removed_is_saved_elsewhere, Privileges, Host, Program("chain")),
         test!(a_result_whose_folder_is_made_again_is_saved_there, Privileges, Host, Program("chain")),
     ];
@@ -93,6 +96,36 @@ fn what_a_killed_capture_set_aside_is_put_back() -> Result<()> {
     run(stackslice(dir.path(), &options).args(["-d", "1ms"]))?.success()?;
     ensure!(read("profile.slices") == b"second\n" && read("profile.slices.old") == b"first\n");
     ensure!(fs::read_dir(&dir)?.count() == 2);
+    Ok(())
+}
+
+fn only_a_launched_commands_profile_is_open_to_others() -> Result<()> {
+    let dir = TempDir::new()?;
+    let idle = Target::start(&mut programs::command("chain")?)?;
+    for (target, expected) in [("-- true".into(), 0o644), (format!("-d 1ms --pid {}", idle.pid()), 0o600)] {
+        let record = stackslice(dir.path(), &format!("-o x.pb.gz {target}"));
+        run(&mut wrapped(&["sh", "-c", r#"umask 022; exec "$@""#, "sh"], &record))?.success()?;
+        let mode = fs::metadata(dir.path().join("x.pb.gz"))?.mode() & 0o777;
+        ensure!(mode == expected, "{target}: {mode:o}");
+    }
+    Ok(())
+}
+
+/// The last program has a header that the kernel overlooks and we do not, and gmon.out cannot do without its file.
+fn a_result_that_its_stream_or_its_format_refuses_is_saved_elsewhere() -> Result<()> {
+    for script in [
+        r#""$@" -o - -- "$0" > /dev/full"#,
+        r#""$@" -o /dev/full -- "$0""#,
+        r#"cp "$0" app; printf '\377\377' | dd of=app bs=1 seek=5 conv=notrunc; "$@" -o gmon.out -- ./app"#,
+    ] {
+        let (dir, elsewhere) = (TempDir::new()?, TempDir::new()?);
+        let chain = programs::path("chain")?;
+        let mut command = wrapped(&["sh", "-c", script, &chain.to_string_lossy()], &stackslice(dir.path(), "-F 999"));
+        let finished = run(command.env("TMPDIR", elsewhere.path()))?;
+        let saved = fs::read_dir(&elsewhere)?.next().with_context(|| format!("{script}: {finished:?}"))??.path();
+        ensure!(!finished.status.success() && finished.stderr.contains(&*saved.to_string_lossy()), "{finished:?}");
+        ensure!(report(&saved, &[])?.0.total() > 0, "{script}");
+    }
     Ok(())
 }
 

@@ -24,6 +24,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(the_user_who_ran_the_program_must_be_able_to_read_the_file, Privileges, Tool("gcc"), Program("chain")),
         test!(so_must_the_user_who_owns_the_profile, Privileges, Tool("gcc"), Program("chain")),
+        test!(each_line_is_judged_by_who_ran_it, Privileges, Tool("gcc"), Program("chain")),
         test!(a_later_set_user_id_program_lends_no_rights, Privileges, Tool("setpriv"), Tool("gcc"), Program("chain")),
         test!(root_in_a_container_is_not_the_hosts_root, Privileges, Tool("unshare"), Tool("gcc"), Program("chain")),
         test!(without_users_only_a_private_program_shows_private_text, Privileges, Tool("perf"), Program("chain")),
@@ -71,6 +72,23 @@ fn so_must_the_user_who_owns_the_profile() -> Result<()> {
     let roots = record(dir.path(), Recorder::new()?, 0)?;
     chown(roots.path(), Some(STRANGER), None)?;
     ensure!(!shows_text(&roots.path())?, "a profile that another user could have written is believed");
+    Ok(())
+}
+
+/// The other user's program claims that its code is on a line of root's file that has none.
+fn each_line_is_judged_by_who_ran_it() -> Result<()> {
+    let dir = scene()?;
+    let script = r#"{ cat "$2/chain.c"; printf '// hunter2\n%.0s' $(seq 200); } > private/chain.c
+        { printf '#line 100 "%s"\n' "$PWD/private/chain.c"; cat "$2/chain.c"; } > claim.c
+        gcc -O1 -g -I "$2" "$PWD/private/chain.c" -o app; gcc -O1 -g -I "$2" claim.c -o claim"#;
+    prepare(dir.path(), script)?;
+    let start =
+        |name, uid| Target::start(programs::command_at(&dir.path().join(name)).env("PACE_MS", "100").uid(uid).gid(uid));
+    let (mut roots, mut strangers) = (start("app", 0)?, start("claim", STRANGER)?);
+    let recorder = Recorder::new()?.args(["--pid", &format!("{},{}", roots.pid(), strangers.pid())]);
+    let recording = recorder.during(|| roots.work().and(strangers.work()))?;
+    let text = run(stackslice(dir.path(), "report --lines").arg(recording.path()))?.success()?.stdout_text();
+    ensure!(text.contains(TEXT) && text.contains("chain.c:103") && !text.contains("hunter2"), "{text}");
     Ok(())
 }
 

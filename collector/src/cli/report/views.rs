@@ -83,7 +83,10 @@ impl ViewArgs {
             );
             let mut source = SourceText::new(profile, owners);
             write(&mut |out| text::lines(profile, extent, |file, line| source.line(file, line), out))?;
-            print_withheld(&source.private, "the profiled user may not be able to read");
+            print_withheld(
+                &source.private,
+                "the profiled user may not be able to read; if it is no secret, make it and its folders readable to all",
+            );
             print_withheld(&source.changed, "changed after the code was built or recorded");
             let share = percent(native_without_lines(profile), text::sum(profile, profile.default_sample_type));
             if share >= NOTABLE_PERCENT {

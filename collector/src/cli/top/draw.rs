@@ -34,7 +34,7 @@ const HELP: &[(&str, &str)] = &[
 pub fn draw(frame: &mut Frame, browser: &mut Browser) {
     let area = frame.area();
     let (width, height) = (usize::from(area.width), usize::from(area.height));
-    let mut lines = vec![title(browser), totals(browser), Line::default()];
+    let mut lines = vec![title(browser), totals(browser), notes(browser)];
     if browser.shows_help {
         lines.extend(HELP.iter().map(|&(keys, text)| Line::from(vec![format!(" {keys:12}").bold(), text.into()])));
     } else {
@@ -76,6 +76,12 @@ fn totals(browser: &Browser) -> Line<'static> {
         spans.push(if shown.lost > 0 { lost.red().bold() } else { lost.dim() });
     }
     spans.into()
+}
+
+/// Why some frames or samples are missing. Without any, the line is blank.
+fn notes(browser: &Browser) -> Line<'static> {
+    let notes = browser.shown.notes.iter().map(|note| format!(" {}.", printable(note)).yellow());
+    Line::from_iter(notes)
 }
 
 /// What stays in place above the rows.

@@ -1,6 +1,6 @@
 //! Samples the target, and sums up the latest window after each interval. Stacks are not kept past their interval.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -36,6 +36,8 @@ pub struct Snapshot {
     pub length: Duration,
     pub tally: Tally,
     pub lost: u64,
+    /// Why some frames or samples are missing. Only a window has them.
+    pub notes: BTreeSet<String>,
     /// Why no more will come.
     pub end: Option<String>,
 }
@@ -110,7 +112,7 @@ impl Feed {
         self.files.trim();
         let columns = self.columns(|column| CallGraph::with_calls(&finished.profile, 1 + column));
         let lost = lost + finished.tally.no_room;
-        self.intervals.push_back(Snapshot { columns, length, tally: finished.tally, lost, end: None });
+        self.intervals.push_back(Snapshot { columns, length, tally: finished.tally, lost, ..Snapshot::default() });
     }
 
     fn forget_beyond(&mut self, pace: Pace) {
@@ -126,7 +128,8 @@ impl Feed {
 
     fn window(&self, end: Option<String>) -> Snapshot {
         let sum = |column: usize| CallGraph::sum(self.intervals.iter().map(|interval| &interval.columns[column].1));
-        let mut window = Snapshot { columns: self.columns(sum), end, ..Snapshot::default() };
+        let notes = self.session.notes();
+        let mut window = Snapshot { columns: self.columns(sum), notes, end, ..Snapshot::default() };
         for interval in &self.intervals {
             window.length += interval.length;
             window.lost += interval.lost;

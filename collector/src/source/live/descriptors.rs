@@ -2,9 +2,14 @@
 //!
 //! The kernel gives out the lowest free descriptor, so a new one tells how many are in use.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::{Arc, Weak};
 
+use foldhash::HashMap;
 use rustix::process::Resource;
+
+use crate::destination::walk::is_trusted;
+use crate::event::{MappedFile, OpenFile};
 
 /// What is left free for results, sockets and debug files.
 const SPARE: u64 = 256;
@@ -17,4 +22,43 @@ pub fn usable() -> u64 {
 
 pub fn leaves_too_few(new: RawFd) -> bool {
     new as u64 >= usable()
+}
+
+/// Keeps one user's processes from taking every descriptor.
+#[derive(Default)]
+pub struct Shares(HashMap<RawFd, Held>);
+
+struct Held {
+    file: Weak<OpenFile>,
+    /// Of the process that first mapped it. `None` if that had ended.
+    user: Option<u32>,
+    /// A file that has none left only lingers, and is closed if descriptors run out.
+    mappings: Vec<Weak<MappedFile>>,
+}
+
+impl Shares {
+    /// Returns whether the mapping may keep its file open. The last eighth of the usable descriptors is refused to a
+    /// user who has a third of them.
+    pub fn add(&mut self, file: &Arc<OpenFile>, mapping: &Arc<MappedFile>, user: Option<u32>) -> bool {
+        let descriptor = file.file.as_raw_fd();
+        if let Some(held) = self.0.get_mut(&descriptor).filter(|held| held.file.as_ptr() == Arc::as_ptr(file)) {
+            if held.mappings.len() == held.mappings.capacity() {
+                held.mappings.retain(|mapping| mapping.strong_count() > 0);
+            }
+            held.mappings.push(Arc::downgrade(mapping));
+            return true;
+        }
+        let usable = usable();
+        let is_in_reserve = descriptor as u64 >= usable - usable / 8;
+        if is_in_reserve && !user.is_some_and(is_trusted) && self.count(user) >= usable / 3 {
+            return false;
+        }
+        self.0.insert(descriptor, Held { file: Arc::downgrade(file), user, mappings: vec![Arc::downgrade(mapping)] });
+        true
+    }
+
+    fn count(&self, user: Option<u32>) -> u64 {
+        let is_mapped = |held: &&Held| held.mappings.iter().any(|mapping| mapping.strong_count() > 0);
+        self.0.values().filter(|held| held.user == user).filter(is_mapped).count() as u64
+    }
 }

@@ -1,23 +1,26 @@
 //! Opens each mapped file as soon as it is reported, off the threads that drain the rings.
 
-use std::sync::Arc;
+use std::io;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 
-use super::LiveError;
+use super::descriptors::Shares;
 use super::locate::{Locator, Wanted};
 use super::notes::Notes;
 use super::procfs::Region;
 use super::workers::Pool;
+use super::{LiveError, lock, procfs};
 use crate::event::{MappedFile, OpenFailure, Pid};
 
 pub struct Opener {
     locator: Arc<Locator>,
+    shares: Arc<Mutex<Shares>>,
     pool: Pool,
 }
 
 impl Opener {
     pub fn start(notes: Notes) -> Result<Self, LiveError> {
-        Ok(Self { locator: Arc::default(), pool: Pool::start("open", notes)? })
+        Ok(Self { locator: Arc::default(), shares: Arc::default(), pool: Pool::start("open", notes)? })
     }
 
     /// Returns at once. The file's `opened` is set within a bounded time of the next [`Self::begin`].
@@ -28,11 +31,16 @@ impl Opener {
         file.opening = !file.is_anonymous();
         let file = Arc::new(file);
         if file.opening {
-            let (locator, unopened) = (self.locator.clone(), file.clone());
+            let (locator, shares, unopened) = (self.locator.clone(), self.shares.clone(), file.clone());
             let open = move || {
                 // A job that was stuck runs twice, and the first outcome stands.
                 if unopened.opened.get().is_none() {
-                    let _ = unopened.opened.set(locator.open(&unopened, &wanted));
+                    let outcome = locator.open(&unopened, &wanted).and_then(|open| {
+                        let user = procfs::owner_of(pid);
+                        let has_room = lock(&shares).add(&open, &unopened, user);
+                        if has_room { Ok(open) } else { Err(OpenFailure::Io(io::ErrorKind::QuotaExceeded)) }
+                    });
+                    let _ = unopened.opened.set(outcome);
                 }
             };
             if !self.pool.add(pid, open) {
