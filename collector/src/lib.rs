@@ -37,6 +37,7 @@ mod source;
 mod symbol;
 mod text;
 mod unwind;
+mod users;
 mod view;
 
 #[doc(hidden)]

@@ -8,7 +8,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::agent::Agent;
 use stackslice_tests::cases::CHAIN;
-use stackslice_tests::harness::Need::{self, Alone, Host, Privileges, Program, Tool};
+use stackslice_tests::cgroup::Cgroup;
+use stackslice_tests::harness::Need::{self, Alone, Cgroups, Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Process, run, shell, wait_until};
 use stackslice_tests::profile::{Profile, describe};
@@ -38,6 +39,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_uprobe_is_refused_while_a_process_that_maps_its_file_is_stuck, Privileges, Host, Alone, HOLDER),
         test!(only_the_target_of_a_uprobe_gets_its_breakpoint, Privileges, COUNTED),
         test!(only_a_launched_command_gets_the_breakpoint, Privileges, COUNTED),
+        test!(only_a_cgroups_members_and_newcomers_get_the_breakpoint, Privileges, Cgroups, COUNTED),
         test!(a_uprobe_follows_new_threads, Privileges, Program("threads")),
         test!(a_uprobe_follows_generations_of_children, Privileges, Host, Program("spawner")),
         test!(a_uprobe_outlasts_the_exec_of_a_set_user_id_program, Privileges, COUNTED),
@@ -207,6 +209,19 @@ fn only_a_launched_command_gets_the_breakpoint() -> Result<()> {
         ensure_calls(&session.finish()?.success()?.profile, 1)?;
     }
     Ok(())
+}
+
+fn only_a_cgroups_members_and_newcomers_get_the_breakpoint() -> Result<()> {
+    let (probed, cgroup) = (Probed::new()?, Cgroup::new()?);
+    let mut member = Target::start(&mut cgroup.command("inner", &probed.command())?)?;
+    let (mut newcomer, bystander) = (Target::start(&mut probed.command())?, Target::start(&mut probed.command())?);
+    let session = probed.recorder()?.args(["--cgroup"]).args([&cgroup.0]).start()?;
+    fs::write(cgroup.0.join("inner/cgroup.procs"), newcomer.pid().to_string())?;
+    wait_until("the newcomer's breakpoint", || Ok(probed.has_breakpoint_in(newcomer.pid())?.then_some(())))?;
+    ensure!(!probed.has_breakpoint_in(bystander.pid())?, "a process outside the cgroup has the breakpoint");
+    member.work()?;
+    newcomer.work()?;
+    ensure_calls(&session.interrupt()?.profile, 2)
 }
 
 fn a_uprobe_follows_new_threads() -> Result<()> {

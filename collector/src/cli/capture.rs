@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::output::{Kind, Output};
-use super::users::UserSink;
 use crate::aggregate::Collector;
 use crate::binary::Files;
 use crate::descendants::Descendants;
@@ -18,6 +17,7 @@ use crate::source::capture::{CaptureSink, Options, Writer};
 use crate::source::live;
 use crate::source::{Counts, Facts};
 use crate::symbol::{SymbolLevel, Symbolizer};
+use crate::users::UserSink;
 
 /// A process's arguments are judged against its working folder, so the sink should hear of them while it lives.
 const LATENCY: Duration = Duration::from_millis(20);

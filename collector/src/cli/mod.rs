@@ -29,7 +29,6 @@ mod sampling;
 mod signals;
 mod summary;
 mod top;
-mod users;
 
 use std::ffi::OsString;
 

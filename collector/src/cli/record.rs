@@ -19,7 +19,6 @@ use super::progress::Progress;
 use super::sampling::{LimitArgs, TargetArgs};
 use super::signals::{Impatience, Signals};
 use super::summary;
-use super::users::Users;
 use crate::aggregate::{Collector, Tally, outline};
 use crate::binary::Files;
 use crate::descendants::{self, Descendants};
@@ -31,6 +30,7 @@ use crate::source::capture::Writer;
 use crate::source::live::{Cue, Presence, Sampler, Session, Target};
 use crate::symbol::Symbolizer;
 use crate::text::printable;
+use crate::users::Users;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// Ctrl-C on a terminal reaches the command too. It gets this long to end before we pass the signal on.

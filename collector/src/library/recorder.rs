@@ -18,6 +18,7 @@ use crate::cure::NotLaunched;
 use crate::descendants::{self, Descendants};
 use crate::source::live::options::MAX_STACK_RANGE;
 use crate::source::live::{self, Cue, Options, Presence, Sampler, TargetSet};
+use crate::users::Users;
 
 /// What to sample.
 #[derive(Debug)]
@@ -169,12 +170,13 @@ impl Recorder {
         let (facts, began) = (options.facts(), Instant::now());
         let (mut shards, mut child) = (0, None);
         let descendants = Descendants::of(&options.target);
+        let users = Users::start().map_err(Error::system("start a thread"))?;
         let shard = |resync: live::Resync| {
             shards += 1;
             let collector = Collector::new(files.clone(), move |pid| resync.process(pid));
             let mut batcher = Batcher::new(collector, shards > 1);
             batcher.keeps_all = self.keep_profile;
-            Shard::new(batcher, facts.origin, descendants.clone().filter(|_| shards == 1))
+            Shard::new(batcher, facts.origin, descendants.clone().filter(|_| shards == 1), users.sink())
         };
         let launch = |targets| {
             let Target::Command(command) = self.target else { return Ok(None) };
@@ -186,7 +188,10 @@ impl Recorder {
             presence: child.as_ref().map_or(presence, |child| Presence::of_processes(&[child.id()])),
         };
         let symbolizer = self.symbols.level.symbolizer(&files);
-        Ok((Arc::new(Shared::new(sampling, facts, symbolizer, child, descendants, alarm, self.keep_profile)), ending))
+        Ok((
+            Arc::new(Shared::new((sampling, users), facts, symbolizer, child, descendants, alarm, self.keep_profile)),
+            ending,
+        ))
     }
 }
 

@@ -18,6 +18,7 @@ use crate::descendants::{self, Descendants};
 use crate::mutex::lock;
 use crate::source::{Facts, live};
 use crate::symbol::Symbolizer;
+use crate::users::Users;
 
 /// How often events are fetched from the shards, and how long each time waits for those that are under way.
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -50,6 +51,7 @@ pub(super) struct Shared {
 struct Live {
     /// `None` once it has ended.
     sampling: Option<live::Session<Shard>>,
+    users: Users,
     failure: Option<Error>,
     facts: Facts,
     /// All that has been taken from the shards, if a profile is kept.
@@ -195,7 +197,7 @@ impl fmt::Debug for Session {
 
 impl Shared {
     pub fn new(
-        sampling: live::Session<Shard>,
+        (sampling, users): (live::Session<Shard>, Users),
         facts: Facts,
         symbolizer: Symbolizer,
         command: Option<Child>,
@@ -207,7 +209,7 @@ impl Shared {
         let total = keep_profile.then(Aggregate::default);
         Self {
             alarm,
-            live: Mutex::new(Live { sampling: Some(sampling), failure: None, facts, total, unnamed }),
+            live: Mutex::new(Live { sampling: Some(sampling), users, failure: None, facts, total, unnamed }),
             has_ended: Mutex::new(false),
             ended: Condvar::new(),
             stream: Mutex::new(Stream { symbolizer, held, latest: 0, fetched: Instant::now(), told_lost }),
@@ -240,6 +242,7 @@ impl Shared {
             Ok(counts) => live.facts.counts = counts,
             Err(error) => live.failure = Some(Error::explained(error)),
         }
+        live.facts.users = live.users.clone().finish();
         sampling.sinks().for_each(|mut shard| live.keep(shard.batcher.take()));
     }
 

@@ -7,6 +7,7 @@ use super::worker::THREAD_NAME;
 use crate::descendants::Descendants;
 use crate::event::{Event, EventKind, Pid, Sink, Waiting, WouldWait};
 use crate::source::PerfFields;
+use crate::users::UserSink;
 
 pub struct Shard {
     pub batcher: Batcher,
@@ -14,14 +15,23 @@ pub struct Shard {
     pub latest: u64,
     /// Only the first shard has them.
     descendants: Option<Descendants>,
+    users: UserSink,
     origin: u64,
     own_pid: Pid,
     own_threads: HashSet<Pid>,
 }
 
 impl Shard {
-    pub fn new(batcher: Batcher, origin: u64, descendants: Option<Descendants>) -> Self {
-        Self { batcher, latest: 0, descendants, origin, own_pid: std::process::id(), own_threads: HashSet::default() }
+    pub fn new(batcher: Batcher, origin: u64, descendants: Option<Descendants>, users: UserSink) -> Self {
+        Self {
+            batcher,
+            latest: 0,
+            descendants,
+            users,
+            origin,
+            own_pid: std::process::id(),
+            own_threads: HashSet::default(),
+        }
     }
 
     fn follow_own_threads(&mut self, event: &Event<'_>) {
@@ -50,6 +60,7 @@ impl Sink for Shard {
             }
         }
         self.batcher.add(event, (self.origin, &PerfFields::default()), waiting)?;
+        self.users.follow(event);
         if let Some(descendants) = &self.descendants {
             descendants.follow(event);
         }

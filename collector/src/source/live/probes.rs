@@ -157,7 +157,10 @@ fn uprobes(
         count => return Err((format!("{count} functions have that name"), "give one as `nm` spells it")),
     }
     let scopes: BTreeSet<_> = match target {
-        Target::Processes { pids, children } if *children || pids.is_empty() => {
+        Target::All => [None].into(),
+        Target::Processes { pids, children: false } if !pids.is_empty() => pids.iter().copied().map(Some).collect(),
+        Target::Threads { .. } => target.named_processes().unwrap_or_default().into_iter().map(Some).collect(),
+        Target::Processes { .. } | Target::Cgroup(_) => {
             let define = |tracefs: Tracefs| {
                 let hold = |id| Ok((id, inherited_uprobes::anchor(id)?));
                 tracefs.define_uprobe(&file.file, offsets.iter().copied(), hold)
@@ -168,11 +171,6 @@ fn uprobes(
             definitions.push((id, definition));
             return Ok(vec![anchor]);
         }
-        Target::Processes { .. } | Target::Threads { .. } => {
-            target.named_processes().unwrap_or_default().into_iter().map(Some).collect()
-        }
-        // Any process may join a cgroup and call the function at once, so each must have the breakpoint beforehand.
-        Target::Cgroup(_) | Target::All => [None].into(),
     };
     // The very file that was searched: a breakpoint at another's offset would break its code.
     let name = CString::new(format!("/proc/self/fd/{}", file.file.as_raw_fd())).unwrap_or_default();
