@@ -1,7 +1,7 @@
 //! Bounds on the memory that profiled processes can make us use. The agent has tighter ones than a single run.
 //!
 //! Each bound suits a large host by itself, so the agent's add up to more than it may use. Once its heap is large,
-//! they therefore all shrink, and the more so the larger it gets.
+//! they therefore shrink, down to an eighth, which ordinary programs stay under.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
@@ -17,6 +17,7 @@ const HIGH_WATER: usize = 256 * MIB;
 const SHARED_AS_HEAP: Range<usize> = 48 * MIB..144 * MIB;
 /// Bounds are halved at the high water mark, and again with each such step past it.
 const STEP: usize = 6 * MIB;
+const MOST_HALVINGS: usize = 3;
 const MEASURING_PERIOD: Duration = Duration::from_millis(20);
 
 /// Unwind tables, Go's tables and ELF headers, of all files.
@@ -26,7 +27,7 @@ pub static PROCESSES: Bound = Bound::new("processes", 1024 * MIB, 48 * MIB);
 /// The mappings of one process.
 pub static MAPPINGS: Bound = Bound::new("mappings", 768 * MIB, 12 * MIB);
 /// The JIT names of all processes.
-pub static JIT_NAMES: Bound = Bound::new("jit-names", 256 * MIB, 48 * MIB);
+pub static JIT_NAMES: Bound = Bound::new("jit-names", 256 * MIB, 64 * MIB);
 /// The names that one file gives to one profile.
 pub static FILE_NAMES: Bound = Bound::new("file-names", 256 * MIB, 16 * MIB);
 /// The names that all files give to one profile.
@@ -55,6 +56,11 @@ impl Bound {
         choose(self.usual, self.in_agent)
     }
 
+    /// In bytes, whatever the pressure.
+    pub fn most(&self) -> usize {
+        choose_fixed(self.usual, self.in_agent)
+    }
+
     /// Counts that something was left out for this bound's sake.
     pub fn hit(&self) {
         self.hits.fetch_add(1, Ordering::Relaxed);
@@ -81,12 +87,17 @@ pub fn use_agent_bounds() {
 
 /// The present value of a limit.
 pub fn choose(usual: usize, in_agent: usize) -> usize {
-    if IS_AGENT.load(Ordering::Relaxed) { under_pressure(in_agent) } else { usual }
+    under_pressure(choose_fixed(usual, in_agent))
 }
 
-/// One of the agent's limits, shrunk if its heap is large.
+/// The value of a limit that must not shrink, as what it leaves out would not come back when the pressure passes.
+pub fn choose_fixed(usual: usize, in_agent: usize) -> usize {
+    if IS_AGENT.load(Ordering::Relaxed) { in_agent } else { usual }
+}
+
+/// A limit, shrunk if this is the agent and its heap is large.
 pub fn under_pressure(limit: usize) -> usize {
-    limit.unbounded_shr(halvings())
+    limit >> halvings()
 }
 
 pub fn is_under_pressure() -> bool {
@@ -96,13 +107,19 @@ pub fn is_under_pressure() -> bool {
 fn halvings() -> u32 {
     static MEASURED_IN: AtomicU64 = AtomicU64::new(0);
     static HALVINGS: AtomicU32 = AtomicU32::new(0);
+    if !IS_AGENT.load(Ordering::Relaxed) {
+        return 0;
+    }
     let now = Duration::try_from(clock_gettime(ClockId::MonotonicCoarse)).unwrap_or_default();
     let period = now.as_millis() as u64 / MEASURING_PERIOD.as_millis() as u64;
     if MEASURED_IN.swap(period, Ordering::Relaxed) != period {
-        let excess = heap_bytes().unwrap_or(0).saturating_sub(HIGH_WATER);
-        HALVINGS.store(excess.div_ceil(STEP) as u32, Ordering::Relaxed);
+        HALVINGS.store(halvings_at(heap_bytes().unwrap_or(0)), Ordering::Relaxed);
     }
     HALVINGS.load(Ordering::Relaxed)
+}
+
+fn halvings_at(heap_bytes: usize) -> u32 {
+    heap_bytes.saturating_sub(HIGH_WATER).div_ceil(STEP).min(MOST_HALVINGS) as u32
 }
 
 /// The kernel answers from counters, so even a thread that drains a ring may ask.
@@ -113,4 +130,15 @@ fn heap_bytes() -> Option<usize> {
     let shared = pages.next()?.ok()? * rustix::param::page_size();
     let counted = shared.clamp(SHARED_AS_HEAP.start, SHARED_AS_HEAP.end) - SHARED_AS_HEAP.start;
     Some(resident.saturating_sub(shared) + counted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bounds_shrink_past_the_high_water_mark_and_no_further_than_to_an_eighth() {
+        assert_eq!([0, 256, 257, 263, 269, 4000].map(|heap| 64 >> halvings_at(heap * MIB)), [64, 64, 32, 16, 8, 8]);
+        assert!(heap_bytes().is_some_and(|bytes| bytes > 0));
+    }
 }

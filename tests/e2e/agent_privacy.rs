@@ -5,17 +5,19 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::json;
 use stackslice_tests::agent::{self, Agent, answer, check_labels};
 use stackslice_tests::cgroup::Cgroup;
 use stackslice_tests::harness::Need::{Cgroups, Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
-use stackslice_tests::process::Process;
+use stackslice_tests::process::{Process, wait_until};
 use stackslice_tests::profile::Profile;
-use stackslice_tests::{profiler, test};
+use stackslice_tests::target::Target;
+use stackslice_tests::{profiler, programs, test};
 use tempfile::TempDir;
 
 use crate::agent::{busy, work};
@@ -31,12 +33,14 @@ pub fn tests() -> Vec<Test> {
     let chain = Program("chain");
     vec![
         test!(without_a_token_only_root_and_the_invoker_get_profiles, Privileges, Cgroups, Host),
-        test!(a_request_on_a_closed_socket_is_not_taken_for_roots, Privileges, Cgroups, Host),
+        test!(anonymous_access_admits_every_user_but_no_web_page, Privileges, Cgroups, Host),
+        test!(a_request_on_a_closed_socket_is_not_taken_for_roots, Privileges, Cgroups),
         test!(one_user_cannot_hold_all_connections, Privileges, Cgroups, Host),
         test!(samples_wait_for_the_labels_that_a_rule_needs, Privileges, Cgroups, Host, chain),
         test!(samples_that_wait_too_long_are_dropped_and_counted, Privileges, Cgroups, Host, chain),
         test!(a_cgroup_whose_path_is_cut_does_not_escape_a_rule, Privileges, Cgroups, Host, chain),
         test!(a_pid_namespace_is_not_taken_for_the_host, Privileges, Host, Tool("unshare")),
+        test!(a_cgroup_outside_the_pid_namespace_is_refused, Privileges, Cgroups, Host, Tool("unshare"), chain),
     ]
 }
 
@@ -72,11 +76,18 @@ fn without_a_token_only_root_and_the_invoker_get_profiles() -> Result<()> {
             ensure!(status == 200, "{path} at {listen} gave {status} to user {user} at {client}: {text}");
         }
     }
-    let agent = Agent::start(agent::command(&cgroup).arg("--allow-anonymous"))?;
-    ensure!(get_as(STRANGER, &agent, PROFILE)?.0 == 200);
     Ok(())
 }
 
+fn anonymous_access_admits_every_user_but_no_web_page() -> Result<()> {
+    let cgroup = Cgroup::new()?;
+    let agent = Agent::start(agent::command(&cgroup).arg("--allow-anonymous"))?;
+    ensure!(get_as(STRANGER, &agent, PROFILE)?.0 == 200);
+    ensure!(answer(agent.ask(PROFILE, "Host: example.com\r\n")?)?.0 == 403);
+    Ok(())
+}
+
+/// It also runs in guests, whose kernels may lack `tcp_diag`.
 fn a_request_on_a_closed_socket_is_not_taken_for_roots() -> Result<()> {
     let cgroup = Cgroup::new()?;
     let mut agent = Agent::start(&mut agent::command(&cgroup))?;
@@ -85,25 +96,33 @@ fn a_request_on_a_closed_socket_is_not_taken_for_roots() -> Result<()> {
     agent.process.signal(libc::SIGCONT)?;
     agent.wait_for_metric(REQUESTS, |count| count > 0.0)?;
     ensure!(agent.metric(&format!(r#"{REQUESTS}{{code="403"}}"#))? == 1.0, "the request was served");
+    let statuses = [get_as(0, &agent, "/page/intervals")?.0, get_as(STRANGER, &agent, "/page/intervals")?.0];
+    ensure!(statuses == [200, 403], "root and a stranger got {statuses:?}");
     Ok(())
 }
 
 fn one_user_cannot_hold_all_connections() -> Result<()> {
     let cgroup = Cgroup::new()?;
     let agent = Agent::start(&mut agent::command(&cgroup))?;
-    let oldest = TcpStream::connect(&agent.address)?;
-    let mut idle = Vec::new();
-    // Root's request after each round also keeps the listener's queue from overflowing.
-    for _ in 0..6 {
-        idle.extend(as_user(STRANGER, || {
-            (0..50).map(|_| Ok(TcpStream::connect(&agent.address)?)).collect::<Result<Vec<_>>>()
-        })?);
-        ensure!(agent.get("/healthz")?.0 == 200);
+    // The agent closes any connection that is silent for 5 s, so a round that a busy machine makes as long proves nothing.
+    for _ in 0..5 {
+        let start = Instant::now();
+        let oldest = TcpStream::connect(&agent.address)?;
+        let mut idle = Vec::new();
+        // Root's request after each batch also keeps the listener's queue from overflowing.
+        for _ in 0..6 {
+            idle.extend(as_user(STRANGER, || {
+                (0..50).map(|_| Ok(TcpStream::connect(&agent.address)?)).collect::<Result<Vec<_>>>()
+            })?);
+            ensure!(agent.get("/healthz")?.0 == 200);
+        }
+        let _ = (&oldest).write_all(b"GET /healthz HTTP/1.0\r\n\r\n");
+        if answer(oldest).is_ok_and(|(status, _)| status == 200) {
+            return Ok(());
+        }
+        ensure!(start.elapsed() >= Duration::from_secs(5), "root's connection was closed for the stranger's");
     }
-    // Had root been kept waiting until idle connections time out, this one would be gone too.
-    (&oldest).write_all(b"GET /healthz HTTP/1.0\r\n\r\n")?;
-    ensure!(answer(oldest)?.0 == 200);
-    Ok(())
+    bail!("root waits until the stranger's connections time out")
 }
 
 /// An API server that answers 503 until it is brought up. It then lists one pod in each of two namespaces.
@@ -189,26 +208,45 @@ fn samples_that_wait_too_long_are_dropped_and_counted() -> Result<()> {
 
 fn a_cgroup_whose_path_is_cut_does_not_escape_a_rule() -> Result<()> {
     let cgroup = Cgroup::new()?;
-    let agent = Agent::start(agent::command(&cgroup).arg("--exclude=unit=vault.service"))?;
+    let agent = Agent::start(agent::command(&cgroup).args(["--exclude=unit=vault.service", "--interval=200ms"]))?;
     work(&cgroup, &format!("{}vault.service", "level/".repeat(30)))?;
+    // The rest of the path will never be known, so its samples do not wait for it.
+    wait_until("dropped samples", || {
+        ensure!(agent.metric(WAITING)? == 0.0, "samples wait in vain");
+        Ok((agent.metric(GIVEN_UP)? > 0.0).then_some(()))
+    })?;
     work(&cgroup, "web.service")?;
     check_labels(&agent.all_samples()?, ("absent", ""), &[("unit", "web.service")])
 }
 
-fn a_pid_namespace_is_not_taken_for_the_host() -> Result<()> {
+/// Starts an agent in a pid namespace of its own.
+fn in_pid_namespace(agent: &mut Command, dir: &TempDir) -> Result<Process> {
+    agent.args(["--listen=127.0.0.1:0", "--output-dir"]).arg(dir.path());
+    let mut unshare = Command::new("unshare");
+    profiler::append_command(unshare.args(["--pid", "--fork", "--kill-child", "--mount-proc"]), agent);
+    Process::spawn(&mut unshare)
+}
+
+/// Returns the error, which must name the cure.
+fn refusal(agent: &mut Command) -> Result<String> {
     let dir = TempDir::new()?;
-    let start = |arguments: &[&str]| {
-        let mut agent = profiler::command();
-        agent.args(["agent", "--listen=127.0.0.1:0", "--output-dir"]).arg(dir.path()).args(arguments);
-        let mut unshare = Command::new("unshare");
-        profiler::append_command(unshare.args(["--pid", "--fork", "--kill-child", "--mount-proc"]), &agent);
-        Process::spawn(&mut unshare)
-    };
-    let mut refused = start(&[])?;
+    let mut refused = in_pid_namespace(agent, &dir)?;
     refused.wait_for("stackslice: ")?;
-    ensure!(!refused.stderr()?.contains("sampling started"), "it runs without a target");
+    ensure!(!refused.stderr()?.contains("sampling started"), "it runs, though it can see nothing");
     let ended = refused.finish()?;
-    let has_cure = ended.stderr.contains("--pid=host") && ended.stderr.contains("--all");
+    let has_cure = ended.stderr.contains("--pid=host");
     ensure!(!ended.status.success() && has_cure && fs::read_dir(&dir)?.count() == 0, "{}", ended.stderr);
-    start(&["--all"])?.wait_for("sampling started")
+    Ok(ended.stderr)
+}
+
+fn a_pid_namespace_is_not_taken_for_the_host() -> Result<()> {
+    ensure!(refusal(profiler::command().arg("agent"))?.contains("--all"));
+    let dir = TempDir::new()?;
+    in_pid_namespace(profiler::command().args(["agent", "--all"]), &dir)?.wait_for("sampling started")
+}
+
+fn a_cgroup_outside_the_pid_namespace_is_refused() -> Result<()> {
+    let cgroup = Cgroup::new()?;
+    let _outsider = Target::start(&mut cgroup.command("web.service", &programs::command("chain")?)?)?;
+    refusal(&mut agent::command(&cgroup)).map(drop)
 }

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, ErrorKind};
 use std::net::{TcpListener, TcpStream};
-use std::os::unix::fs::{lchown, symlink};
+use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
@@ -29,18 +29,22 @@ pub fn tests() -> Vec<Test> {
     let clock = Program("clock-step.so");
     vec![
         test!(the_directory_of_the_first_release_opens_whole, Host),
+        test!(the_directory_of_the_first_release_stays_and_new_files_are_private, Privileges, Host, Program("chain")),
         test!(the_spool_of_the_first_release_is_sent_whole, Privileges, PUSH_SERVER, Program("chain")),
         test!(a_spool_goes_to_no_other_server_tenant_or_user, Privileges, PUSH_SERVER, Program("chain")),
         test!(the_spool_of_a_protocol_that_was_dropped_is_kept, Privileges, PUSH_SERVER, Program("chain")),
         test!(only_pushes_beyond_loopback_take_the_proxy_of_their_scheme, Privileges, Host, Program("chain")),
+        test!(a_proxy_that_cannot_be_used_is_refused_at_the_start, Privileges, Host, Program("chain")),
         test!(debuginfod_on_loopback_takes_no_proxy, Privileges, Host, Program("chain")),
         test!(a_sign_in_page_is_no_delivery, Privileges, PUSH_SERVER, Program("chain")),
         test!(a_refused_interval_is_kept_as_a_profile, Privileges, PUSH_SERVER, Program("chain")),
         test!(a_long_outage_loses_nothing, Privileges, PUSH_SERVER, Program("chain")),
         test!(a_full_spool_loses_nothing, Privileges, PUSH_SERVER, Program("chain")),
         test!(a_stalled_directory_loses_nothing, Privileges, Host, Program("chain")),
-        test!(a_full_directory_keeps_the_newest_after_a_step_back, Privileges, Program("chain"), clock),
+        test!(a_full_directory_keeps_the_newest_after_a_step_back, Privileges, Host, Program("chain"), clock),
         test!(a_step_forward_expires_nothing, Privileges, PUSH_SERVER, Program("chain"), clock),
+        test!(two_starts_with_a_clock_that_is_ahead_expire_nothing, Privileges, Host, Program("chain"), clock),
+        test!(a_clock_that_is_set_after_the_start_expires_nothing, Privileges, Host, Program("chain"), clock),
         test!(no_folder_is_reached_through_another_users_link, Privileges, PUSH_SERVER, Program("chain")),
     ]
 }
@@ -73,6 +77,12 @@ fn fill_spool(scene: &Scene, command: &mut Command) -> Result<Intervals> {
     scene.intervals()
 }
 
+fn check_kept(scene: &Scene, history: &Intervals) -> Result<()> {
+    let kept = scene.intervals()?;
+    ensure!(history.keys().all(|start| kept.contains_key(start)), "only {kept:?} is left of {history:?}");
+    Ok(())
+}
+
 /// A port on loopback that answers nothing, and its URL.
 fn listener() -> Result<(TcpListener, String)> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
@@ -103,6 +113,28 @@ fn the_directory_of_the_first_release_opens_whole() -> Result<()> {
         ensure!(profile.total() == samples, "{} of {samples} samples", profile.total());
         ensure!(profile.sum_under("_start run child leaf", 0) >= 22);
         ensure!(profile.samples.iter().all(|sample| sample.label("node") == "fixture"));
+    }
+    Ok(())
+}
+
+fn the_directory_of_the_first_release_stays_and_new_files_are_private() -> Result<()> {
+    let scene = Scene::new()?;
+    fs::create_dir(scene.output())?;
+    // The copies are new, and a profile's age is that of its file.
+    for profile in fs::read_dir(fixture("profiles"))? {
+        let profile = profile?;
+        fs::copy(profile.path(), scene.output().join(profile.file_name()))?;
+    }
+    let agent = Agent::start(&mut scene.command())?;
+    scene.wait_for_intervals(STORED.len() + 1)?;
+    agent.stop()?;
+    let mut intervals = scene.intervals()?;
+    for (start, samples) in STORED {
+        ensure!(intervals.remove(start) == Some(samples), "{start} is gone");
+    }
+    for start in intervals.keys() {
+        let mode = fs::metadata(scene.output().join(format!("stackslice-{start}.pb.gz")))?.mode() & 0o777;
+        ensure!(mode == 0o600, "a new profile has mode {mode:o}");
     }
     Ok(())
 }
@@ -178,6 +210,18 @@ fn only_pushes_beyond_loopback_take_the_proxy_of_their_scheme() -> Result<()> {
     drop(agent);
     let _agent = start("--pyroscope", "http://profiles.invalid:4040", &plain_url)?;
     ensure!(first_line(&plain_proxy, &secure_proxy)?.starts_with("CONNECT profiles.invalid:4040 "));
+    Ok(())
+}
+
+fn a_proxy_that_cannot_be_used_is_refused_at_the_start() -> Result<()> {
+    let scene = Scene::new()?;
+    let (_proxy, url) = listener()?;
+    let mut command = scene.command();
+    command.args(["--listen=127.0.0.1:0", "--otlp=http://profiles.invalid"]);
+    command.env("HTTP_PROXY", url.replace("http", "socks5")).env_remove("NO_PROXY").env_remove("no_proxy");
+    let mut agent = Process::spawn(&mut command)?;
+    agent.wait_for("HTTP_PROXY must hold an http:// or https:// proxy")?;
+    ensure!(!agent.finish()?.status.success());
     Ok(())
 }
 
@@ -272,6 +316,7 @@ fn a_stalled_directory_loses_nothing() -> Result<()> {
     let agent = Agent::start(&mut scene.command())?;
     retarget(&scene.output(), &folders[1])?;
     wait_for_attempt(&agent, "directory", "disk-error")?;
+    ensure!(agent.get("/debug/pprof/profile?seconds=0.01")?.0 == 200);
     lock.unlock()?;
     let finished = agent.metric("stackslice_intervals_total")?;
     let log = agent.stop()?;
@@ -305,8 +350,8 @@ fn a_step_forward_expires_nothing() -> Result<()> {
     step_clock(&scene, MONTH)?;
     let_intervals_pass(&agent, 2)?;
     agent.stop()?;
+    check_kept(&scene, &history)?;
     let kept = scene.intervals()?;
-    ensure!(history.keys().all(|start| kept.contains_key(start)), "only {kept:?} is left of {history:?}");
 
     // The next agent starts while the clock is still wrong, and does not reach the end of an interval.
     let mut idle = with_stepping_clock(&scene, scene.with_interval("10m"))?;
@@ -316,6 +361,33 @@ fn a_step_forward_expires_nothing() -> Result<()> {
     let _agent = Agent::start(&mut command)?;
     wait_to_find(&kept, || scene.intervals())?;
     OUTLETS.iter().try_for_each(|outlet| server.wait_for(outlet, &kept))
+}
+
+fn two_starts_with_a_clock_that_is_ahead_expire_nothing() -> Result<()> {
+    let scene = Scene::new()?;
+    let agent = Agent::start(&mut scene.command())?;
+    let history = scene.wait_for_intervals(1)?;
+    agent.stop()?;
+    step_clock(&scene, MONTH)?;
+    for _ in 0..2 {
+        Agent::start(&mut with_stepping_clock(&scene, scene.with_interval("10m"))?)?.stop()?;
+    }
+    check_kept(&scene, &history)
+}
+
+/// As on a host without a real-time clock.
+fn a_clock_that_is_set_after_the_start_expires_nothing() -> Result<()> {
+    let scene = Scene::new()?;
+    step_clock(&scene, -MONTH)?;
+    let agent = Agent::start(&mut with_stepping_clock(&scene, scene.command())?)?;
+    let history = scene.wait_for_intervals(1)?;
+    step_clock(&scene, 0)?;
+    agent.stop()?;
+    let agent = Agent::start(&mut scene.with_interval("100ms"))?;
+    // The time without an agent counts after ten intervals.
+    let_intervals_pass(&agent, 10)?;
+    agent.stop()?;
+    check_kept(&scene, &history)
 }
 
 fn no_folder_is_reached_through_another_users_link() -> Result<()> {

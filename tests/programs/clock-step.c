@@ -1,6 +1,5 @@
 // Preloaded, it moves one process's wall clock by the seconds that the link at $CLOCK_STEP has as its target. A link
 // can be replaced and read in one step each.
-#define _GNU_SOURCE
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/syscall.h>

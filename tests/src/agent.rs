@@ -96,12 +96,17 @@ impl Agent {
 
     /// Ends it, and returns the samples of all its intervals as one profile.
     pub fn all_samples(self) -> Result<Profile> {
-        let joined = self.terminate()?.into_iter().reduce(|mut all, next| {
-            all.samples.extend(next.samples);
-            all
-        });
-        joined.context("no profile")
+        joined(self.terminate()?)
     }
+}
+
+/// The samples of all the intervals, as one profile.
+pub fn joined(intervals: Vec<Profile>) -> Result<Profile> {
+    let joined = intervals.into_iter().reduce(|mut all, next| {
+        all.samples.extend(next.samples);
+        all
+    });
+    joined.context("no profile")
 }
 
 /// Kills an agent that has finished an interval, and has another start and stop in its place. Returns what the first

@@ -1,7 +1,6 @@
 //! Symbolises ended periods and hands them on. It has a thread of its own, as files can be slow.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
@@ -11,14 +10,14 @@ use anyhow::{Result, anyhow};
 use super::heap;
 use super::labels::Labels;
 use super::metrics::Metrics;
-use super::outlet::Outlet;
+use super::outlet::{Outlet, Ticket};
 use super::request::Request;
 use crate::aggregate::Aggregate;
 use crate::binary::Files;
 use crate::profile::{Label, LabelValue, Profile};
 use crate::symbol::Symbolizer;
 
-/// With this many intervals waiting, the current one is prolonged. Requests have a limit of their own.
+/// With this many intervals waiting for symbols or the disk, the current one is prolonged. Requests have their own limit.
 const MAX_WAITING: usize = 2;
 
 pub struct Period {
@@ -38,9 +37,15 @@ pub struct Workshop {
     pub metrics: Arc<Metrics>,
 }
 
+enum Purpose {
+    Interval(Ticket),
+    Request(Request),
+}
+
 pub struct Finisher {
-    queue: Sender<(Period, Option<Request>)>,
-    waiting: Arc<AtomicUsize>,
+    queue: Sender<(Period, Purpose)>,
+    /// Each waiting interval holds a clone.
+    ticket: Ticket,
     thread: JoinHandle<()>,
 }
 
@@ -50,37 +55,34 @@ fn ended<E>(_: E) -> anyhow::Error {
 
 impl Finisher {
     pub fn start(mut workshop: Workshop) -> std::io::Result<Self> {
-        let (queue, periods) = channel::<(Period, Option<Request>)>();
-        let waiting = Arc::new(AtomicUsize::new(0));
-        let left = waiting.clone();
+        let (queue, periods) = channel::<(Period, Purpose)>();
         let thread = std::thread::Builder::new().name("symbols".into()).spawn(move || {
-            for (period, request) in periods {
+            for (period, purpose) in periods {
                 let profile = workshop.finish(period);
-                if let Some(Request { reply, permit, .. }) = request {
-                    let _ = reply.send((profile, permit));
-                } else {
-                    workshop.outlet.submit(profile);
-                    workshop.metrics.intervals.inc();
-                    left.fetch_sub(1, Ordering::Relaxed);
+                match purpose {
+                    Purpose::Request(Request { reply, permit, .. }) => drop(reply.send((profile, permit))),
+                    Purpose::Interval(ticket) => {
+                        workshop.outlet.submit(profile, ticket);
+                        workshop.metrics.intervals.inc();
+                    }
                 }
                 workshop.tidy();
             }
             workshop.outlet.close();
         })?;
-        Ok(Self { queue, waiting, thread })
+        Ok(Self { queue, ticket: Ticket::default(), thread })
     }
 
     pub fn is_behind(&self) -> bool {
-        self.waiting.load(Ordering::Relaxed) >= MAX_WAITING
+        Arc::strong_count(&self.ticket) > MAX_WAITING
     }
 
     pub fn interval(&self, period: Period) -> Result<()> {
-        self.waiting.fetch_add(1, Ordering::Relaxed);
-        self.queue.send((period, None)).map_err(ended)
+        self.queue.send((period, Purpose::Interval(self.ticket.clone()))).map_err(ended)
     }
 
     pub fn request(&self, period: Period, request: Request) -> Result<()> {
-        self.queue.send((period, Some(request))).map_err(ended)
+        self.queue.send((period, Purpose::Request(request))).map_err(ended)
     }
 
     /// Returns once everything has been handed on.

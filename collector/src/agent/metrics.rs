@@ -75,7 +75,7 @@ impl Metrics {
             memory_limit_hits: register(ours, "memory_limit_hits", "Times that detail was left out to save memory"),
             resyncs: register(ours, "resyncs", "Readings of /proc that made up for missing records"),
             intervals: register(ours, "intervals", "Intervals whose profile was finished"),
-            prolonged: register(ours, "intervals_prolonged", "Intervals that ran on because symbols were slow to come"),
+            prolonged: register(ours, "intervals_prolonged", "Intervals that ran on for slow symbols or a slow disk"),
             requests: register(ours, "profile_requests", "Answers of the profile routes"),
             cache_entries: register(ours, "cache_entries", "Entries in each cache"),
             cache_bytes: register(ours, "cache_bytes", "Memory that each cache takes"),

@@ -24,7 +24,7 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use exclusions::Exclusions;
 use finisher::{Finisher, Workshop};
 use labels::{Labeller, Labels, Rules};
@@ -42,7 +42,7 @@ use tokio::sync::oneshot;
 use crate::aggregate::{Collector, outline};
 use crate::binary::Files;
 use crate::memory_budget;
-use crate::source::live::{Options, Presence, Resync, Sampler};
+use crate::source::live::{Options, Presence, Resync, Sampler, host};
 use crate::symbol::{SymbolLevel, Symbolizer};
 
 /// Waking, to find the processor's caches cold, costs more than the samples do at the agent's rate.
@@ -91,6 +91,11 @@ impl Agent {
         let pods = kubernetes::follow(&settings.kubernetes, &settings.node, registry)?;
         options.check()?;
         let target = Presence::of(&options.target)?;
+        ensure!(
+            host::pid_namespace()?.is_none() || !target.is_out_of_sight(),
+            "the cgroup's processes cannot be seen from this pid namespace; run the container with --pid=host or \
+             hostPID: true"
+        );
         let listener = TcpListener::from_std(settings.server.bind()?)?;
         let outlet = Outlet::start(&settings.outlet, recent.clone(), registry)?;
 

@@ -63,8 +63,11 @@ impl Periods {
             if self.session.catch_up(CATCH_UP) {
                 self.metrics.beat();
             }
+            if !self.finisher.is_behind() {
+                self.schedule.end_if_full(now, self.session.sinks().map(|sink| sink.bytes()).sum());
+            }
             // An emptied collector must learn each address anew, so samples stay in it until they are needed.
-            if has_rules || asked.is_some() || next_end <= now {
+            if has_rules || asked.is_some() || self.schedule.next_end() <= now {
                 self.harvest(&mut harvested);
             } else {
                 self.learn_cgroups();

@@ -9,6 +9,10 @@ use crate::aggregate::{Aggregate, Tally};
 pub const MAX_PERIOD_BYTES: usize = 64 << 20;
 /// The same for all open requests together.
 const MAX_REQUEST_BYTES: usize = 2 * MAX_PERIOD_BYTES;
+/// One process may take half of a period. An interval ends early at this size, so that a busy one stays whole.
+const FULL_INTERVAL_BYTES: usize = MAX_PERIOD_BYTES / 8 * 3;
+/// So a process that fills every interval at once does not flood the disk and the servers.
+const SHORTEST_FULL_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Open {
     samples: Aggregate,
@@ -65,6 +69,15 @@ impl Schedule {
         tally
     }
 
+    /// Makes the interval end `now` if it is nearly full, with the `collected` bytes that it has yet to be given.
+    pub fn end_if_full(&mut self, now: Instant, collected: usize) {
+        let interval = &mut self.interval;
+        let is_full = interval.samples.bytes() + collected >= FULL_INTERVAL_BYTES;
+        if is_full && now >= interval.began + SHORTEST_FULL_INTERVAL {
+            interval.ends = interval.ends.min(now);
+        }
+    }
+
     /// Moves the interval's end on by one. Ends keep to their grid, so that they do not drift, unless we were held up
     /// for a whole interval.
     pub fn prolong(&mut self) {
@@ -77,5 +90,20 @@ impl Schedule {
         self.prolong();
         let next = Open { ends: self.interval.ends, ..Open::new(self.length) };
         std::mem::replace(&mut self.interval, next).end()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interval_ends_early_once_it_is_nearly_full_and_ten_seconds_old() {
+        for (seconds, mebibytes, expected) in [(30, 23, 60), (9, 64, 60), (10, 24, 10), (61, 24, 60)] {
+            let mut schedule = Schedule::new(Duration::from_secs(60));
+            let began = schedule.interval.began;
+            schedule.end_if_full(began + Duration::from_secs(seconds), mebibytes << 20);
+            assert_eq!(schedule.interval.ends - began, Duration::from_secs(expected));
+        }
     }
 }

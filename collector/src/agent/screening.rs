@@ -73,9 +73,10 @@ impl Screening {
         self.waiting.clear();
     }
 
-    /// Counts the unwanted samples, and returns the undecided ones.
+    /// Counts the samples that are left out, and returns those that must wait.
     fn set_aside(&mut self, samples: &Aggregate, judged: &[Verdict]) -> Aggregate {
         self.metrics.excluded("agent", samples.count(|origin| judged[origin] == Verdict::Unwanted));
+        self.give_up(samples.count(|origin| judged[origin] == Verdict::Undecidable));
         let mut undecided = Aggregate::default();
         let added = undecided.add_from(samples, |origin| judged[origin] == Verdict::Undecided, Some(MAX_BYTES / 2));
         self.give_up(added.no_room);

@@ -7,6 +7,7 @@ use std::hash::Hash;
 
 use foldhash::{HashMap, HashSet};
 
+use super::Collector;
 use super::sites::{SITE_BYTES, Site};
 use super::stacks::{Aggregate, Origin};
 use super::tally::Tally;
@@ -52,7 +53,8 @@ struct Pool {
 impl Pool {
     /// How much more of a pool of `size` bytes a process may take.
     fn room(&self, size: usize, pid: Pid, cgroup: u64) -> usize {
-        let left = size.saturating_sub(self.used);
+        // Shrinking the pool itself would leave nothing for those who have taken little.
+        let left = memory_budget::under_pressure(size.saturating_sub(self.used));
         let for_process = left.saturating_sub(self.by_process.get(&pid).copied().unwrap_or(0));
         let for_cgroup = (CGROUP_SHARE * left).saturating_sub(self.by_cgroup.get(&cgroup).copied().unwrap_or(0));
         for_process.min(for_cgroup)
@@ -67,6 +69,13 @@ pub(super) struct Ledger {
     /// The distinct samples that have been charged for.
     samples: usize,
     spelled_frames: usize,
+}
+
+impl Collector {
+    /// Of the samples that have not been taken.
+    pub fn bytes(&self) -> usize {
+        self.aggregate.bytes()
+    }
 }
 
 impl Aggregate {
@@ -86,7 +95,7 @@ impl Aggregate {
         frames: impl ExactSizeIterator<Item = Frame>,
     ) -> Option<Detail> {
         let room = |detail: Detail, size| self.ledger.pools[detail as usize].room(size, pid, cgroup);
-        let for_whole = room(Detail::Whole, memory_budget::under_pressure(limit));
+        let for_whole = room(Detail::Whole, limit);
         let depth = frames.len();
         let cost = |sites: usize| depth * (NODE_BYTES + SPELLED_FRAME_BYTES) + sites * SITE_BYTES;
         // A deep recursion has few distinct frames. They are counted only if that can make the difference.

@@ -1,27 +1,15 @@
-//! Bounds the memory that unwind tables take together. Those of a mapped file stay for as long as its process lives,
-//! and a process can map any number of files that claim to have large ones.
+//! Bounds the memory that tables and headers take together. Those of a mapped file stay for as long as its process
+//! lives, and a process can map any number of files that claim to have large ones.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Unusable;
-use crate::memory_budget::TABLES;
-
-/// Larger tables must leave a sixth of the bound to ordinary programs, so that a few huge files cannot crowd them out.
-const LARGE: usize = 4 << 20;
+use crate::memory_budget::{self, TABLES};
 
 static IN_USE: AtomicUsize = AtomicUsize::new(0);
 
-fn limit_for(bytes: usize) -> usize {
-    let bound = TABLES.get();
-    if bytes > LARGE { bound - bound / 6 } else { bound }
-}
-
-fn no_room() -> Unusable {
-    TABLES.hit();
-    Unusable::NoRoom
-}
-
-/// One binary's part, which it gives back when it is dropped.
+/// One file's part, which it gives back when it is dropped.
+#[derive(Debug)]
 pub struct Allowance {
     pub bytes: usize,
     of: &'static AtomicUsize,
@@ -33,10 +21,25 @@ impl Allowance {
     }
 
     fn take_from(of: &'static AtomicUsize, bytes: usize) -> Result<Self, Unusable> {
-        let limit = limit_for(bytes);
-        let add = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= limit);
-        of.try_update(Ordering::Relaxed, Ordering::Relaxed, add).map_err(|_| no_room())?;
-        Ok(Self { bytes, of })
+        let mut allowance = Self { bytes: 0, of };
+        allowance.grow(bytes as u64).map(|()| allowance)
+    }
+
+    /// A file must leave as much free as it takes. That keeps room for smaller files, and for the copies that are made
+    /// while a table is read.
+    pub fn grow(&mut self, more: u64) -> Result<(), Unusable> {
+        let more = usize::try_from(more).unwrap_or(usize::MAX);
+        let add = |used: usize| {
+            let used = used.checked_add(more)?;
+            let free = memory_budget::under_pressure(TABLES.most().checked_sub(used)?);
+            (more == 0 || self.bytes + more <= free).then_some(used)
+        };
+        if self.of.try_update(Ordering::Relaxed, Ordering::Relaxed, add).is_err() {
+            TABLES.hit();
+            return Err(Unusable::NoRoom);
+        }
+        self.bytes += more;
+        Ok(())
     }
 }
 
@@ -55,9 +58,9 @@ mod tests {
         static USED: AtomicUsize = AtomicUsize::new(0);
         let fill = |bytes| Vec::from_iter(std::iter::from_fn(|| Allowance::take_from(&USED, bytes).ok()));
         let large = fill(256 << 20);
-        let small = fill(LARGE);
-        assert_eq!((large.len(), small.len()), (10, 128));
+        let small = fill(4 << 20);
+        assert_eq!((large.len(), small.len()), (11, 63));
         drop((large, small));
-        assert_eq!(fill(256 << 20).len(), 10);
+        assert_eq!(fill(256 << 20).len(), 11);
     }
 }

@@ -8,6 +8,7 @@ use gimli::{
     FrameDescriptionEntry, LittleEndian, UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow, Vendor,
 };
 
+use super::allowance::Allowance;
 use crate::address::LinkAddress;
 
 pub type CfiReader<'a> = EndianSlice<'a, LittleEndian>;
@@ -146,7 +147,10 @@ enum Index {
         header: LinkAddress,
         eh_frame: LinkAddress,
     },
-    Built(Vec<(LinkAddress, usize)>),
+    Built {
+        starts: Vec<(LinkAddress, usize)>,
+        _allowance: Option<Allowance>,
+    },
 }
 
 impl Index {
@@ -158,7 +162,7 @@ impl Index {
         Some(Self::Header { pairs, header: header.address, eh_frame })
     }
 
-    /// Indexes the entries up to the first whose framing is broken.
+    /// Indexes the entries up to the first whose framing is broken, or none if there is no room for that.
     fn build<'a, S: UnwindSection<CfiReader<'a>>>(section: &S, bytes: &[u8], bases: &BaseAddresses) -> Self {
         let mut starts = Vec::new();
         let mut entries = section.entries(bases);
@@ -172,9 +176,13 @@ impl Index {
                 starts.push((LinkAddress(fde.initial_address()), fde.offset()));
             }
         }
+        let allowance = Allowance::take(size_of_val(&*starts)).ok();
+        if allowance.is_none() {
+            starts.clear();
+        }
         starts.sort_unstable();
         starts.shrink_to_fit();
-        Self::Built(starts)
+        Self::Built { starts, _allowance: allowance }
     }
 
     fn find(&self, address: LinkAddress) -> Option<usize> {
@@ -186,7 +194,7 @@ impl Index {
                 let [_, entry] = pairs[after.checked_sub(1)?];
                 Some(resolve(entry).wrapping_sub(eh_frame.0) as usize)
             }
-            Self::Built(starts) => {
+            Self::Built { starts, .. } => {
                 let after = starts.partition_point(|&(function, _)| function <= address);
                 Some(starts[after.checked_sub(1)?].1)
             }

@@ -16,12 +16,14 @@ use super::contents::Contents;
 use super::elf::Elf;
 use super::{DebugSearch, Unusable, open};
 use crate::event::BuildId;
+use crate::memory_budget;
 
 const SYSTEM_DIRECTORY: &str = "/usr/lib/debug";
 const MAX_LINK: u64 = 4096 + 64;
 const MAX_CHECKSUMMED: u64 = 8 << 30;
-const MAX_MINI_DEBUG_INFO: u64 = 128 << 20;
-/// Enough for `xz -9`.
+const MAX_MINI_DEBUG_INFO: usize = 128 << 20;
+const MAX_MINI_DEBUG_INFO_IN_AGENT: usize = 16 << 20;
+/// Enough for `xz -9`. No more of it is touched than is unpacked.
 const MAX_XZ_MEMORY_KIB: u32 = 80 << 10;
 
 /// An ELF file and where it was found, which is where the paths that it names start from.
@@ -193,8 +195,9 @@ pub fn mini_debug_info(elf: &Elf) -> Result<Option<Elf>, Unusable> {
     let Some(section) = elf.section(".gnu_debugdata") else { return Ok(None) };
     let mut unpacked = Vec::new();
     let reader = lzma_rust2::XzReader::new_mem_limit(elf.stored(section)?.stream(), false, MAX_XZ_MEMORY_KIB);
-    match reader.take(MAX_MINI_DEBUG_INFO + 1).read_to_end(&mut unpacked) {
-        Ok(size) if size as u64 > MAX_MINI_DEBUG_INFO => Err(Unusable::TooLarge),
+    let limit = memory_budget::choose_fixed(MAX_MINI_DEBUG_INFO, MAX_MINI_DEBUG_INFO_IN_AGENT);
+    match reader.take(limit as u64 + 1).read_to_end(&mut unpacked) {
+        Ok(size) if size > limit => Err(Unusable::TooLarge),
         Ok(_) => Elf::parse(Bytes::from(unpacked).into()).map(Some),
         Err(_) => Err(Unusable::Malformed("its MiniDebugInfo is corrupt")),
     }

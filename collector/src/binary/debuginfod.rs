@@ -176,7 +176,7 @@ fn get(url: &str) -> Result<Response<ureq::Body>, ureq::Error> {
     let deadline = Instant::now() + patience.min(DOWNLOAD_TIMEOUT);
     for _ in 0..=MAX_REDIRECTS {
         let config = http::client(ureq::tls::RootCerts::WebPki)
-            .proxy(http::proxy_for(&url))
+            .proxy(http::proxy_for(&url)?)
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_recv_response(Some(ANSWER_TIMEOUT))

@@ -7,6 +7,7 @@ use object::read::elf::{CompressionHeader, FileHeader, NoteIterator, ProgramHead
 use object::{LittleEndian as LE, Pod, elf};
 
 use super::Unusable;
+use super::allowance::Allowance;
 use super::contents::Contents;
 use super::section::{Compression, SectionData};
 use crate::address::{FileOffset, LinkAddress};
@@ -29,6 +30,7 @@ pub struct Elf {
     pub sections: Vec<Section>,
     pub build_id: Option<BuildId>,
     section_names: Bytes,
+    allowance: Allowance,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -100,7 +102,9 @@ impl Elf {
             sections,
             build_id: None,
             section_names,
+            allowance: Allowance::take(0)?,
         };
+        elf.allowance.grow(elf.bytes_in_memory() as u64)?;
         elf.build_id = elf.read_build_id();
         Ok(elf)
     }

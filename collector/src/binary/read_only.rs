@@ -9,6 +9,7 @@ use super::elf::Elf;
 use super::watchdog;
 use crate::address::LinkAddress;
 use crate::event::{Waiting, WouldWait};
+use crate::memory_budget::under_pressure;
 
 const PAGE: u64 = 4096;
 const MAX_PAGES: usize = 64;
@@ -53,7 +54,7 @@ impl Pages {
         });
         let page = page.flatten().unwrap_or_default();
         let mut pages = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        if pages.len() == MAX_PAGES {
+        while pages.len() >= under_pressure(MAX_PAGES) {
             pages.pop_front();
         }
         pages.push_back((offset, page.clone()));

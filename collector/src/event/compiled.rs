@@ -1,33 +1,39 @@
 //! What a JIT compiler has put where in one process, and when.
 
-use std::collections::VecDeque;
+use std::collections::{BinaryHeap, VecDeque};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
 use foldhash::HashMap;
 
 use super::{Waiting, WouldWait};
 use crate::memory_budget::JIT_NAMES;
+use crate::mutex::lock;
 
 const PAGE: u64 = 4096;
 /// A larger piece of code is left out.
 const MAX_LEN: u64 = 16 << 20;
 /// How many pieces are remembered for one page, the present ones and those that they replaced.
 const MAX_IN_PAGE: usize = 1024;
+/// Of one process's names.
 const MAX_BYTES: usize = 64 << 20;
-/// What each process gets once all together have reached their bound.
-const SMALLER_SHARE: usize = 1 << 20;
 
 static TOTAL_BYTES: AtomicUsize = AtomicUsize::new(0);
+static ALL: Mutex<Vec<Weak<CompiledCode>>> = Mutex::new(Vec::new());
 
-/// The bytes that one process's names may take at this moment.
-fn share() -> usize {
-    let bound = JIT_NAMES.get();
-    match TOTAL_BYTES.load(Ordering::Relaxed) {
-        total if total <= bound => MAX_BYTES.min(bound / 2),
-        total if total <= bound + bound / 2 => SMALLER_SHARE,
-        _ => 0,
+/// Halves the largest of the indices, again and again, until they take no more than `goal` bytes together.
+fn shed_largest(codes: &[Arc<CompiledCode>], goal: usize) {
+    let mut by_size: BinaryHeap<_> = codes.iter().map(|code| code.index().bytes).zip(0..).collect();
+    let mut total: usize = by_size.iter().map(|(bytes, _)| bytes).sum();
+    while total > goal
+        && let Some((bytes, at)) = by_size.pop()
+    {
+        let mut index = codes[at].index_mut();
+        *index = index.shrunk(bytes / 2);
+        JIT_NAMES.hit();
+        total -= bytes - index.bytes;
+        by_size.push((index.bytes, at));
     }
 }
 
@@ -87,7 +93,7 @@ struct Index {
 impl CompiledCode {
     pub fn new(feed: Option<Arc<dyn Feed>>) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        Arc::new(Self {
+        let code = Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             runtime: OnceLock::new(),
             fresh_until: AtomicU64::new(if feed.is_some() { 0 } else { u64::MAX }),
@@ -95,7 +101,13 @@ impl CompiledCode {
             lost_from: AtomicU64::new(u64::MAX),
             added: AtomicU64::new(0),
             index: RwLock::default(),
-        })
+        });
+        let mut all = lock(&ALL);
+        if all.len() == all.capacity() {
+            all.retain(|code| code.strong_count() > 0);
+        }
+        all.push(Arc::downgrade(&code));
+        code
     }
 
     fn index(&self) -> RwLockReadGuard<'_, Index> {
@@ -144,10 +156,16 @@ impl CompiledCode {
             return;
         }
         index.push(self.added.fetch_add(1, Ordering::Relaxed), piece);
-        let limit = share();
+        let bound = JIT_NAMES.most();
+        let limit = MAX_BYTES.min(bound / 2);
         if index.bytes > limit {
             JIT_NAMES.hit();
             *index = index.shrunk(limit / 2);
+        }
+        drop(index);
+        if TOTAL_BYTES.load(Ordering::Relaxed) > bound {
+            let all: Vec<_> = lock(&ALL).iter().filter_map(Weak::upgrade).collect();
+            shed_largest(&all, bound - bound / 8);
         }
     }
 
@@ -277,6 +295,17 @@ mod tests {
         [listed(0, "kept", (20, 40)), listed(16, "new", (20, 40))].into_iter().for_each(|piece| code.add(piece));
         assert_eq!(names(&code, 0, [5, 30, 50]), ["kept"; 3]);
         assert_eq!(names(&code, 16, [5, 30, 50]), ["?", "?", "new"]);
+    }
+
+    #[test]
+    fn past_the_bound_for_all_the_largest_forget_and_the_others_keep_every_name() {
+        let codes = [10, 1000, 100, 400].map(|count| {
+            let code = CompiledCode::new(None);
+            (0..count).for_each(|page| code.add(piece(page * PAGE, 16, "f", (0, 0))));
+            code
+        });
+        shed_largest(&codes, 800 * Index::weight(&piece(0, 16, "f", (0, 0))));
+        assert_eq!(codes.map(|code| code.index().pieces.len()), [10, 250, 100, 400]);
     }
 
     #[test]

@@ -1,40 +1,57 @@
 //! Chooses the proxy for an address from the environment: by its scheme, and never for loopback.
 
+use std::io;
 use std::net::IpAddr;
 
 use ureq::http::Uri;
 use ureq::{Proxy, ProxyProtocol};
 use wildmatch::WildMatch;
 
-pub fn proxy_for(url: &Uri) -> Option<Proxy> {
-    choose(url, |name| std::env::var(name).ok())
+/// As distributions write them in `/etc/hosts`.
+const LOOPBACK_NAMES: [&str; 8] = [
+    "localhost",
+    "localhost.localdomain",
+    "localhost4",
+    "localhost4.localdomain4",
+    "localhost6",
+    "localhost6.localdomain6",
+    "ip6-localhost",
+    "ip6-loopback",
+];
+
+/// Fails if the variable names a proxy that we cannot use, since going past it would break the user's rule.
+pub fn proxy_for(url: &Uri) -> io::Result<Option<Proxy>> {
+    choose(url, |name| Some(std::env::var_os(name)?.to_string_lossy().into()))
 }
 
-fn choose(url: &Uri, environment: impl Fn(&str) -> Option<String>) -> Option<Proxy> {
+fn choose(url: &Uri, environment: impl Fn(&str) -> Option<String>) -> io::Result<Option<Proxy>> {
     let variable = |name: &str| {
-        let spellings = [name.to_uppercase(), name.to_lowercase()];
-        spellings.iter().filter_map(|name| environment(name)).find(|value| !value.is_empty())
+        let with_value = |name: String| environment(&name).filter(|value| !value.is_empty()).map(|value| (name, value));
+        with_value(name.to_uppercase()).or_else(|| with_value(name.to_lowercase()))
     };
-    let host = url.host()?.trim_matches(['[', ']', '.']).to_lowercase();
-    let exemptions = variable("no_proxy").unwrap_or_default().to_lowercase();
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']', '.']).to_lowercase();
+    let exemptions = variable("no_proxy").map(|(_, value)| value.to_lowercase()).unwrap_or_default();
     if is_loopback(&host) || exemptions.split([',', ' ']).any(|exemption| exempts(exemption, &host, url.port_u16())) {
-        return None;
+        return Ok(None);
     }
-    let address = variable(&format!("{}_proxy", url.scheme_str()?)).or_else(|| variable("all_proxy"))?;
-    let is_supported = |proxy: &Proxy| matches!(proxy.protocol(), ProxyProtocol::Http | ProxyProtocol::Https);
-    let proxy = Proxy::new(&address).ok().filter(is_supported);
-    if proxy.is_none() {
+    let scheme = url.scheme_str().unwrap_or_default();
+    let Some((name, address)) = variable(&format!("{scheme}_proxy")).or_else(|| variable("all_proxy")) else {
+        return Ok(None);
+    };
+    match Proxy::new(&address) {
+        Ok(proxy) if matches!(proxy.protocol(), ProxyProtocol::Http | ProxyProtocol::Https) => Ok(Some(proxy)),
         // The address is not quoted, as it may hold a password.
-        log::warn!("the proxy for {host} is not used, as its variable does not hold an http:// or https:// address");
+        _ => Err(io::Error::other(format!(
+            "{name} must hold an http:// or https:// proxy; name one, or add {host} to NO_PROXY to reach it directly"
+        ))),
     }
-    proxy
 }
 
 fn is_loopback(host: &str) -> bool {
     match host.parse::<IpAddr>() {
         // A connection to the unspecified address goes to loopback too.
         Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),
-        Err(_) => host == "localhost" || host.ends_with(".localhost"),
+        Err(_) => LOOPBACK_NAMES.contains(&host) || host.ends_with(".localhost"),
     }
 }
 
@@ -63,10 +80,13 @@ fn is_in_network(host: &str, network: &str, bits: &str) -> Option<bool> {
 mod tests {
     use super::*;
 
-    /// The host of the proxy, or nothing.
+    /// The host of the proxy, nothing, or the error.
     fn chosen(url: &str, variables: &[(&str, &str)]) -> String {
         let environment = |name: &str| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned());
-        choose(&url.parse().unwrap(), environment).map(|proxy| proxy.host().to_owned()).unwrap_or_default()
+        match choose(&url.parse().unwrap(), environment) {
+            Ok(proxy) => proxy.map(|proxy| proxy.host().to_owned()).unwrap_or_default(),
+            Err(error) => error.to_string(),
+        }
     }
 
     #[test]
@@ -75,12 +95,22 @@ mod tests {
         assert_eq!(chosen("https://host", &[("HTTP_PROXY", "plain")]), "");
         assert_eq!(chosen("https://host", &[("ALL_PROXY", "any"), ("https_proxy", "secure")]), "secure");
         assert_eq!(chosen("http://host", &[("ALL_PROXY", "any"), ("HTTP_PROXY", "")]), "any");
-        assert_eq!(chosen("http://host", &[("ALL_PROXY", "socks5://any")]), "");
+    }
+
+    #[test]
+    fn a_proxy_that_cannot_be_used_is_not_bypassed() {
+        for address in ["socks5://me:s3cret@any", "s3cret is no address"] {
+            let error = chosen("http://host", &[("all_proxy", address)]);
+            assert!(error.starts_with("all_proxy must hold") && !error.contains("s3cret"), "{error}");
+            assert_eq!(chosen("http://host", &[("all_proxy", address), ("NO_PROXY", "host")]), "");
+        }
     }
 
     #[test]
     fn loopback_has_no_proxy() {
-        for host in ["127.0.0.1", "127.9.9.9", "[::1]", "[::ffff:127.0.0.1]", "0.0.0.0", "LocalHost.", "a.localhost"] {
+        let addresses = ["127.0.0.1", "127.9.9.9", "[::1]", "[::ffff:127.0.0.1]", "0.0.0.0"];
+        let names = ["LocalHost.", "a.localhost", "localhost.localdomain", "ip6-localhost"];
+        for host in addresses.into_iter().chain(names) {
             assert_eq!(chosen(&format!("http://{host}:9"), &[("ALL_PROXY", "any")]), "", "{host}");
         }
     }

@@ -92,7 +92,18 @@ impl Labeller {
         if rules.is_empty() {
             return Verdict::Wanted;
         }
-        rules.judge(&self.labels(cgroup, runner), |key| self.knows(key, cgroup, runner))
+        let is_known = |key: &str| self.knows(key, cgroup, runner);
+        let is_awaited = |key: &str| !is_known(key) && self.may_learn(key, cgroup);
+        match rules.judge(&self.labels(cgroup, runner), is_known) {
+            Verdict::Undecided if !rules.keys().any(is_awaited) => Verdict::Undecidable,
+            verdict => verdict,
+        }
+    }
+
+    /// Only a cgroup or a pod can be heard of later. What a sample says of its process is fixed when it is taken.
+    fn may_learn(&self, key: &str, cgroup: u64) -> bool {
+        let is_in_pod = |place: &Place| !place.is_cut && place.pod_uid.is_some() && self.pods.is_some();
+        !matches!(key, "process" | "executable") && self.places.get(&cgroup).is_none_or(|(place, _)| is_in_pod(place))
     }
 
     /// Whether a label's value, or its absence, is certain.

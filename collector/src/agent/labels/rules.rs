@@ -27,6 +27,8 @@ pub enum Verdict {
     Unwanted,
     /// It depends on a label that is not known.
     Undecided,
+    /// The same, and no such label will ever be.
+    Undecidable,
 }
 
 #[derive(Debug, Default)]
@@ -38,6 +40,10 @@ pub struct Rules {
 impl Rules {
     pub fn is_empty(&self) -> bool {
         self.include.is_empty() && self.exclude.is_empty()
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.include.iter().chain(&self.exclude).map(|rule| &*rule.key)
     }
 
     /// A label that is not known may have any value, whatever `labels` holds.

@@ -23,8 +23,10 @@ pub struct Failure {
 pub enum Scope {
     /// Any other request would have fared the same.
     Server,
-    /// The request itself may be to blame.
+    /// The request itself is to blame.
     Request,
+    /// The server may be overloaded, or unable to take just this series.
+    Either,
 }
 
 /// A failure's message may quote the answer, and with it a token that the server echoed.
@@ -34,7 +36,11 @@ pub fn judge(protocol: &Protocol, answer: &Response<Vec<u8>>) -> Result<(), Fail
         result: status.to_string(),
         message,
         is_retried: (protocol.retries)(status),
-        scope: if matches!(status, 400 | 413 | 422 | 429 | 500) { Scope::Request } else { Scope::Server },
+        scope: match status {
+            400 | 413 | 422 => Scope::Request,
+            429 | 500 => Scope::Either,
+            _ => Scope::Server,
+        },
         retry_after: crate::http::retry_after(answer.headers()),
     };
     let body = answer.body();
@@ -59,14 +65,8 @@ pub fn judge(protocol: &Protocol, answer: &Response<Vec<u8>>) -> Result<(), Fail
 
 /// `None` unless a successful answer is the protocol's own.
 fn receipt(protocol: &Protocol, answer: &Response<Vec<u8>>) -> Option<Receipt> {
-    let is_protobuf = match answer.headers().get(header::CONTENT_TYPE) {
-        Some(value) => {
-            let media_type = value.to_str().ok()?.split(';').next()?.trim();
-            PROTOBUF_TYPES.iter().any(|known| known.eq_ignore_ascii_case(media_type))
-        }
-        // Plain success is an empty message, and HTTP needs no type for an empty body.
-        None => answer.body().is_empty(),
-    };
+    let media_type = answer.headers().get(header::CONTENT_TYPE)?.to_str().ok()?.split(';').next()?.trim();
+    let is_protobuf = PROTOBUF_TYPES.iter().any(|known| known.eq_ignore_ascii_case(media_type));
     if is_protobuf { (protocol.receipt)(answer.body()) } else { None }
 }
 
@@ -88,7 +88,7 @@ mod tests {
         let cases: [(_, &[u8], _); 7] = [
             (Some("application/proto"), b"", "ok"),
             (Some("Application/X-Protobuf; charset=binary"), b"\x0a\x00", "ok"),
-            (None, b"", "ok"),
+            (None, b"", "wrong-answer"),
             (None, b"Sign in", "wrong-answer"),
             (Some("text/html"), b"", "wrong-answer"),
             (Some("application/json"), b"{}", "wrong-answer"),

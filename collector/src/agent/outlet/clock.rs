@@ -3,6 +3,7 @@
 //! Ages run on the time since boot, which takes none. The wall clock is needed only to carry them from one run to the
 //! next, as the files' modification times. All times here are in seconds.
 
+use std::ops::Range;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::time::{ClockId, clock_gettime};
@@ -15,14 +16,14 @@ const INTERVALS_TO_SETTLE: u32 = 60;
 const SMALLEST_STEP: f64 = 1.0;
 
 pub struct Clock {
-    /// The date of the boot: as the wall clock gave it at the start, lately, and when it last settled.
+    /// The date of the boot: as the wall clock gave it at the start, lately, and as files are dated by.
     first_boot_date: f64,
     latest_boot_date: f64,
     trusted_boot_date: f64,
-    /// From the newest file of an earlier run to the start of this one.
-    downtime: f64,
-    /// The part of the downtime that the wall clock has taken back since.
-    false_downtime: f64,
+    /// The times without an agent that are in doubt: that before this run, and the longest before that.
+    gaps: Vec<Range<f64>>,
+    /// The furthest that the wall clock has stepped back from where it was at the start.
+    taken_back: f64,
     intervals: u32,
     intervals_since_step: u32,
 }
@@ -31,19 +32,26 @@ pub struct Clock {
 #[derive(Clone, Copy)]
 pub struct Birth {
     uptime: f64,
-    is_of_earlier_run: bool,
+    /// The part of its age that lies in the clock's gaps.
+    doubted: f64,
 }
 
 impl Clock {
-    /// `newest` is the date of the newest file that an earlier run left.
-    pub fn new(newest: Option<SystemTime>) -> Self {
+    /// `dates` are those of the files that earlier runs left, the oldest first.
+    pub fn new(dates: &[SystemTime]) -> Self {
         let boot_date = boot_date();
+        let now = seconds(SystemTime::now());
+        let between = |earlier: SystemTime, later: f64| seconds(earlier)..later.min(now);
+        // If the clock was ahead for the last run too, the step lies between two files.
+        let longest = (dates.array_windows().map(|&[earlier, later]| between(earlier, seconds(later))))
+            .max_by_key(|gap| duration(gap.end - gap.start));
+        let last = dates.last().map(|&newest| between(newest, now));
         Self {
             first_boot_date: boot_date,
             latest_boot_date: boot_date,
             trusted_boot_date: boot_date,
-            downtime: newest.and_then(|date| date.elapsed().ok()).unwrap_or_default().as_secs_f64(),
-            false_downtime: 0.0,
+            gaps: longest.into_iter().chain(last).filter(|gap| !gap.is_empty()).collect(),
+            taken_back: 0.0,
             intervals: 0,
             intervals_since_step: 0,
         }
@@ -51,20 +59,22 @@ impl Clock {
 
     /// For a file that an earlier run left. One that is dated in the future counts as new.
     pub fn birth_at(&self, date: SystemTime) -> Birth {
-        Birth { uptime: (seconds(date) - self.first_boot_date).min(uptime()), is_of_earlier_run: true }
+        let date = seconds(date);
+        let doubted = self.gaps.iter().filter(|gap| gap.start >= date).map(|gap| gap.end - gap.start).sum();
+        Birth { uptime: (date - self.first_boot_date).min(uptime()), doubted }
     }
 
     pub fn age(&self, birth: Birth) -> Duration {
-        let doubted = if self.intervals < INTERVALS_OF_DOUBT { self.downtime } else { self.false_downtime };
-        duration(uptime() - birth.later_by(doubted))
+        let uncounted = if self.intervals < INTERVALS_OF_DOUBT { birth.doubted } else { self.false_age(birth) };
+        duration(uptime() - birth.uptime - uncounted)
     }
 
     /// The modification time from which a later run can tell the file's age.
     pub fn date(&self, birth: Birth) -> SystemTime {
-        UNIX_EPOCH + duration(self.trusted_boot_date + birth.later_by(self.false_downtime))
+        UNIX_EPOCH + duration(self.trusted_boot_date + birth.uptime + self.false_age(birth))
     }
 
-    /// Returns whether the wall clock has just settled, after which files may need new dates.
+    /// Returns whether files may need new dates.
     pub fn end_interval(&mut self) -> bool {
         self.end_interval_with(boot_date())
     }
@@ -73,26 +83,28 @@ impl Clock {
         if (boot_date - self.latest_boot_date).abs() > SMALLEST_STEP {
             self.latest_boot_date = boot_date;
             self.intervals_since_step = 0;
-            self.false_downtime = self.false_downtime.max(self.first_boot_date - boot_date).min(self.downtime);
+            self.taken_back = self.taken_back.max(self.first_boot_date - boot_date);
         }
         self.intervals = self.intervals.saturating_add(1);
         self.intervals_since_step = self.intervals_since_step.saturating_add(1);
-        let has_settled = self.intervals_since_step == INTERVALS_TO_SETTLE;
-        if has_settled {
+        // A date that is too late only makes the next run keep a file longer, so a step forward is trusted at once.
+        let is_trusted =
+            self.latest_boot_date > self.trusted_boot_date || self.intervals_since_step == INTERVALS_TO_SETTLE;
+        if is_trusted {
             self.trusted_boot_date = self.latest_boot_date;
         }
-        has_settled
+        is_trusted
+    }
+
+    /// The part of a file's age that was in doubt, and that the wall clock has taken back.
+    fn false_age(&self, birth: Birth) -> f64 {
+        birth.doubted.min(self.taken_back)
     }
 }
 
 impl Birth {
     pub fn ago(age: Duration) -> Self {
-        Self { uptime: uptime() - age.as_secs_f64(), is_of_earlier_run: false }
-    }
-
-    /// The uptime at birth, when `downtime` is not counted.
-    fn later_by(self, downtime: f64) -> f64 {
-        if self.is_of_earlier_run { self.uptime + downtime } else { self.uptime }
+        Self { uptime: uptime() - age.as_secs_f64(), doubted: 0.0 }
     }
 }
 
@@ -131,13 +143,13 @@ mod tests {
     }
 
     #[test]
-    fn a_step_changes_no_age_and_changes_dates_only_if_it_lasts() {
+    fn a_step_changes_no_age_and_makes_dates_earlier_only_if_it_lasts() {
         for step in [-30, 30] {
-            let mut clock = Clock::new(None);
+            let mut clock = Clock::new(&[]);
             let birth = Birth::ago(duration(2.0 * DAY));
             let first_date = seconds(clock.date(birth));
             pass(&mut clock, INTERVALS_TO_SETTLE - 1, step as f64 * DAY);
-            assert_eq!(days(seconds(clock.date(birth)) - first_date), 0);
+            assert_eq!(days(seconds(clock.date(birth)) - first_date), step.max(0));
             pass(&mut clock, 1, step as f64 * DAY);
             assert_eq!(days(seconds(clock.date(birth)) - first_date), step);
             assert_eq!(days(clock.age(birth).as_secs_f64()), 2);
@@ -148,12 +160,24 @@ mod tests {
     fn the_time_without_an_agent_counts_unless_the_clock_takes_it_back() {
         for (step, expected) in [(0.0, 32), (-29.0, 3), (-90.0, 2)] {
             let newest = SystemTime::now() - duration(30.0 * DAY);
-            let mut clock = Clock::new(Some(newest));
+            let mut clock = Clock::new(&[newest]);
             let birth = clock.birth_at(newest - duration(2.0 * DAY));
             pass(&mut clock, INTERVALS_OF_DOUBT - 1, 0.0);
             assert_eq!(days(clock.age(birth).as_secs_f64()), 2);
             pass(&mut clock, 1, step * DAY);
             assert_eq!(days(clock.age(birth).as_secs_f64()), expected);
+        }
+    }
+
+    #[test]
+    fn a_step_between_two_earlier_files_is_in_doubt_too() {
+        let dates = [32.0, 30.0, 0.0].map(|age| SystemTime::now() - duration(age * DAY));
+        for (step, expected) in [(0.0, [32, 30, 0]), (-30.0, [2, 0, 0])] {
+            let mut clock = Clock::new(&dates);
+            let births = dates.map(|date| clock.birth_at(date));
+            assert_eq!(births.map(|birth| days(clock.age(birth).as_secs_f64())), [2, 0, 0]);
+            pass(&mut clock, INTERVALS_OF_DOUBT, step * DAY);
+            assert_eq!(births.map(|birth| days(clock.age(birth).as_secs_f64())), expected);
         }
     }
 }

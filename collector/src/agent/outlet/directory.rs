@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::file_name::FileName;
-use super::folder::{Bounds, Contents, Folder, is_disk_full};
+use super::folder::{Bounds, Folder, is_disk_full};
 use super::metrics::{Loss, Metrics};
 use super::trouble::Trouble;
 
@@ -17,22 +17,28 @@ pub struct Directory {
     folder: Folder,
     metrics: Metrics,
     trouble: Trouble,
+    /// The files that were deleted or dropped since [`Self::take_deleted`].
+    deleted: u64,
 }
 
 impl Directory {
-    pub fn open(path: &Path, contents: Contents, bounds: Bounds, metrics: Metrics) -> io::Result<Self> {
-        let folder = Folder::open(path, contents, bounds)?;
-        let mut directory = Self { folder, trouble: Trouble::new(metrics.clone()), metrics };
+    pub fn open(path: &Path, suffixes: &'static [&'static str], bounds: Bounds, metrics: Metrics) -> io::Result<Self> {
+        let folder = Folder::open(path, suffixes, bounds)?;
+        let mut directory = Self { folder, trouble: Trouble::new(metrics.clone()), metrics, deleted: 0 };
         directory.prune();
         Ok(directory)
     }
 
-    /// Returns the file's path. On a full disk, a few of the oldest files make way.
-    pub fn write(&mut self, name: FileName, contents: Vec<u8>) -> PathBuf {
+    /// Returns the file's path, if it is on disk now. On a full disk, a few of the oldest files make way.
+    pub fn write(&mut self, name: FileName, contents: Vec<u8>) -> Option<PathBuf> {
         let name = self.folder.add(name, Duration::ZERO, contents);
         self.flush(MOST_DISPLACED);
         self.prune();
-        self.folder.path().join(name)
+        self.folder.is_on_disk(&name).then(|| self.folder.path().join(name))
+    }
+
+    pub fn take_deleted(&mut self) -> u64 {
+        std::mem::take(&mut self.deleted)
     }
 
     pub fn end_interval(&mut self) {
@@ -62,6 +68,7 @@ impl Directory {
                     };
                     log::warn!("the disk is full, so {oldest} is deleted early");
                     self.folder.remove(&oldest);
+                    self.deleted += 1;
                     may_displace -= 1;
                 }
             }
@@ -75,6 +82,7 @@ impl Directory {
                 self.metrics.dropped(loss, 1);
             }
             self.folder.remove(&name);
+            self.deleted += 1;
         }
         self.metrics.stored(self.folder.bytes());
     }

@@ -27,15 +27,10 @@ pub struct Bounds {
     pub bytes: u64,
 }
 
-/// What a folder holds.
-pub struct Contents {
-    pub suffixes: &'static [&'static str],
-    pub mode: u32,
-}
-
 pub struct Folder {
     path: PathBuf,
-    contents: Contents,
+    /// Of the names of the files that it holds.
+    suffixes: &'static [&'static str],
     bounds: Bounds,
     /// `None` while the folder cannot be made.
     disk: Option<LockedFolder>,
@@ -55,9 +50,9 @@ struct Entry {
 
 impl Folder {
     /// Fails now if writing would fail later, except on a full disk, which may pass.
-    pub fn open(path: &Path, contents: Contents, bounds: Bounds) -> io::Result<Self> {
+    pub fn open(path: &Path, suffixes: &'static [&'static str], bounds: Bounds) -> io::Result<Self> {
         let mut folder =
-            Self { path: path.into(), contents, bounds, disk: None, entries: VecDeque::new(), clock: Clock::new(None) };
+            Self { path: path.into(), suffixes, bounds, disk: None, entries: VecDeque::new(), clock: Clock::new(&[]) };
         match folder.claim().and_then(|()| folder.disk()?.probe()) {
             Err(error) if !is_disk_full(&error) => Err(error),
             _ => Ok(folder),
@@ -92,7 +87,7 @@ impl Folder {
         }
         for entry in &mut self.entries {
             if let (Some(disk), Some(contents)) = (&self.disk, &entry.unwritten) {
-                disk.write(&entry.name, self.contents.mode, entry.modified, contents)?;
+                disk.write(&entry.name, entry.modified, contents)?;
                 entry.unwritten = None;
                 return Ok(Some(entry.bytes));
             }
@@ -160,8 +155,8 @@ impl Folder {
 
     /// Follows the wall clock. It must be called once for each interval.
     pub fn end_interval(&mut self) {
-        let has_settled = self.clock.end_interval();
-        let Some(disk) = self.disk.as_ref().filter(|_| has_settled) else { return };
+        let has_new_dates = self.clock.end_interval();
+        let Some(disk) = self.disk.as_ref().filter(|_| has_new_dates) else { return };
         for entry in &mut self.entries {
             let date = self.clock.date(entry.birth);
             if date.duration_since(entry.modified).unwrap_or_else(|error| error.duration()) > DATE_RESOLUTION {
@@ -179,6 +174,10 @@ impl Folder {
     /// The oldest first.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.entries.iter().map(|entry| entry.name.as_str())
+    }
+
+    pub fn is_on_disk(&self, name: &str) -> bool {
+        self.entries.iter().any(|entry| entry.name == name && entry.unwritten.is_none())
     }
 
     pub fn oldest_on_disk(&self) -> Option<String> {
@@ -207,10 +206,10 @@ impl Folder {
         self.disk = None;
         self.entries.retain(|entry| entry.unwritten.is_some());
         let disk = LockedFolder::open(&self.path)?;
-        let is_ours = |name: &str| FileName::parse(name, self.contents.suffixes).is_some();
+        let is_ours = |name: &str| FileName::parse(name, self.suffixes).is_some();
         let mut files = disk.list(is_ours)?;
         files.sort_by(|one, other| one.modified.cmp(&other.modified).then_with(|| one.name.cmp(&other.name)));
-        self.clock = Clock::new(files.last().map(|newest| newest.modified));
+        self.clock = Clock::new(&Vec::from_iter(files.iter().map(|file| file.modified)));
         for Listed { name, bytes, modified } in files.into_iter().rev() {
             let birth = self.clock.birth_at(modified);
             self.entries.push_front(Entry { name, bytes, birth, modified, unwritten: None });
@@ -235,7 +234,7 @@ mod tests {
 
     fn open(path: &Path, blocks: u64) -> Folder {
         let bounds = Bounds { age: 60 * MINUTE, bytes: blocks * BLOCK };
-        Folder::open(path, Contents { suffixes: &[".pb.gz"], mode: 0o600 }, bounds).unwrap()
+        Folder::open(path, &[".pb.gz"], bounds).unwrap()
     }
 
     fn put(folder: &mut Folder, start: SystemTime, minutes_old: u32) -> String {
@@ -248,8 +247,8 @@ mod tests {
     fn a_later_run_bounds_age_and_size_in_the_order_of_arrival_and_only_for_our_own_files() {
         let dir = tempfile::tempdir().unwrap();
         let mut folder = open(dir.path(), 2);
-        // The names run backwards.
-        let [first, second, _, _] = [90, 30, 20, 10].map(|age| put(&mut folder, UNIX_EPOCH + MINUTE * age, age));
+        // The names run backwards. The last 50 minutes are in doubt: the longest gap, and the time since the newest.
+        let [first, second, _, _] = [130, 90, 50, 5].map(|age| put(&mut folder, UNIX_EPOCH + MINUTE * age, age));
         drop(folder);
         for name in ["notes.txt", "stackslice-20200101T000000.000Z-incident.pb.gz", "stackslice-before.pb.gz", DRAFT] {
             File::create(dir.path().join(name)).unwrap().set_modified(UNIX_EPOCH).unwrap();

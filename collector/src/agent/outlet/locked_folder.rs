@@ -62,13 +62,13 @@ impl LockedFolder {
 
     /// Fails if no file can be made.
     pub fn probe(&self) -> io::Result<()> {
-        self.draft(0o600)?;
+        self.draft()?;
         self.remove(DRAFT)
     }
 
-    /// The file appears whole or not at all.
-    pub fn write(&self, name: &str, mode: u32, modified: SystemTime, contents: &[u8]) -> io::Result<()> {
-        let mut draft = self.draft(mode)?;
+    /// The file appears whole or not at all, and only our user can read it.
+    pub fn write(&self, name: &str, modified: SystemTime, contents: &[u8]) -> io::Result<()> {
+        let mut draft = self.draft()?;
         let written = draft.write_all(contents).and_then(|()| {
             draft.set_modified(modified)?;
             // Or a power cut could leave the name on an empty file.
@@ -98,10 +98,10 @@ impl LockedFolder {
         Ok(rustix::fs::unlinkat(&self.0, name, AtFlags::empty())?)
     }
 
-    fn draft(&self, mode: u32) -> io::Result<File> {
+    fn draft(&self) -> io::Result<File> {
         // There is seldom one to remove.
         let _ = self.remove(DRAFT);
-        self.open_at(DRAFT, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, mode)
+        self.open_at(DRAFT, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, 0o600)
     }
 
     fn open_at(&self, name: &str, flags: OFlags, mode: u32) -> io::Result<File> {
@@ -128,7 +128,7 @@ mod tests {
             symlink(&private, dir.path().join(name)).unwrap();
         }
         assert!(folder.file("soft", OFlags::RDONLY).is_err() && folder.file("hard", OFlags::RDONLY).is_err());
-        folder.write("soft", 0o600, SystemTime::now(), b"profile").unwrap();
+        folder.write("soft", SystemTime::now(), b"profile").unwrap();
         assert_eq!(fs::read(&private).unwrap(), b"private");
     }
 
@@ -136,7 +136,7 @@ mod tests {
     fn a_failed_write_leaves_nothing() {
         let dir = tempfile::tempdir().unwrap();
         let folder = LockedFolder::open(dir.path()).unwrap();
-        assert!(folder.write("no/such", 0o600, SystemTime::now(), b"profile").is_err());
+        assert!(folder.write("no/such", SystemTime::now(), b"profile").is_err());
         assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
     }
 

@@ -53,6 +53,7 @@ pub struct Metrics {
     outlet: &'static str,
     attempts: Family<Labels, Counter>,
     dropped: Family<Labels, Counter>,
+    deleted: Family<Labels, Counter>,
     delivered_bytes: Family<Labels, Counter>,
     stored_bytes: Family<Labels, Gauge>,
     last_success: Family<Labels, Gauge>,
@@ -61,9 +62,14 @@ pub struct Metrics {
 impl Metrics {
     pub fn register(registry: &mut Registry) -> Self {
         let metrics = Self::default();
-        let Self { attempts, dropped, delivered_bytes, stored_bytes, last_success, .. } = metrics.clone();
+        let Self { attempts, dropped, deleted, delivered_bytes, stored_bytes, last_success, .. } = metrics.clone();
         registry.register("export_attempts", "Files written and requests sent, by result", attempts);
         registry.register("export_dropped", "Profiles and requests given up on, by cause", dropped);
+        registry.register(
+            "export_undelivered_deleted",
+            "Intervals that were kept beside a spool, and deleted",
+            deleted,
+        );
         registry.register("export_delivered_bytes", "Size of what was written or accepted", delivered_bytes);
         registry.register("export_stored_bytes", "Size of the kept profiles, or of the unsent requests", stored_bytes);
         registry.register("export_last_success_timestamp_seconds", "When an attempt last succeeded", last_success);
@@ -76,6 +82,7 @@ impl Metrics {
         drop(metrics.attempts.get_or_create(&metrics.with("result", "ok")));
         drop(metrics.delivered_bytes.get_or_create(&metrics.labels()));
         drop(metrics.last_success.get_or_create(&metrics.labels()));
+        metrics.deleted(0);
         Loss::ALL.into_iter().for_each(|loss| metrics.dropped(loss, 0));
         metrics
     }
@@ -99,6 +106,10 @@ impl Metrics {
         self.dropped.get_or_create(&self.with("cause", loss.name())).inc_by(count);
     }
 
+    pub fn deleted(&self, intervals: u64) {
+        self.deleted.get_or_create(&self.labels()).inc_by(intervals);
+    }
+
     pub fn stored(&self, bytes: u64) {
         self.stored_bytes.get_or_create(&self.labels()).set(bytes as i64);
     }
@@ -106,6 +117,11 @@ impl Metrics {
     #[cfg(test)]
     pub fn count(&self, loss: Loss) -> u64 {
         self.dropped.get_or_create(&self.with("cause", loss.name())).get()
+    }
+
+    #[cfg(test)]
+    pub fn count_deleted(&self) -> u64 {
+        self.deleted.get_or_create(&self.labels()).get()
     }
 
     fn labels(&self) -> Labels {

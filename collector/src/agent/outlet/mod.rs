@@ -23,7 +23,7 @@ mod tests;
 mod trouble;
 mod writer;
 
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -35,7 +35,7 @@ use super::recent::Recent;
 use crate::mutex::lock;
 use crate::profile::Profile;
 use directory::{Directory, PPROF};
-use folder::{Bounds, Contents};
+use folder::Bounds;
 use metrics::Metrics;
 use sender::Sender;
 use server::Server;
@@ -44,14 +44,15 @@ pub use settings::Settings;
 use spool::Spool;
 use writer::{Inlet, Writer};
 
-/// How many profiles may wait for a slow disk.
-const BACKLOG: usize = 4;
 /// How long closing waits. What servers have not taken by then stays in the spool.
 const DISK_PATIENCE: Duration = Duration::from_secs(10);
 const SERVER_PATIENCE: Duration = Duration::from_secs(5);
 
+/// One for each interval that has ended. It is dropped once that is written, so their number tells how many wait.
+pub type Ticket = Arc<()>;
+
 pub struct Outlet {
-    profiles: SyncSender<Profile>,
+    profiles: mpsc::Sender<(Profile, Ticket)>,
     writer: Running,
     senders: Vec<(Running, Arc<Mutex<Spool>>)>,
 }
@@ -65,7 +66,7 @@ impl Outlet {
         let kept = Bounds { age: settings.keep_age, bytes: settings.keep_size };
         if let Some(path) = settings.output_dir(!servers.is_empty()) {
             let metrics = writer.metrics.push_mut(families.of("directory")).clone();
-            let directory = Directory::open(&path, Contents { suffixes: &[PPROF], mode: 0o666 }, kept, metrics)
+            let directory = Directory::open(&path, &[PPROF], kept, metrics)
                 .map_err(|error| anyhow!("cannot write in {}: {error}; choose another --output-dir", path.display()))?;
             writer.directory = Some(directory);
         }
@@ -83,17 +84,17 @@ impl Outlet {
             let spool = Arc::new(Mutex::new(spool));
             let (tell, news) = mpsc::sync_channel(1);
             writer.inlets.push(Inlet { protocol, labels: settings.otlp_label.clone(), spool: spool.clone(), tell });
-            let sender = Sender { server, spool: spool.clone(), metrics, news };
+            let sender = Sender { post: move |body: &[u8]| server.send(body), spool: spool.clone(), metrics, news };
             senders.push((Running::spawn(protocol.name, || sender.run())?, spool));
         }
 
-        let (profiles, backlog) = mpsc::sync_channel(BACKLOG);
+        let (profiles, backlog) = mpsc::channel();
         Ok(Self { profiles, writer: Running::spawn("outlet", || writer.run(backlog))?, senders })
     }
 
-    /// Waits while the disk is behind. The current interval is then prolonged, so that no sample is lost.
-    pub fn submit(&self, profile: Profile) {
-        if self.profiles.send(profile).is_err() {
+    /// Never waits. The caller bounds the queue, by the tickets that it has out.
+    pub fn submit(&self, profile: Profile, ticket: Ticket) {
+        if self.profiles.send((profile, ticket)).is_err() {
             log::warn!("dropped a profile, as the thread that writes them has failed");
         }
     }

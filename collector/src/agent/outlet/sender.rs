@@ -6,23 +6,33 @@ use std::time::{Duration, Instant};
 
 use super::answer::{Failure, Scope};
 use super::metrics::Metrics;
-use super::server::Server;
 use super::spool::{Spool, Spooled};
 use super::trouble::Trouble;
 use crate::mutex::lock;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// One 429 or 500 may tell of a single series. So many in a row tell of the server, which then gets a pause.
+const SIGNS_OF_OVERLOAD: u32 = 3;
 
-pub struct Sender {
-    pub server: Server,
+pub struct Sender<Post> {
+    /// Sends one request's body to the server.
+    pub post: Post,
     pub spool: Arc<Mutex<Spool>>,
     pub metrics: Metrics,
     /// Tells of new requests, and closes when no more will come.
     pub news: Receiver<()>,
 }
 
-impl Sender {
+/// How an attempt on one interval went.
+#[derive(Default)]
+struct Attempt {
+    last_failure: Option<Failure>,
+    /// The server took a request, or refused one only for what it held.
+    is_server_well: bool,
+}
+
+impl<Post: Fn(&[u8]) -> Result<(), Failure>> Sender<Post> {
     /// Once `news` has closed, ends at the first failure or when nothing is left.
     pub fn run(self) {
         let mut trouble = Trouble::new(self.metrics.clone());
@@ -36,9 +46,12 @@ impl Sender {
                 closed = self.news.recv().is_err();
                 continue;
             };
-            let Some(failure) = self.send(spooled, &mut trouble) else {
-                trouble.clear();
+            let attempt = self.send(spooled, &mut trouble);
+            if attempt.is_server_well {
                 failures = 0;
+            }
+            let Some(failure) = attempt.last_failure else {
+                trouble.clear();
                 continue;
             };
             if closed {
@@ -46,24 +59,24 @@ impl Sender {
             }
             // After a refusal too, or a passing fault in the server's settings would turn a whole backlog away.
             closed = self.closes_within(pause(failures, failure.retry_after));
-            // A server that only turns some requests away is well, and the others should not wait ever longer.
-            let is_well = failure.scope == Scope::Request && !failure.is_retried;
-            failures = if is_well { 0 } else { failures.saturating_add(1) };
+            failures = failures.saturating_add(1);
             if closed && failure.retry_after.is_some() {
                 return;
             }
         }
     }
 
-    /// Tries each of an interval's waiting requests, unless the server as a whole fails. Returns the last failure.
-    fn send(&self, mut spooled: Spooled, trouble: &mut Trouble) -> Option<Failure> {
-        let mut last_failure = None;
-        let mut postpone = false;
-        for request in spooled.batch.waiting() {
+    /// Tries an interval's waiting requests in turn, until the server as a whole seems to fail.
+    fn send(&self, mut spooled: Spooled, trouble: &mut Trouble) -> Attempt {
+        let mut attempt = Attempt::default();
+        let mut in_a_row = 0;
+        for request in spooled.untried() {
             let body = &spooled.batch.payload.requests[request];
-            let Err(failure) = self.server.send(body) else {
+            let Err(failure) = (self.post)(body) else {
                 self.metrics.succeeded(body.len() as u64);
                 lock(&self.spool).mark_delivered(&mut spooled, request);
+                attempt.is_server_well = true;
+                in_a_row = 0;
                 continue;
             };
             let fate = if failure.is_retried { "will retry" } else { "not sent again" };
@@ -71,15 +84,23 @@ impl Sender {
             if !failure.is_retried {
                 lock(&self.spool).mark_refused(&mut spooled, request);
             }
-            postpone |= failure.is_retried && failure.scope == Scope::Request;
-            let must_stop = failure.scope == Scope::Server || failure.retry_after.is_some();
-            last_failure = Some(failure);
+            match failure.scope {
+                Scope::Request => attempt.is_server_well = true,
+                Scope::Either => {
+                    spooled.resume_at = request + 1;
+                    in_a_row += 1;
+                }
+                Scope::Server => {}
+            }
+            let must_stop =
+                failure.scope == Scope::Server || failure.retry_after.is_some() || in_a_row == SIGNS_OF_OVERLOAD;
+            attempt.last_failure = Some(failure);
             if must_stop {
                 break;
             }
         }
-        lock(&self.spool).put_back(spooled, postpone);
-        last_failure
+        lock(&self.spool).put_back(spooled);
+        attempt
     }
 
     fn closes_within(&self, pause: Duration) -> bool {
@@ -100,7 +121,54 @@ fn pause(earlier_failures: u32, retry_after: Option<Duration>) -> Duration {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::RefCell;
+
+    use ureq::http::Response;
+
+    use super::super::answer::judge;
+    use super::super::protocol::Protocol;
+    use super::super::spool::tests::{add, open};
+    use super::super::{otlp, pyroscope};
     use super::*;
+
+    /// What each attempt sent, with `+` if it found the server well. Each letter of an interval is a request, and the
+    /// capitals are answered with `status`.
+    fn attempts<const N: usize>(protocol: &Protocol, status: u16, intervals: &[&str]) -> [String; N] {
+        let dir = tempfile::tempdir().unwrap();
+        let mut spool = open(dir.path(), "one");
+        for letters in intervals {
+            add(&mut spool, 10, letters);
+        }
+        let sent = RefCell::new(String::new());
+        let post = |body: &[u8]| {
+            sent.borrow_mut().push(body[0].into());
+            let status = if body[0].is_ascii_uppercase() { status } else { 200 };
+            let answer = Response::builder().status(status).header("content-type", "application/proto");
+            judge(protocol, &answer.body(Vec::new()).unwrap())
+        };
+        let news = std::sync::mpsc::channel().1;
+        let sender = Sender { post, spool: Arc::new(Mutex::new(spool)), metrics: Metrics::default(), news };
+        [(); N].map(|()| {
+            let spooled = lock(&sender.spool).next().unwrap();
+            let attempt = sender.send(spooled, &mut Trouble::new(Metrics::default()));
+            sent.take() + if attempt.is_server_well { "+" } else { "" }
+        })
+    }
+
+    #[test]
+    fn an_overloaded_server_gets_no_burst_and_failing_series_hold_up_no_other() {
+        for status in [429, 500] {
+            let sent = attempts(&pyroscope::PROTOCOL, status, &["ABCDeFGh", "Ij"]);
+            assert_eq!(sent, ["ABC", "DeFGh+", "Ij+", "ABC", "I", "DFG"]);
+        }
+    }
+
+    #[test]
+    fn a_failing_server_does_not_turn_a_backlog_away_at_once() {
+        assert_eq!(attempts(&otlp::PROTOCOL, 500, &["ABCDe"]), ["ABC", "De+"]);
+        assert_eq!(attempts(&otlp::PROTOCOL, 400, &["ABCD"]), ["ABCD+"]);
+        assert_eq!(attempts(&otlp::PROTOCOL, 503, &["aBc", "d"]), ["aB+", "B"]);
+    }
 
     #[test]
     fn pauses_double_up_to_a_limit_and_respect_retry_after() {

@@ -61,7 +61,7 @@ impl Server {
             let client = crate::http::client(roots(settings.ca_file.as_deref())?)
                 .timeout_global(Some(settings.push_timeout))
                 .http_status_as_error(false)
-                .proxy(crate::http::proxy_for(&url))
+                .proxy(crate::http::proxy_for(&url)?)
                 .build()
                 .new_agent();
             servers.push(Self { protocol, url, client, tenant: settings.tenant.clone(), credentials });

@@ -1,5 +1,6 @@
 //! One server's unsent intervals. One that will never arrive whole is kept as a profile beside the spool.
 
+use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::UNIX_EPOCH;
@@ -7,13 +8,13 @@ use std::time::UNIX_EPOCH;
 use super::batch::{BARE_REQUEST, BATCH, Batch, DELIVERED, Payload, REFUSED, Recipient, WAITING};
 use super::directory::{Directory, PPROF};
 use super::file_name::FileName;
-use super::folder::{Bounds, Contents, Folder};
+use super::folder::{Bounds, Folder};
 use super::metrics::{Loss, Metrics};
 use super::trouble::Trouble;
 use crate::profile::Profile;
 
-const SPOOLED: Contents = Contents { suffixes: &[BATCH, BARE_REQUEST], mode: 0o600 };
-const UNDELIVERED: Contents = Contents { suffixes: &[PPROF, BARE_REQUEST], mode: 0o600 };
+const SPOOLED: &[&str] = &[BATCH, BARE_REQUEST];
+const UNDELIVERED: &[&str] = &[PPROF, BARE_REQUEST];
 
 pub struct Spool {
     folder: Folder,
@@ -22,6 +23,8 @@ pub struct Spool {
     recipient: Option<Recipient>,
     /// The files that go after all others, in this order.
     postponed: Vec<String>,
+    /// Each file's [`Spooled::resume_at`], between two attempts.
+    resume_at: HashMap<String, usize>,
     metrics: Metrics,
     trouble: Trouble,
 }
@@ -30,6 +33,17 @@ pub struct Spool {
 pub struct Spooled {
     name: String,
     pub batch: Batch,
+    /// The waiting requests before this one have had their turn, and get another only after all the rest.
+    pub resume_at: usize,
+}
+
+impl Spooled {
+    /// The indices of the waiting requests that have not had their turn.
+    pub fn untried(&self) -> Vec<usize> {
+        let mut waiting = self.batch.waiting();
+        waiting.retain(|&request| request >= self.resume_at);
+        waiting
+    }
 }
 
 impl Spool {
@@ -45,7 +59,10 @@ impl Spool {
         let beside = root.join("undelivered").join(metrics.outlet());
         let undelivered = Directory::open(&beside, UNDELIVERED, kept, Metrics::default().of("undelivered"))?;
         let trouble = Trouble::new(metrics.clone());
-        Ok(Self { folder, undelivered, recipient, postponed: Vec::new(), metrics, trouble })
+        let mut spool =
+            Self { folder, undelivered, recipient, postponed: Vec::new(), resume_at: HashMap::new(), metrics, trouble };
+        spool.report_deleted();
+        Ok(spool)
     }
 
     /// Adds an interval's requests. `pprof` is `profile`, encoded.
@@ -65,6 +82,7 @@ impl Spool {
         self.flush();
         self.folder.end_interval();
         self.undelivered.end_interval();
+        self.report_deleted();
         self.prune();
     }
 
@@ -102,20 +120,32 @@ impl Spool {
         }
     }
 
-    /// Ends an attempt. With `postpone` the other intervals go first, lest one that the server cannot digest hold them up.
-    pub fn put_back(&mut self, spooled: Spooled, postpone: bool) {
+    /// Ends an attempt. Once all of an interval's requests have had their turn, the other intervals go first, so that
+    /// a series that the server cannot digest holds up none of them.
+    pub fn put_back(&mut self, spooled: Spooled) {
         if !spooled.batch.marks.contains(&WAITING) {
-            self.remove(&spooled.name);
-        } else if postpone && self.contains(&spooled.name) {
+            return self.remove(&spooled.name);
+        }
+        if !self.contains(&spooled.name) {
+            return;
+        }
+        let is_through = spooled.untried().is_empty();
+        if !is_through {
+            self.resume_at.insert(spooled.name.clone(), spooled.resume_at);
+        }
+        if is_through || self.postponed.contains(&spooled.name) {
             self.postpone(spooled.name);
         }
     }
 
     /// Keeps each interval as a profile, for a spool whose protocol has no server any more.
     pub fn retire(mut self) {
-        // Only a bare request comes out, as it does not say whom it was made for. It waits for a server.
-        while let Some(spooled) = self.next().filter(|spooled| !self.postponed.contains(&spooled.name)) {
-            self.postpone(spooled.name);
+        // A bare request does not say whom it was made for, so it waits for a server.
+        let batches: Vec<_> = self.folder.names().filter(|name| name.ends_with(BATCH)).map(String::from).collect();
+        for name in batches {
+            if let Ok(spooled) = self.read(&name) {
+                self.give_up(&spooled, Loss::OtherServer);
+            }
         }
         self.close();
     }
@@ -150,7 +180,7 @@ impl Spool {
     fn read(&mut self, name: &str) -> io::Result<Spooled> {
         let damaged = || io::Error::new(ErrorKind::InvalidData, "it is damaged");
         match self.folder.read(name).and_then(|file| Batch::decode(name, file).ok_or_else(damaged)) {
-            Ok(batch) => Ok(Spooled { name: name.into(), batch }),
+            Ok(batch) => Ok(Spooled { name: name.into(), batch, resume_at: self.resume_at.remove(name).unwrap_or(0) }),
             Err(error) => {
                 self.trouble.report("disk-error", &format!("cannot read {name}: {error}"));
                 Err(error)
@@ -185,8 +215,8 @@ impl Spool {
 
     /// Keeps the interval beside the spool, unless an earlier refusal has done so.
     fn keep(&mut self, spooled: &Spooled, loss: Loss) {
-        let Spooled { name, batch } = spooled;
-        let Some(name) = FileName::parse(name, SPOOLED.suffixes).filter(|_| !batch.marks.contains(&REFUSED)) else {
+        let Spooled { name, batch, .. } = spooled;
+        let Some(name) = FileName::parse(name, SPOOLED).filter(|_| !batch.marks.contains(&REFUSED)) else {
             return;
         };
         match &batch.payload.profile {
@@ -196,8 +226,26 @@ impl Spool {
     }
 
     fn write_undelivered(&mut self, name: FileName, contents: Vec<u8>, reason: &str) {
-        let path = self.undelivered.write(name, contents);
-        log::warn!("{}: an interval is kept as {}, because {reason}", self.metrics.outlet(), path.display());
+        let outlet = self.metrics.outlet();
+        match self.undelivered.write(name, contents) {
+            Some(path) => log::warn!("{outlet}: an interval is kept as {}, because {reason}", path.display()),
+            None => {
+                log::warn!("{outlet}: an interval is not sent, because {reason}, and the disk does not take it yet")
+            }
+        }
+        self.report_deleted();
+    }
+
+    /// Tells of the undelivered intervals that are now lost for good.
+    fn report_deleted(&mut self) {
+        let count = self.undelivered.take_deleted();
+        if count > 0 {
+            self.metrics.deleted(count);
+            log::warn!(
+                "{}: undelivered intervals deleted for --keep-size, --keep-age or a full disk: {count}",
+                self.metrics.outlet()
+            );
+        }
     }
 
     fn lose(&mut self, name: &str) {
@@ -222,20 +270,20 @@ impl Spool {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use std::fs;
     use std::time::Duration;
 
     use super::*;
 
-    fn open(root: &Path, url: &str) -> Spool {
+    pub fn open(root: &Path, url: &str) -> Spool {
         let recipient = Recipient { url: url.into(), ..Recipient::default() };
         let bounds = Bounds { age: Duration::from_secs(1000), bytes: 2 * 4096 };
         Spool::open(root, Some(recipient), bounds, bounds, Metrics::default().of("otlp")).unwrap()
     }
 
     /// Each of `letters` is a request, and together they are the profile.
-    fn add(spool: &mut Spool, seconds_old: u64, letters: &str) {
+    pub fn add(spool: &mut Spool, seconds_old: u64, letters: &str) {
         let profile = Profile { duration: Duration::from_secs(seconds_old), ..Profile::default() };
         spool.add(&profile, letters.as_bytes(), Ok(letters.bytes().map(|letter| vec![letter]).collect()));
     }
@@ -247,7 +295,7 @@ mod tests {
                 sent.extend(&spooled.batch.payload.requests[request]);
                 spool.mark_delivered(&mut spooled, request);
             }
-            spool.put_back(spooled, false);
+            spool.put_back(spooled);
         }
         String::from_utf8(sent).unwrap()
     }
@@ -294,8 +342,19 @@ mod tests {
         add(&mut spool, 20, "a");
         add(&mut spool, 10, "b");
         let first = spool.next().unwrap();
-        spool.put_back(first, true);
+        spool.put_back(Spooled { resume_at: 1, ..first });
         assert_eq!(drain(&mut spool), "ba");
+    }
+
+    #[test]
+    fn the_deletion_of_a_kept_interval_is_counted() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut spool = open(dir.path(), "one");
+        for letters in ["a", "b", "c"] {
+            add(&mut spool, 2000, letters);
+        }
+        assert_eq!(undelivered(dir.path()), ["b", "c"]);
+        assert_eq!(spool.metrics.count_deleted(), 1);
     }
 
     #[test]

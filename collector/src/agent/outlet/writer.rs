@@ -6,6 +6,7 @@ use std::time::UNIX_EPOCH;
 
 use bytes::Bytes;
 
+use super::Ticket;
 use super::directory::{Directory, PPROF};
 use super::file_name::FileName;
 use super::metrics::{Loss, Metrics};
@@ -34,8 +35,8 @@ pub struct Inlet {
 }
 
 impl Writer {
-    pub fn run(mut self, profiles: Receiver<Profile>) {
-        for profile in profiles {
+    pub fn run(mut self, profiles: Receiver<(Profile, Ticket)>) {
+        for (profile, _ticket) in profiles {
             self.write(&profile);
         }
         if let Some(directory) = &mut self.directory {

@@ -46,6 +46,8 @@ fn address(text: &str) -> Result<SocketAddr, String> {
 
 pub enum Access {
     Anyone,
+    /// Any user of this host, on loopback.
+    AnyUser,
     /// These users of this host, on loopback.
     Users(Vec<u32>),
     Token(String),
@@ -59,14 +61,16 @@ pub enum Access {
 
 impl Settings {
     pub fn access(&self) -> Result<Access> {
+        let is_loopback = self.listen.ip().to_canonical().is_loopback();
         Ok(match (&self.token_file, std::env::var_os(TOKEN_VARIABLE).filter(|token| !token.is_empty())) {
             (Some(path), _) => {
                 secret::read(path)?;
                 Access::TokenFile { path: path.clone(), is_failing: AtomicBool::new(false) }
             }
             (None, Some(token)) => Access::Token(secret::parse(token.as_encoded_bytes(), TOKEN_VARIABLE)?),
+            _ if self.allow_anonymous && is_loopback => Access::AnyUser,
             _ if self.allow_anonymous => Access::Anyone,
-            _ if self.listen.ip().to_canonical().is_loopback() => Access::Users(trusted_users()),
+            _ if is_loopback => Access::Users(trusted_users()),
             _ => bail!(
                 "anyone who can reach {} could read profiles; pass --token-file, set {TOKEN_VARIABLE}, or pass \
                  --allow-anonymous",
@@ -95,7 +99,8 @@ impl Access {
     pub fn refusal(&self, client: Client, headers: &HeaderMap) -> Option<Response> {
         match self {
             Self::Anyone => None,
-            Self::Users(users) => user_refusal(users, client, headers),
+            Self::AnyUser => host_refusal(headers),
+            Self::Users(users) => user_refusal(users, client).or_else(|| host_refusal(headers)),
             Self::Token(token) => token_refusal(token, headers),
             Self::TokenFile { path, is_failing } => {
                 let token = secret::read(path);
@@ -115,17 +120,14 @@ impl Access {
     }
 }
 
-fn user_refusal(users: &[u32], client: Client, headers: &HeaderMap) -> Option<Response> {
+fn user_refusal(users: &[u32], client: Client) -> Option<Response> {
     const CURE: &str = "start the agent with --token-file and send the token, or with --allow-anonymous";
     let advice = match client {
         Client::User(user) if !users.contains(&user) => format!(
             "without a token, profiles are served only to root and to the user who started the agent; ask as one of \
              them, or {CURE}\n"
         ),
-        Client::Address(_) => format!("the kernel's tcp_diag does not tell which user is asking; {CURE}\n"),
-        Client::User(_) if is_rebindable(headers) => {
-            "without a token, profiles are served only to localhost or an IP address\n".into()
-        }
+        Client::Address(_) => format!("the kernel does not tell which user is asking; {CURE}\n"),
         Client::User(_) => return None,
     };
     Some((StatusCode::FORBIDDEN, advice).into_response())
@@ -142,12 +144,14 @@ fn token_refusal(token: &str, headers: &HeaderMap) -> Option<Response> {
 }
 
 /// A web page can point its own domain at 127.0.0.1, and then read what a browser on this host fetches from it.
-fn is_rebindable(headers: &HeaderMap) -> bool {
+fn host_refusal(headers: &HeaderMap) -> Option<Response> {
     let is_local = |authority: Authority| {
         let host = authority.host();
         host.eq_ignore_ascii_case("localhost") || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
     };
-    headers.get(HOST).is_some_and(|host| !Authority::try_from(host.as_bytes()).is_ok_and(is_local))
+    let is_rebindable = !Authority::try_from(headers.get(HOST)?.as_bytes()).is_ok_and(is_local);
+    let advice = "without a token, profiles are served only to localhost or an IP address\n";
+    is_rebindable.then(|| (StatusCode::FORBIDDEN, advice).into_response())
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use foldhash::HashMap;
 use tokio::task::JoinHandle;
 
-use super::peer;
+use super::peer::Sockets;
 
 const MAX_CONNECTIONS: usize = 256;
 
@@ -28,8 +28,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(from: SocketAddr, to: SocketAddr) -> Arc<Self> {
-        let client = peer::user(from, to).map_or(Client::Address(from.ip()), Client::User);
+    pub fn new(sockets: Sockets, from: SocketAddr, to: SocketAddr) -> Arc<Self> {
+        let client = sockets.user(from, to).map_or(Client::Address(from.ip()), Client::User);
         Arc::new(Self { client, is_admitted: AtomicBool::new(false) })
     }
 }

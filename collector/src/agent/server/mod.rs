@@ -14,6 +14,7 @@ use connections::{Connection, Connections};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use peer::Sockets;
 pub use routes::Routes;
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
@@ -29,6 +30,7 @@ const LAST_CALL: Duration = Duration::from_secs(1);
 /// Serves until `end` comes. `axum::serve` would bound neither the connections nor their time.
 pub async fn serve<T>(listener: TcpListener, routes: Routes, end: impl Future<Output = T>) -> T {
     let router = routes.router();
+    let sockets = listener.local_addr().map_or(Sockets::Listed, Sockets::probe);
     let mut connections = Connections::default();
     let accept = async {
         loop {
@@ -38,7 +40,7 @@ pub async fn serve<T>(listener: TcpListener, routes: Routes, end: impl Future<Ou
                 continue;
             };
             let Ok(to) = stream.local_addr() else { continue };
-            let connection = Connection::new(from, to);
+            let connection = Connection::new(sockets, from, to);
             let service = TowerToHyperService::new(router.clone().layer(Extension(connection.clone())));
             let exchange = (http1::Builder::new().keep_alive(false))
                 .timer(TokioTimer::new())

@@ -1,7 +1,7 @@
-//! Asks the kernel, through `sock_diag(7)`, which user is at the other end of a TCP connection.
+//! Asks the kernel which user is at the other end of a TCP connection.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::FromRawFd;
 
@@ -57,9 +57,66 @@ struct Reply {
     inode: u32,
 }
 
-/// The user who made the socket at `client` that is connected to `server`. It is `None` if no process in this network
-/// namespace has such a socket open, or if the kernel does not tell.
-pub fn user(client: SocketAddr, server: SocketAddr) -> Option<u32> {
+/// Where the kernel tells who owns a socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sockets {
+    /// `sock_diag(7)`, which needs the module `tcp_diag`.
+    Diag,
+    /// `/proc/net/tcp`, which is slow on a host with many sockets.
+    Listed,
+}
+
+impl Sockets {
+    /// `sock_diag` gives one error for a missing socket and a missing module, so it is asked for our own listener.
+    pub fn probe(listener: SocketAddr) -> Self {
+        match look_up(listener, SocketAddr::new(listener.ip(), 0)) {
+            Ok(reply) if reply.header.kind == SOCK_DIAG_BY_FAMILY => Self::Diag,
+            _ => Self::Listed,
+        }
+    }
+
+    /// The user who made the socket at `client` that is connected to `server`. It is `None` if no process in this
+    /// network namespace has such a socket open, or if the kernel does not tell.
+    pub fn user(self, client: SocketAddr, server: SocketAddr) -> Option<u32> {
+        match self {
+            Self::Diag => user_by_diag(client, server),
+            // Only on loopback does access depend on the user. The list can skip a socket if another closes while it
+            // is read, so it is read twice.
+            Self::Listed if server.ip().to_canonical().is_loopback() => {
+                user_by_list(client, server).or_else(|| user_by_list(client, server))
+            }
+            Self::Listed => None,
+        }
+    }
+}
+
+fn user_by_list(client: SocketAddr, server: SocketAddr) -> Option<u32> {
+    let is_at =
+        |text: &str, address: SocketAddr| listed_address(text) == Some((address.ip().to_canonical(), address.port()));
+    let files = ["/proc/self/net/tcp", "/proc/self/net/tcp6"].into_iter().filter_map(|path| File::open(path).ok());
+    files.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok)).find_map(|line| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let [_, local, remote, _, _, _, _, uid, _, inode, ..] = fields[..] else { return None };
+        // A socket that was closed has no inode, and is listed as root's.
+        (is_at(local, client) && is_at(remote, server) && inode != "0").then(|| uid.parse().ok())?
+    })
+}
+
+/// The address is listed as 32-bit words in the machine's byte order, and then comes the port, all in hexadecimal.
+fn listed_address(text: &str) -> Option<(IpAddr, u16)> {
+    let (words, port) = text.split_once(':')?;
+    let mut octets = Vec::new();
+    for start in (0..words.len()).step_by(8) {
+        octets.extend(u32::from_str_radix(words.get(start..start + 8)?, 16).ok()?.to_ne_bytes());
+    }
+    let address = match <[u8; 4]>::try_from(&*octets) {
+        Ok(short) => IpAddr::from(short),
+        Err(_) => IpAddr::from(<[u8; 16]>::try_from(&*octets).ok()?),
+    };
+    Some((address.to_canonical(), u16::from_str_radix(port, 16).ok()?))
+}
+
+fn user_by_diag(client: SocketAddr, server: SocketAddr) -> Option<u32> {
     let reply = look_up(client, server).inspect_err(|error| log::debug!("no socket at {client}: {error}")).ok()?;
     // Where no connection matches, the kernel answers with a socket that listens on the client's port.
     let is_connected = reply.id.destination_port == server.port().to_be_bytes();
@@ -121,16 +178,19 @@ mod tests {
 
     #[test]
     fn only_an_open_connection_has_a_user() {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let server = listener.local_addr().unwrap();
-        let stream = TcpStream::connect(server).unwrap();
-        let (mut accepted, client) = listener.accept().unwrap();
-        assert_eq!(user(client, server), Some(rustix::process::geteuid().as_raw()));
-        drop(stream);
-        assert_eq!(accepted.read(&mut [0]).unwrap(), 0);
-        assert_eq!(user(client, server), None);
+        for host in ["127.0.0.1:0", "[::ffff:127.0.0.1]:0"] {
+            let listener = TcpListener::bind(host).unwrap();
+            let server = listener.local_addr().unwrap();
+            let users = |client| [Sockets::probe(server), Sockets::Listed].map(|sockets| sockets.user(client, server));
+            let stream = TcpStream::connect(server).unwrap();
+            let (mut accepted, client) = listener.accept().unwrap();
+            assert_eq!(users(client), [Some(rustix::process::geteuid().as_raw()); 2]);
+            drop(stream);
+            assert_eq!(accepted.read(&mut [0]).unwrap(), 0);
+            assert_eq!(users(client), [None; 2]);
 
-        let other_listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        assert_eq!(user(other_listener.local_addr().unwrap(), server), None);
+            let other_listener = TcpListener::bind(host).unwrap();
+            assert_eq!(users(other_listener.local_addr().unwrap()), [None; 2]);
+        }
     }
 }

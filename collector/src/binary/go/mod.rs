@@ -9,6 +9,7 @@ use bytes::Bytes;
 
 pub use function::{GoCall, GoFunction};
 
+use super::allowance::Allowance;
 use super::{Contents, Elf};
 use crate::address::LinkAddress;
 use module::Module;
@@ -38,7 +39,7 @@ pub struct GoTable {
 }
 
 impl GoTable {
-    /// `None` unless this is a 64-bit Go program whose table is sound.
+    /// `None` unless this is a 64-bit Go program whose table is sound, and has room in memory.
     pub fn load(elf: &Elf) -> Option<Self> {
         let module = elf.is_64.then(|| Module::find(elf))??;
         let place = module.table();
@@ -51,7 +52,10 @@ impl GoTable {
             },
             _ => return None,
         };
-        let table = table.read(0, place.end.checked_sub(place.start).filter(|&size| size <= MAX_TABLE)?).ok()?;
+        let size = place.end.checked_sub(place.start).filter(|&size| size <= MAX_TABLE)?;
+        // The binary that keeps the table takes this room over.
+        let _allowance = Allowance::take(size as usize).ok()?;
+        let table = table.read(0, size).ok()?;
         let header = |field: usize| Some(usize::from_le_bytes(*table.get(field * 8..)?.first_chunk()?));
         let part = |start: usize, end: usize| Some(table.slice_ref(table.get(start..end)?));
         let records = header(8)?;

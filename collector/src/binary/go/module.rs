@@ -6,9 +6,12 @@ use std::ops::Range;
 use object::elf;
 
 use crate::binary::{Contents, Elf};
+use crate::memory_budget;
 
-/// The most data that is searched, and the most relocations that are read.
-const MAX_SEARCH: u64 = 64 << 20;
+/// The most data that is searched.
+const MAX_SEARCH: usize = 64 << 20;
+const MAX_SEARCH_IN_AGENT: usize = 16 << 20;
+const MAX_RELOCATION_BYTES: u64 = 64 << 20;
 /// As far as `gofunc` in its later place.
 const WORDS: usize = 41;
 
@@ -19,7 +22,8 @@ impl Module {
     pub fn find(elf: &Elf) -> Option<Self> {
         let (address, contents) = searched_data(elf)?;
         let skipped = address.wrapping_neg() % 8;
-        let bytes = contents.read_up_to(skipped, MAX_SEARCH).ok()?;
+        let most = memory_budget::choose_fixed(MAX_SEARCH, MAX_SEARCH_IN_AGENT);
+        let bytes = contents.read_up_to(skipped, most as u64).ok()?;
         let mut words: Vec<_> = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
         relocate(elf, address.checked_add(skipped)?, &mut words);
         Self::among(&words)
@@ -76,13 +80,14 @@ fn searched_data(elf: &Elf) -> Option<(u64, Contents)> {
 /// aarch64 leaves plausible but wrong ones in Go 1.19's programs.
 fn relocate(elf: &Elf, start: u64, words: &mut [u64]) -> Option<()> {
     let section = elf.section(".rela.dyn").or_else(|| elf.section(".rela"))?;
-    let bytes = elf.stored(section).ok()?.read_up_to(0, MAX_SEARCH).ok()?;
-    for relocation in bytes.as_chunks::<8>().0.as_chunks::<3>().0 {
-        let [address, kind, target] = relocation.map(u64::from_le_bytes);
+    let relocations = elf.stored(section).ok()?.range(0, section.size.min(MAX_RELOCATION_BYTES)).ok()?;
+    let apply = |relocation: &[u8]| {
+        let &[address, kind, target] = relocation.as_chunks::<8>().0 else { return };
+        let [address, kind, target] = [address, kind, target].map(u64::from_le_bytes);
         let is_relative = [elf::R_X86_64_RELATIVE, elf::R_AARCH64_RELATIVE].map(u64::from).contains(&kind);
         if is_relative && let Some(word) = words.get_mut((address.wrapping_sub(start) / 8) as usize) {
             *word = target;
         }
-    }
-    Some(())
+    };
+    relocations.for_each_record(size_of::<elf::Rela64<object::LittleEndian>>(), apply).ok()
 }

@@ -13,6 +13,7 @@ use super::lock;
 use super::record::Record;
 use super::wire::PRESSED_STACK;
 use crate::event::{Event, Script, Sink, StackSlice, Waiting};
+use crate::memory_budget::under_pressure;
 
 /// Past half of this, stacks are shortened; past all of it, samples are dropped.
 const MAX_BYTES: usize = 64 << 20;
@@ -160,12 +161,13 @@ impl<'a, S: Sink> Batch<'a, S> {
         if Self::try_direct(self.backlog, &mut self.sink, &record.event(self.slices)) {
             return;
         }
+        let max_bytes = under_pressure(MAX_BYTES);
         let mut queue = lock(&self.backlog.queue);
         let mut shortened = BytesMut::new();
-        if queue.bytes > MAX_BYTES {
+        if queue.bytes > max_bytes {
             self.backlog.dropped.fetch_add(1, Ordering::Relaxed);
             return;
-        } else if queue.bytes > MAX_BYTES / 2 && record.bytes().len() > 2 * PRESSED_STACK as usize {
+        } else if queue.bytes > max_bytes / 2 && record.bytes().len() > 2 * PRESSED_STACK as usize {
             record.put_shortened(&mut shortened);
         }
         let delta =
@@ -179,7 +181,7 @@ impl<'a, S: Sink> Batch<'a, S> {
             return;
         }
         let queue = lock(&self.backlog.queue);
-        if queue.items.len() < MAX_ITEMS {
+        if queue.items.len() < under_pressure(MAX_ITEMS) {
             self.push(queue, Item::Other(Box::new(event)));
         } else {
             self.overflowed = true;

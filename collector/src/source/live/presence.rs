@@ -75,6 +75,15 @@ impl Presence {
         }
     }
 
+    /// Whether the target is a cgroup whose processes are all outside our pid namespace, and so give no samples.
+    pub fn is_out_of_sight(&self) -> bool {
+        let Watched::Cgroup(Cgroup { path, .. }) = &self.0 else { return false };
+        let is_populated =
+            || std::fs::read_to_string(path.join("cgroup.events")).is_ok_and(|events| events.contains("populated 1"));
+        // It is asked twice, as the first process may come or the last one go meanwhile.
+        is_populated() && procfs::cgroup_members(path).is_empty() && is_populated()
+    }
+
     pub fn cue(&self) -> Cue<'_> {
         match &self.0 {
             Watched::Processes(alive) if let Some(last) = alive.last() => Cue::Readable(last.as_fd()),
