@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(a_profile_gives_the_summary_and_the_stats_of_its_recording, Host),
         test!(the_accounts_of_several_inputs_add_up_and_outlast_filters, Host),
+        test!(diff_tells_what_either_side_lost, Host),
         test!(go_tool_pprof_shows_the_summary_and_keeps_the_accounts, Tool("go"), Host),
         test!(forged_accounts_stay_text_and_overflow_nothing, Host),
         test!(a_cause_that_is_spread_over_many_files_is_named, Host),
@@ -72,6 +73,17 @@ fn the_accounts_of_several_inputs_add_up_and_outlast_filters() -> Result<()> {
     }
     let refused = script(&dir, "echo a 5 | $1 report lossy.pb.gz - --stats s.json || echo $?")?;
     ensure!(refused.stdout_text() == "1\n" && refused.stderr.contains("--stats needs"), "{refused:?}");
+    Ok(())
+}
+
+fn diff_tells_what_either_side_lost() -> Result<()> {
+    let dir = lossy()?;
+    script(&dir, "$1 report perf.data -o plain.folded")?;
+    for inputs in ["lossy.pb.gz plain.folded", "plain.folded lossy.pb.gz"] {
+        let said = script(&dir, &format!("$1 diff {inputs}"))?.stderr;
+        let is_told = said.contains("lossy.pb.gz is incomplete") && said.contains(LOSS);
+        ensure!(is_told && !said.contains("plain.folded is incomplete"), "{said}");
+    }
     Ok(())
 }
 

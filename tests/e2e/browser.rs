@@ -146,11 +146,11 @@ fn a_comparison_colours_what_changed_and_shows_what_has_gone() -> Result<()> {
     let (dir, browser) = (TempDir::new()?, Browser::start()?);
     let [before, after, svg] = ["before.folded", "after.folded", "change.svg"].map(|name| dir.path().join(name));
     fs::write(&before, "main;same 500\nmain;slower 250\nmain;gone 250\n")?;
-    fs::write(&after, "main;same 1010\nmain;slower 990\n")?;
-    run(profiler::command().arg("diff").args([&before, &after]).arg("-o").arg(&svg))?.success()?;
+    fs::write(&after, "main;same 505\nmain;slower 495\n")?;
+    run(profiler::command().args(["diff", "--per", "run"]).args([&before, &after]).arg("-o").arg(&svg))?.success()?;
     browser.open_file(&svg)?;
     ensure_width(&browser, "slower", 0.495)?;
-    for (label, expected) in [("slower", "+24.50 points\n"), ("same", "+0.50 points, within noise")] {
+    for (label, expected) in [("slower", "+98%\n"), ("same", "+1%, no clear change")] {
         browser.hover(label)?;
         browser.ensure_text(".tooltip", &[expected])?;
     }

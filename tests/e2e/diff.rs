@@ -4,16 +4,20 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use prost::encoding::{bytes, uint64};
+use serde_json::{Value, json};
 use stackslice_tests::harness::Need::{Host, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::run;
-use stackslice_tests::profiler::{self, Recorder, Recording};
+use stackslice_tests::profiler::{self, Recorder};
 use stackslice_tests::{programs, test};
 use tempfile::TempDir;
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(repeated_runs_pass_and_a_function_a_fifth_slower_fails, Privileges, Program("regress"), Host),
+        test!(repeated_runs_pass_unless_a_function_costs_more, Privileges, Program("regress"), Host),
+        test!(a_busy_process_needs_a_count_of_its_work, Host),
+        test!(the_table_the_graph_the_json_and_the_status_agree, Host),
         test!(the_gate_heeds_its_limit_the_noise_and_the_least_share, Host),
         test!(folders_of_runs_allow_for_a_function_that_varies, Host),
         test!(a_capture_is_no_different_from_its_own_profile_in_any_format, Host),
@@ -38,11 +42,43 @@ fn diff(before: &Path, after: &Path, options: &[&str]) -> Result<Outcome> {
 impl Outcome {
     /// The table's word on the self time of a function that has some.
     fn change(&self, function: &str) -> Option<&str> {
-        self.table.lines().find(|line| line.ends_with(&format!("  {function}")))?.split_whitespace().nth(2)
+        let row = self.table.lines().find(|line| line.ends_with(&format!("  {function}")))?;
+        row.split_whitespace().filter(|&word| word != "ms").nth(2)
+    }
+
+    fn json(&self) -> Result<Value> {
+        serde_json::from_str(&self.table).with_context(|| format!("{self:?}"))
     }
 }
 
-fn diff_folded(before: &str, after: &str, options: &[&str]) -> Result<Outcome> {
+/// A pprof file of ten seconds, with one sample for each millisecond that a function has under `main`.
+fn pprof(milliseconds: &[(&str, u64)]) -> Vec<u8> {
+    let numbers = |fields: &[(u32, u64)]| {
+        let mut message = Vec::new();
+        fields.iter().for_each(|(field, number)| uint64::encode(*field, number, &mut message));
+        message
+    };
+    let mut file = numbers(&[(10, 10_000_000_000)]);
+    let mut add = |field: u32, message: Vec<u8>| bytes::encode(field, &message, &mut file);
+    add(1, numbers(&[(1, 1), (2, 2)]));
+    add(1, numbers(&[(1, 3), (2, 4)]));
+    for text in ["", "samples", "count", "cpu", "nanoseconds"] {
+        add(6, text.into());
+    }
+    // A function and its location have the index of its name as their id.
+    const MAIN: u64 = 5;
+    for (id, &(name, time)) in (MAIN..).zip([("main", 0)].iter().chain(milliseconds)) {
+        let mut location = numbers(&[(1, id)]);
+        bytes::encode(4, &numbers(&[(1, id)]), &mut location);
+        add(2, numbers(&[(1, id), (1, MAIN), (2, time), (2, time * 1_000_000)]));
+        add(4, location);
+        add(5, numbers(&[(1, id), (2, id)]));
+        add(6, name.into());
+    }
+    file
+}
+
+fn diff_contents(before: impl AsRef<[u8]>, after: impl AsRef<[u8]>, options: &[&str]) -> Result<Outcome> {
     let dir = TempDir::new()?;
     let paths = ["before", "after"].map(|name| dir.path().join(name));
     fs::write(&paths[0], before)?;
@@ -50,37 +86,77 @@ fn diff_folded(before: &str, after: &str, options: &[&str]) -> Result<Outcome> {
     diff(&paths[0], &paths[1], options)
 }
 
-/// With 15,000 samples a run or more, the gate's 10% is four standard deviations from no change, and as many from
-/// a fifth more in `parse`. The program stops by its CPU time, so a busy machine does not thin the samples.
-fn repeated_runs_pass_and_a_function_a_fifth_slower_fails() -> Result<()> {
-    let record = |parse: &str, render: &str, millis: &str| -> Result<Recording> {
-        let mut program = programs::command("regress")?;
-        Recorder::new()?.rate(4999).attach(program.args([parse, render]).env("PACE_MS", millis))
+/// A function that stays the same has 500 samples a run. To fail the gate it would need twice as many in one run as
+/// in another, which is twelve standard deviations even if samples came at random. The slower one is further still.
+fn repeated_runs_pass_unless_a_function_costs_more() -> Result<()> {
+    let record = |times: [&str; 3]| Recorder::new()?.rate(4999).launch(programs::command("regress")?.args(times));
+    let usual = record(["100", "100", "100"])?;
+    let gate = |times| {
+        let options = ["--per", "run", "--fail-above", "100", "--min-percent", "20", "--json"];
+        let outcome = diff(&usual.path(), &record(times)?.path(), &options)?;
+        anyhow::Ok((outcome.status, outcome.json()?))
     };
-    // What the kernel does for other work on a busy machine truly differs between runs.
-    let gate = |before: &Recording, after: &Recording| {
-        diff(&before.path(), &after.path(), &["--fail-above", "10", "--min-percent", "10"])
+    // The share of `check` more than doubles.
+    let (status, cheaper) = gate(["10", "100", "10"])?;
+    ensure!(status == 0 && cheaper["basis"] == "run", "{cheaper:#}");
+    let (status, slower) = gate(["500", "100", "100"])?;
+    let at_fault = json!([{"name": "parse", "measure": "self", "caller": "main"}]);
+    ensure!(status == 1 && slower["verdict"]["at_fault"] == at_fault, "{slower:#}");
+    Ok(())
+}
+
+fn a_busy_process_needs_a_count_of_its_work() -> Result<()> {
+    let gate = |times: [u64; 2], options: &[&str]| {
+        let [before, after] = times.map(|time| pprof(&[("serve", time)]));
+        diff_contents(before, after, &[options, &["--fail-above", "10"]].concat())
     };
-    let runs = [record("100", "100", "4000")?, record("100", "100", "3000")?, record("100", "100", "3500")?];
-    for (before, after) in [(0, 1), (1, 0), (0, 2), (2, 0), (1, 2), (2, 1)] {
-        let same = gate(&runs[before], &runs[after])?;
-        ensure!(same.status == 0 && same.change("parse").is_some(), "{}{}", same.table, same.stderr);
+    let busy = gate([9990, 9990], &[])?;
+    ensure!(
+        busy.status == 2 && busy.stderr.contains("Cannot tell") && busy.table.contains("--work-before"),
+        "{busy:?}"
+    );
+    let slower = gate([9990, 9990], &["--work-before", "1000", "--work-after", "500"])?;
+    ensure!(slower.status == 1 && slower.stderr.contains("serve, called by main (9.99 ms to 20.0 ms)"), "{slower:?}");
+    for options in [&["--work-before", "1000", "--work-after", "1000"][..], &["--shares"], &["--per", "second"]] {
+        let same = gate([9990, 9990], options)?;
+        ensure!(same.status == 0, "{options:?}: {same:?}");
+    }
+    let has_room = gate([2000, 4000], &[])?;
+    ensure!(has_room.status == 1 && has_room.table.contains("Comparing cpu per second."), "{has_room:?}");
+    Ok(())
+}
+
+fn the_table_the_graph_the_json_and_the_status_agree() -> Result<()> {
+    let before = pprof(&[("parse", 1800), ("check", 1800), ("render", 1800)]);
+    let after = pprof(&[("parse", 540), ("check", 1800), ("render", 540)]);
+    let dir = TempDir::new()?;
+    let graph = dir.path().join("diff.svg");
+    let options = ["--per", "run", "--fail-above", "10", "-o", graph.to_str().context("the path is not text")?];
+
+    let cheaper = diff_contents(&before, &after, &options)?;
+    let changes = ["[total]", "parse", "check"].map(|name| cheaper.change(name));
+    ensure!(cheaper.status == 0 && changes == ["-47%", "-70%", "~"].map(Some), "{cheaper:?}");
+    let svg = fs::read_to_string(&graph)?;
+    for (title, is_blue) in [("parse\n540 ms, from 1800 ms", true), ("check\n1800 ms, from 1800 ms", false)] {
+        let frame = svg.split_once(title).and_then(|(_, rest)| rest.lines().next()).context(title)?;
+        let fill = frame.split_once("fill=\"#").context("the frame has no colour")?.1;
+        // A colour is rrggbb, and this one is the grey.
+        ensure!(fill.starts_with("e4e5e7") != is_blue && fill[..2] < fill[4..6], "{title}: {fill}");
     }
 
-    let slower = gate(&runs[0], &record("120", "100", "4000")?)?;
-    let growth = slower.change("parse").and_then(|change| change.trim_end_matches('%').parse::<i32>().ok());
-    ensure!(slower.status == 1 && matches!(growth, Some(10..=32)), "{}{}", slower.table, slower.stderr);
-    ensure!(slower.stderr.contains("self: parse") && !slower.stderr.contains("render"), "{}", slower.stderr);
-
-    let faster = gate(&runs[0], &record("100", "40", "2000")?)?;
-    let has_shrunk = faster.change("render").is_some_and(|change| change.starts_with('-'));
-    ensure!(faster.status == 0 && has_shrunk, "{}{}", faster.table, faster.stderr);
+    let dearer = diff_contents(&after, &before, &[&options[..], &["--json"]].concat())?;
+    let json = dearer.json()?;
+    let culprit = |name| json!({"name": name, "measure": "self", "caller": "main"});
+    let verdict = json!({"result": "failed", "total_grew": true, "at_fault": [culprit("parse"), culprit("render")]});
+    ensure!(dearer.status == 1 && json["verdict"] == verdict && json["unit"] == "ms", "{json:#}");
+    ensure!(json["total"]["before"] == 2880.0 && json["functions"][0]["self"]["after"] == 1800.0, "{json:#}");
+    ensure!(dearer.stderr.contains("+233% self: parse") && !dearer.stderr.contains("check"), "{}", dearer.stderr);
     Ok(())
 }
 
 fn the_gate_heeds_its_limit_the_noise_and_the_least_share() -> Result<()> {
     let before = "main;a 4000\nmain;b 3000\nmain;c 3000\n";
-    let slower = "main;a 9600\nmain;b 6000\nmain;c 6000\n";
+    let slower = "main;a 4800\nmain;b 3000\nmain;c 3000\n";
     let small_newcomer = "main;a 4000\nmain;b 3000\nmain;c 3000\nmain;d 60\n";
     for (after, options, status) in [
         (slower, &[][..], 0),
@@ -90,13 +166,13 @@ fn the_gate_heeds_its_limit_the_noise_and_the_least_share() -> Result<()> {
         (small_newcomer, &["--fail-above", "50"], 0),
         (small_newcomer, &["--fail-above", "50", "--min-percent", "0.5"], 1),
     ] {
-        let outcome = diff_folded(before, after, options)?;
+        let outcome = diff_contents(before, after, &[options, &["--per", "run"]].concat())?;
         ensure!(outcome.status == status, "{options:?}: {outcome:?}");
     }
-    let outcome = diff_folded(before, slower, &[])?;
+    let outcome = diff_contents(before, slower, &["--per", "run"])?;
     ensure!(["a", "b", "c"].map(|name| outcome.change(name)) == ["+20%", "~", "~"].map(Some), "{}", outcome.table);
 
-    let few = diff_folded("a 40\nb 30\nc 30\n", "a 48\nb 30\nc 30\n", &["--fail-above", "10"])?;
+    let few = diff_contents("a 40\nb 30\nc 30\n", "a 48\nb 30\nc 30\n", &["--fail-above", "10"])?;
     ensure!(few.status == 0 && few.stderr.contains("goes unseen"), "{few:?}");
     Ok(())
 }
@@ -112,7 +188,7 @@ fn folders_of_runs_allow_for_a_function_that_varies() -> Result<()> {
         }
     }
     let single = diff(&before.path().join("0"), &after.path().join("0"), &["--fail-above", "10"])?;
-    ensure!(single.status == 1 && single.stderr.contains("several runs"), "{single:?}");
+    ensure!(single.status == 1 && single.table.contains("several runs"), "{single:?}");
     let several = diff(before.path(), after.path(), &["--fail-above", "10"])?;
     ensure!(several.status == 0 && several.table.contains("samples: 25600, in 3 runs"), "{several:?}");
     Ok(())
@@ -134,8 +210,8 @@ fn a_capture_is_no_different_from_its_own_profile_in_any_format() -> Result<()> 
 fn a_flame_graph_is_written_beside_the_table_even_when_the_gate_fails() -> Result<()> {
     let dir = TempDir::new()?;
     let graph = dir.path().join("diff.svg");
-    let options = ["--fail-above", "10", "-o", graph.to_str().context("the path is not text")?];
-    let outcome = diff_folded("main;kept 900\nmain;dropped 100\n", "main;kept 900\nmain;added 300\n", &options)?;
+    let options = ["--per", "run", "--fail-above", "10", "-o", graph.to_str().context("the path is not text")?];
+    let outcome = diff_contents("main;kept 900\nmain;dropped 100\n", "main;kept 900\nmain;added 300\n", &options)?;
     let changes = ["kept", "dropped", "added"].map(|name| outcome.change(name));
     ensure!(outcome.status == 1 && changes == ["~", "gone", "new"].map(Some), "{}", outcome.table);
     let svg = fs::read_to_string(graph)?;
@@ -150,9 +226,12 @@ fn errors_have_a_status_of_their_own() -> Result<()> {
         ("main 5\n", &["--focus", "absent"], "no function matches `absent`"),
         ("main 5\n", &["--column", "off-cpu"], "off-cpu"),
         ("main 5\n", &["-o", "diff.png"], ".svg"),
+        ("main 5\n", &["--per", "second"], "how long it lasted"),
+        ("main 5\n", &["--work-before", "1,2", "--work-after", "1"], "one count of work for each profile"),
+        ("main 5\n", &["--work-before", "0", "--work-after", "1"], "above zero"),
         ("main 5\n", &["--min-percent", "nan"], "expected a percentage"),
     ] {
-        let outcome = diff_folded("main 5\n", after, &[options, &["--fail-above", "5"]].concat())?;
+        let outcome = diff_contents("main 5\n", after, &[options, &["--fail-above", "5"]].concat())?;
         ensure!(outcome.status == 2 && outcome.stderr.contains(cause) && outcome.table.is_empty(), "{outcome:?}");
     }
     Ok(())

@@ -12,6 +12,7 @@ impl Finished {
         let lost = counts.lost.clone().into_iter().chain(no_room);
         profile.accounts = Accounts {
             recordings: 1,
+            whole_runs: profile.accounts.whole_runs,
             duration: profile.duration,
             taken: counts.taken,
             ends: tally.by_end.iter().map(|(end, &count)| (end.name().into(), count)).collect(),

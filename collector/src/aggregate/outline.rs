@@ -1,6 +1,6 @@
 //! What a profile takes from the facts of its recording.
 
-use crate::profile::{Profile, ValueType};
+use crate::profile::{Accounts, Profile, ValueType};
 use crate::source::Facts;
 
 /// A profile's columns and times, without its samples.
@@ -16,6 +16,7 @@ pub fn outline(facts: &Facts) -> Profile {
         default_sample_type,
         start: facts.start,
         duration: facts.duration,
+        accounts: Accounts { whole_runs: facts.is_whole_run.into(), ..Accounts::default() },
         ..Profile::default()
     }
 }

@@ -50,8 +50,12 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
         &[
             ("See what changed", "diff before.pb.gz after.pb.gz"),
             ("Also draw it", "diff before.pb.gz after.pb.gz -o diff.svg"),
-            ("Fail a CI job if a function got over 10% slower", "diff main.pb.gz branch.pb.gz --fail-above 10"),
+            (
+                "Fail a CI job if the total or a function costs over 10% more",
+                "diff main.pb.gz branch.pb.gz --fail-above 10",
+            ),
             ("The same, allowing for how runs vary, from two folders of them", "diff main/ branch/ --fail-above 10"),
+            ("Compare a busy server by its requests", "diff old.pb.gz new.pb.gz --work-before 9120 --work-after 8377"),
         ],
     ),
     (

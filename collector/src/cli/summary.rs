@@ -40,6 +40,16 @@ pub fn print_blame(accounts: &Accounts, level: SymbolLevel) {
     print(&summary::doubtful_files(accounts));
 }
 
+/// The summary of one of several profiles, if anything is wrong with it.
+pub fn print_trouble(name: &str, profile: &Profile) {
+    if summary::has_trouble(&profile.accounts) {
+        say!("stackslice: warning: {} is incomplete:", printable(name));
+        for line in summary::all(profile) {
+            say!("  {line}");
+        }
+    }
+}
+
 fn print(lines: &[String]) {
     for line in lines {
         say!("{line}");

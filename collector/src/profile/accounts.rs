@@ -21,6 +21,8 @@ const MAX_FILES: usize = 1024;
 pub struct Accounts {
     /// How many recordings are counted here. Other tools' profiles have none, and so their losses are unknown.
     pub recordings: u64,
+    /// How many of them hold a command from its start to its end.
+    pub whole_runs: u64,
     pub duration: Duration,
     pub taken: u64,
     /// The samples that reached the profile, by the name of their end reason.
@@ -66,6 +68,7 @@ impl Accounts {
 
     pub fn absorb(&mut self, other: Self) {
         add(&mut self.recordings, other.recordings);
+        add(&mut self.whole_runs, other.whole_runs);
         add(&mut self.taken, other.taken);
         add(&mut self.stack_bytes, other.stack_bytes);
         add(&mut self.resyncs, other.resyncs);

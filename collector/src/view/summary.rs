@@ -41,6 +41,18 @@ pub fn all(profile: &Profile) -> Vec<String> {
     [counts(profile), cut_stacks(accounts), unnamed_frames(accounts), doubtful_files(accounts)].concat()
 }
 
+/// Whether so much is missing that conclusions from the profile may be wrong.
+pub fn has_trouble(accounts: &Accounts) -> bool {
+    let cut = incomplete(accounts).into_values().fold(0, u64::saturating_add);
+    accounts.total_lost() > 0
+        || cut > accounts.samples() / 100
+        || accounts.throttled
+        || accounts.short_waits >= NOTABLE_WAITS
+        || !accounts.notes.is_empty()
+        || !unnamed_frames(accounts).is_empty()
+        || !doubtful_files(accounts).is_empty()
+}
+
 /// What became of the samples. There are no lines for a profile that does not know.
 pub fn counts(profile: &Profile) -> Vec<String> {
     let (accounts, samples) = (&profile.accounts, profile.accounts.samples());

@@ -114,6 +114,9 @@ impl FilterArgs {
         keep_columns(profile, &[&[true], &chosen[..]].concat());
         let end = self.to.map_or(profile.duration, |to| to.min(profile.duration));
         let from = self.from.unwrap_or_default().min(end);
+        if end - from < profile.duration {
+            profile.accounts.whole_runs = 0;
+        }
         profile.duration = end - from;
         if !profile.start.is_zero() {
             profile.start = profile.start.saturating_add(from);

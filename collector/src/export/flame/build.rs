@@ -5,10 +5,11 @@ use std::time::Duration;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::graph::{AFTER, BEFORE, Column, Graph, Node, SAMPLES_AFTER, SAMPLES_BEFORE};
+use super::graph::{AFTER, BEFORE, Column, Graph, Node};
 use crate::export::calls::{Callee, Kind, calls};
 use crate::export::numbering::Numbering;
 use crate::profile::{Profile, Sample, StackId, StackTree, Translation, text_label};
+use crate::view::comparison::Comparison;
 
 /// Each column costs memory for every node.
 const MAX_COLUMNS: usize = 12;
@@ -27,22 +28,15 @@ pub fn of_profile(profile: &Profile) -> Graph<'_> {
     Graph { duration: profile.duration, ..builder.finish(shown.min(MAX_COLUMNS)) }
 }
 
-pub fn of_change<'a>(before: &'a Profile, after: &'a Profile) -> Graph<'a> {
-    let kind = |profile: &'a Profile| &profile.sample_types[profile.default_sample_type];
-    let column = |name, unit, is_choice| Column { name, unit, is_choice, own: Vec::new() };
-    let mut columns = vec![column("before", &*kind(before).unit, true), column("after", &*kind(after).unit, true)];
-    if counts_samples(before) && counts_samples(after) {
-        columns.extend([column("samples before", "count", false), column("samples after", "count", false)]);
+pub fn of_change<'a>(comparison: &'a Comparison<'a>) -> Graph<'a> {
+    let column = |name| Column { name, unit: &comparison.column().unit, is_choice: true, own: Vec::new() };
+    let mut builder = Builder::new(vec![column("before"), column("after")], true);
+    for side in [AFTER, BEFORE] {
+        let profile = comparison.profiles()[side];
+        let shown = profile.default_sample_type;
+        builder.add(profile, |sample, column| if column == side { sample.values[shown] } else { 0 });
     }
-    let mut builder = Builder::new(columns, true);
-    for (profile, weights, counts) in [(after, AFTER, SAMPLES_AFTER), (before, BEFORE, SAMPLES_BEFORE)] {
-        builder.add(profile, |sample, column| match sample.values[profile.default_sample_type] {
-            weight if column == weights => weight,
-            1.. if column == counts => sample.values[0],
-            _ => 0,
-        });
-    }
-    Graph { compared: Some(&kind(after).name), ..builder.finish(AFTER) }
+    Graph { compared: Some(comparison), ..builder.finish(AFTER) }
 }
 
 fn counts_samples(profile: &Profile) -> bool {

@@ -1,7 +1,10 @@
-//! Colours frames by their kind or, in a comparison, by how their share changed.
+//! Colours frames by their kind or, in a comparison, by how their cost changed.
 
-use super::graph::{AFTER, BEFORE, Graph, SAMPLES_AFTER, SAMPLES_BEFORE, share};
+use foldhash::HashMap;
+
+use super::graph::{AFTER, BEFORE, Graph};
 use crate::export::calls::Kind;
+use crate::view::comparison::{Change, Comparison, Per};
 
 /// Four for each kind, so that neighbours differ. All are light enough for dark text.
 const BY_KIND: [[&str; 4]; Kind::ALL.len()] = [
@@ -16,8 +19,6 @@ const BY_KIND: [[&str; 4]; Kind::ALL.len()] = [
 const BY_CHANGE: [&str; 9] =
     ["#6aa6e8", "#8dbcee", "#b0d1f4", "#d2e5f9", "#e4e5e7", "#fbd9d3", "#f9b8ad", "#f59586", "#f0705f"];
 const STEPS: usize = BY_CHANGE.len() / 2;
-/// A change within this many standard errors is taken for noise.
-const NOISE: f64 = 3.0;
 
 pub struct Colouring {
     pub palette: &'static [&'static str],
@@ -28,7 +29,10 @@ pub struct Colouring {
 
 impl Colouring {
     pub fn new(graph: &Graph<'_>) -> Self {
-        if graph.compared.is_some() { Self::by_change(graph) } else { Self::by_kind(graph) }
+        match graph.compared {
+            Some(comparison) => Self::by_change(graph, comparison),
+            None => Self::by_kind(graph),
+        }
     }
 
     fn by_kind(graph: &Graph<'_>) -> Self {
@@ -41,28 +45,47 @@ impl Colouring {
         Self { palette: BY_KIND.as_flattened(), legend: legend.collect(), of_node }
     }
 
-    fn by_change(graph: &Graph<'_>) -> Self {
-        let totals: Vec<_> = (0..graph.columns.len()).map(|column| graph.totals(column)).collect();
-        let change = |node: usize| {
-            let [before, after] = [BEFORE, AFTER].map(|column| share(totals[column][node], totals[column][0]));
-            let error = totals.get(SAMPLES_AFTER).map_or(0.0, |counts| {
-                let [first, second] = [totals[SAMPLES_BEFORE][0], counts[0]].map(|count| count.max(1) as f64);
-                let pooled = (before * first + after * second) / (first + second);
-                (pooled * (1.0 - pooled) * (1.0 / first + 1.0 / second)).max(0.0).sqrt()
-            });
-            if (after - before).abs() > NOISE * error { after - before } else { 0.0 }
+    /// A frame has a colour only if its function changed, as the table says, and the frame took part in that change.
+    fn by_change(graph: &Graph<'_>, comparison: &Comparison<'_>) -> Self {
+        let by_name: HashMap<_, _> = comparison.functions.iter().map(|function| (&*function.name, function)).collect();
+        let functions: Vec<_> = (graph.frames.iter())
+            .map(|frame| match frame.kind {
+                Kind::Group => None,
+                Kind::Kernel => by_name.get(&*format!("{} [kernel]", frame.name)),
+                _ => by_name.get(&*frame.name),
+            })
+            .collect();
+        let extents = comparison.extents();
+        let totals = [BEFORE, AFTER].map(|column| graph.totals(column));
+        let rise = |node: usize| {
+            let total = [BEFORE, AFTER].map(|side| totals[side][node] as f64 / extents[side]);
+            let own = [BEFORE, AFTER].map(|side| graph.columns[side].own[node] as f64 / extents[side]);
+            match functions[graph.nodes[node].frame as usize] {
+                _ if node == 0 => rise_within(&comparison.whole, total),
+                Some(function) if function.total.is_real => rise_within(&function.total, total),
+                Some(function) => rise_within(&function.own, own),
+                None => 0.0,
+            }
         };
-        let changes: Vec<_> = (0..graph.nodes.len()).map(change).collect();
-        let largest = changes.iter().fold(f64::MIN_POSITIVE, |largest, change| largest.max(change.abs()));
-        let colour = |&change: &f64| STEPS as f64 + (change.abs() / largest * STEPS as f64).ceil().copysign(change);
+        let rises: Vec<_> = (0..graph.nodes.len()).map(rise).collect();
+        let largest = rises.iter().fold(f64::MIN_POSITIVE, |largest, rise| largest.max(rise.abs()));
+        let colour = |&rise: &f64| STEPS as f64 + (rise.abs() / largest * STEPS as f64).ceil().copysign(rise);
+        let [more, less] = match comparison.basis.per {
+            Per::Whole => ["larger share", "smaller share"],
+            _ => ["costs more", "costs less"],
+        };
         Self {
             palette: &BY_CHANGE,
-            of_node: changes.iter().map(|change| colour(change) as u8).collect(),
-            legend: vec![
-                ("larger share", BY_CHANGE[2 * STEPS]),
-                ("smaller share", BY_CHANGE[0]),
-                ("within noise", BY_CHANGE[STEPS]),
-            ],
+            of_node: rises.iter().map(|rise| colour(rise) as u8).collect(),
+            legend: vec![(more, BY_CHANGE[2 * STEPS]), (less, BY_CHANGE[0]), ("no clear change", BY_CHANGE[STEPS])],
         }
     }
+}
+
+/// The rise in a frame's cost, if it moved the way of its function's real `change`, by at least half as many per cent.
+/// Otherwise it is zero.
+fn rise_within(change: &Change, [before, after]: [f64; 2]) -> f64 {
+    let rise = after - before;
+    let takes_part = rise * change.rise() > 0.0 && (rise / before).abs() >= change.growth().abs() / 2.0;
+    if change.is_real && takes_part { rise } else { 0.0 }
 }

@@ -11,13 +11,18 @@ use super::label;
 use crate::export::calls::{Callee, Kind};
 use crate::export::numbering::Numbering;
 use crate::text::printable;
+use crate::view::comparison::{Comparison, Per};
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Data<'a> {
     heading: String,
     columns: Vec<Value>,
     shown: usize,
-    compared: bool,
+    /// For a comparison, what each side's amounts are divided by to give its costs.
+    compared: Option<[f64; 2]>,
+    /// Whether amounts are shown as those costs.
+    shows_costs: bool,
     palette: &'a [&'a str],
     legend: &'a [(&'a str, &'a str)],
     /// Sources and binaries.
@@ -56,7 +61,8 @@ pub fn write(graph: &Graph<'_>, out: &mut impl Write) -> io::Result<()> {
         heading: graph.heading(),
         columns: columns.collect(),
         shown: graph.shown,
-        compared: graph.compared.is_some(),
+        compared: graph.compared.map(Comparison::extents),
+        shows_costs: graph.compared.is_some_and(|comparison| comparison.basis.per != Per::Whole),
         palette,
         legend: &legend,
         paths: paths.values.iter().map(|path| printable(path).into_owned()).collect(),

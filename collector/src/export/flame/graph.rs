@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use crate::export::calls::Callee;
 use crate::text::{amount, printable};
+use crate::view::comparison::{Comparison, Per};
 
-/// The columns of a comparison. The last two count samples, and are there only if both profiles do.
+/// The columns of a comparison.
 pub const BEFORE: usize = 0;
 pub const AFTER: usize = 1;
-pub const SAMPLES_BEFORE: usize = 2;
-pub const SAMPLES_AFTER: usize = 3;
 
 #[derive(Clone)]
 pub struct Graph<'a> {
@@ -21,8 +20,8 @@ pub struct Graph<'a> {
     pub columns: Vec<Column<'a>>,
     /// The column that gives the widths.
     pub shown: usize,
-    /// What two profiles were compared by, if this is a comparison.
-    pub compared: Option<&'a str>,
+    /// The comparison that it draws, if it is of two profiles.
+    pub compared: Option<&'a Comparison<'a>>,
     pub duration: Duration,
 }
 
@@ -61,9 +60,12 @@ impl Graph<'_> {
 
     pub fn heading(&self) -> String {
         let sum = |column: &Column<'_>| amount(column.own.iter().copied().map(u128::from).sum(), column.unit);
-        if let Some(name) = self.compared {
-            let (before, after) = (sum(&self.columns[BEFORE]), sum(&self.columns[AFTER]));
-            return format!("{}: {before} before, {after} after", printable(name));
+        if let Some(comparison) = self.compared {
+            let [before, after] = match comparison.basis.per {
+                Per::Whole => [BEFORE, AFTER].map(|column| sum(&self.columns[column])),
+                _ => comparison.whole.costs.map(|cost| comparison.cost_text(cost)),
+            };
+            return format!("{}: {before} before, {after} after", comparison.subject());
         }
         let mut columns: Vec<_> = self.columns.iter().enumerate().collect();
         columns.sort_by_key(|&(index, column)| (index != self.shown, !column.is_choice));

@@ -14,6 +14,7 @@ use std::io::{self, Write};
 use self::graph::Graph;
 use super::buffered;
 use crate::profile::Profile;
+use crate::view::comparison::Comparison;
 
 /// Defines `FlameGraph`, which draws what [`write_data`] wrote into an HTML element.
 pub const SCRIPT: &str = concat!(include_str!("tree.js"), include_str!("canvas.js"), include_str!("view.js"));
@@ -28,9 +29,9 @@ pub(super) fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     document(build::of_profile(profile), out)
 }
 
-/// The shares of each profile's default column, coloured by how they changed.
-pub fn write_diff(before: &Profile, after: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    buffered(&[before, after], out, |out| document(build::of_change(before, after), out))
+/// The compared column of both profiles, coloured by how its cost changed.
+pub fn write_diff(comparison: &Comparison<'_>, out: &mut dyn Write) -> io::Result<()> {
+    buffered(&comparison.profiles(), out, |out| document(build::of_change(comparison), out))
 }
 
 /// The picture alone, which can stand inside another page: it has no script, style sheet or ids.

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use quick_xml::escape::escape;
 
 use super::colour::Colouring;
-use super::graph::{BEFORE, Graph, share};
+use super::graph::{AFTER, BEFORE, Graph, share};
 use super::label;
 use crate::text::{amount, printable};
 
@@ -38,7 +38,7 @@ pub fn write(whole: &Graph<'_>, out: &mut impl Write) -> io::Result<()> {
     widths.iter_mut().zip(&whole.nodes).filter(|(_, node)| node.depth >= max_rows).for_each(|(width, _)| *width = 0.0);
     let graph = whole.keeping(&widths, 1.0, MAX_BOXES);
     let (totals, colouring) = (graph.totals(graph.shown), Colouring::new(&graph));
-    let before = graph.compared.map(|_| graph.totals(BEFORE));
+    let before = graph.compared.map(|comparison| (comparison, graph.totals(BEFORE)));
     let is_drawn = |index: usize| span * share(totals[index], totals[0]) >= 0.5 && graph.nodes[index].depth < max_rows;
     let rows = (0..totals.len()).filter(|&index| is_drawn(index)).map(|index| graph.nodes[index].depth + 1).max();
     let note = match depth.saturating_sub(max_rows) {
@@ -76,11 +76,14 @@ pub fn write(whole: &Graph<'_>, out: &mut impl Write) -> io::Result<()> {
         }
         let (frame, y, width) = (&graph.frames[node.frame as usize], TOP + ROW * node.depth, span * part);
         let forms = label::forms(&printable(&frame.name));
-        let value = amount(totals[index].into(), graph.columns[graph.shown].unit);
-        let mut tooltip = format!("{}\n{value}, {:.2}%", label::fit(&forms, TOOLTIP), 100.0 * part);
-        if let Some(before) = &before {
-            tooltip += &format!(", from {:.2}%", 100.0 * share(before[index], before[0]));
-        }
+        let value = match &before {
+            Some((comparison, before)) => {
+                let cost = |side: usize, total: u64| comparison.cost_text(total as f64 / comparison.extents()[side]);
+                format!("{}, from {}", cost(AFTER, totals[index]), cost(BEFORE, before[index]))
+            }
+            None => format!("{}, {:.2}%", amount(totals[index].into(), graph.columns[graph.shown].unit), 100.0 * part),
+        };
+        let mut tooltip = format!("{}\n{value}", label::fit(&forms, TOOLTIP));
         if !frame.file.is_empty() {
             let line = if node.line == 0 { String::new() } else { format!(":{}", node.line) };
             tooltip += &format!("\n{}{line}", label::fit(&[printable(frame.file).into()], TOOLTIP));

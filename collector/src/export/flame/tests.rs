@@ -6,6 +6,7 @@ use super::*;
 use crate::export::Format;
 use crate::export::tests::{example, profile, random_profile, text};
 use crate::profile::{Line, ValueType};
+use crate::view::comparison::{Basis, Per, Run, Runs};
 
 /// Each node as its path, with its total and own value in a column.
 fn paths(graph: &Graph<'_>, column: usize) -> Vec<(String, u64, u64)> {
@@ -69,17 +70,35 @@ fn a_frame_has_the_line_with_the_most_time() {
     assert_eq!(build::of_profile(&profile).nodes[1].line, 5);
 }
 
+fn single_runs(profiles: [Profile; 2]) -> [Runs; 2] {
+    profiles.map(|mut profile| Runs { runs: vec![Run::mark(&mut profile, 0)], profile })
+}
+
+const PER_RUN: Basis = Basis { per: Per::Run, doubt: None };
+
+/// The sign of each node's colour, the whole's first.
+fn colours(stacks: &[&[&str]], before: &[u64], after: &[u64]) -> Vec<i8> {
+    let sides = single_runs([before, after].map(|counts| {
+        let samples: Vec<_> = stacks.iter().zip(counts).map(|(&stack, &count)| ("app", stack, count)).collect();
+        profile(&samples)
+    }));
+    let comparison = Comparison::new(&sides, PER_RUN);
+    let Colouring { palette, of_node, .. } = Colouring::new(&build::of_change(&comparison));
+    of_node.iter().map(|&colour| usize::from(colour).cmp(&(palette.len() / 2)) as i8).collect()
+}
+
 #[test]
-fn a_comparison_colours_only_changes_beyond_noise() {
-    let colours = |scale: u64| {
-        let before = profile(&[("old", &["a"], 10 * scale), ("old", &["b"], 10 * scale), ("old", &["c"], 20 * scale)]);
-        let after = profile(&[("new", &["a"], 30 * scale), ("new", &["b"], 10 * scale), ("new", &["c"], 40 * scale)]);
-        let Colouring { palette, of_node, legend } = Colouring::new(&build::of_change(&before, &after));
-        let meaning = |&colour: &u8| legend.iter().find(|entry| entry.1 == palette[colour as usize]).unwrap().0;
-        of_node[1..].iter().map(meaning).collect::<Vec<_>>()
-    };
-    assert_eq!(colours(100), ["larger share", "smaller share", "within noise"]);
-    assert_eq!(colours(1), ["within noise"; 3]);
+fn a_comparison_colours_costs_and_not_shares() {
+    let three: [&[&str]; 3] = [&["a"], &["b"], &["k:c"]];
+    assert_eq!(colours(&three, &[1000, 1000, 1000], &[300, 300, 1000]), [-1, -1, -1, 0]);
+    // The share of `a` falls.
+    assert_eq!(colours(&three, &[1000, 1000, 1000], &[1580, 1000, 5000]), [1, 1, 0, 1]);
+    assert_eq!(colours(&three, &[10, 10, 10], &[15, 10, 5]), [0; 4]);
+}
+
+#[test]
+fn a_shared_function_is_coloured_only_under_the_caller_where_it_changed() {
+    assert_eq!(colours(&[&["a", "leaf"], &["b", "leaf"]], &[1000, 1000], &[2000, 1020]), [1, 1, 1, 0, 0]);
 }
 
 #[test]
@@ -118,7 +137,8 @@ fn the_largest_values_do_not_overflow() {
     let mut profile = example();
     profile.samples.iter_mut().for_each(|sample| sample.values.fill(u64::MAX));
     assert!(!text(Format::Svg, &profile).contains("NaN"));
-    write_diff(&profile, &example(), &mut io::sink()).unwrap();
+    let sides = single_runs([profile, example()]);
+    write_diff(&Comparison::new(&sides, PER_RUN), &mut io::sink()).unwrap();
 }
 
 #[test]

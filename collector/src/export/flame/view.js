@@ -84,7 +84,7 @@ class FlameGraph {
     column.value = data.shown;
     column.parentNode.hidden = column.length < 2;
     // The colours of a comparison belong to the unfolded nodes.
-    fold.parentNode.hidden = data.compared;
+    fold.parentNode.hidden = Boolean(data.compared);
     this.plant();
   }
 
@@ -184,7 +184,9 @@ class FlameGraph {
   }
 
   cells(value, column) {
-    return [amount(value, this.data.columns[column].unit), percent(value, this.tree.totals[column][0])];
+    const { columns, compared, showsCosts } = this.data;
+    const shown = showsCosts ? value / compared[column] : value;
+    return [amount(shown, columns[column].unit), percent(value, this.tree.totals[column][0])];
   }
 
   hover(node, event) {
@@ -201,9 +203,10 @@ class FlameGraph {
     rows[this.column].className = "shown";
     const notes = [source, origin];
     if (data.compared) {
-      const [before, after] = tree.totals.map((total) => (100 * total[node]) / (total[0] || 1));
-      const verdict = tree.colour[node] === data.palette.length >> 1 ? ", within noise" : "";
-      notes.unshift(`${after < before ? "" : "+"}${(after - before).toFixed(2)} points${verdict}`);
+      const [before, after] = tree.totals.map((total, side) => total[node] / data.compared[side]);
+      const change = before > 0 ? `${after < before ? "" : "+"}${(100 * (after / before - 1)).toFixed(0)}%` : "new";
+      const verdict = tree.colour[node] === data.palette.length >> 1 ? ", no clear change" : "";
+      notes.unshift(`${change}${data.showsCosts ? "" : " in share"}${verdict}`);
     }
     tooltip.replaceChildren(
       element("b", {}, fit([name], 600)),

@@ -1,40 +1,40 @@
-//! Compares two profiles, function by function.
+//! Compares the costs of two profiles, in all and function by function.
 //!
-//! Shares alone mislead: when one function gets faster, the share of every other grows. So the samples of the function
-//! with the clearest change are set aside, again and again, until the rest agree. That rest is the baseline against
-//! which all functions are measured.
+//! A cost is an amount divided by what the [`Basis`] names, such as the number of runs. The table, the flame graph
+//! and the [`Gate`] all read one [`Comparison`], so that they cannot disagree.
 
+mod basis;
+mod gate;
 mod side;
 mod significance;
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;
 mod unnamed;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
-use self::side::Side;
-pub use self::side::mark_run;
+pub use self::basis::{Basis, Doubt, Per, Run, Runs};
+pub use self::gate::{Culprit, Gate, Unclear, Verdict};
+use self::side::{Part, Side};
 use self::significance::{Counts, threshold};
 pub use self::unnamed::name_alike;
-use super::stacks::Costs;
-use crate::profile::{NameId, Profile};
+use crate::profile::{NameId, Profile, ValueType};
+use crate::text::printable;
 
-/// Each round reads both trees of stacks. Changes beyond these are small, and stay in the baseline.
-const MAX_SET_ASIDE: usize = 16;
-/// The least share of each profile that the baseline keeps.
-const MIN_BASELINE: f64 = 0.05;
 /// A function with fewer samples in both profiles together is not tested, and so does not raise the bar for the others.
 const MIN_SAMPLES: f64 = 10.0;
-/// A score within this part of the best explains the profiles about as well.
-const NEAR_BEST: f64 = 0.8;
+/// With this many runs besides the first of each side, waits that hardly differ between them are known to be steady.
+const REPEATS_FOR_STEADINESS: usize = 4;
 
-pub struct Comparison {
-    /// Those that changed come first, and within each group the largest.
+pub struct Comparison<'a> {
+    pub basis: Basis,
+    pub whole: Change,
+    /// Those that changed come first, and within each group those whose cost moved most.
     pub functions: Vec<FunctionChange>,
-    /// About the least growth that would stand out, in a function that holds half of the profile.
-    pub resolution: f64,
-    /// How many runs each profile holds.
-    pub runs: [usize; 2],
+    sides: [Side<'a>; 2],
 }
 
 pub struct FunctionChange {
@@ -44,160 +44,172 @@ pub struct FunctionChange {
     pub total: Change,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+/// Each pair is before and after.
+#[derive(Clone, Copy, Debug)]
 pub struct Change {
-    /// Of each profile, before and after; from 0 to 1.
+    pub costs: [f64; 2],
+    /// Of each profile; from 0 to 1.
     pub shares: [f64; 2],
-    /// Against the baseline: 0.2 is a fifth more. Infinite for a new function.
-    pub growth: f64,
     /// The growth that chance could give. Infinite when there are too few samples to say.
     pub noise: f64,
+    /// Whether it is more than chance.
     pub is_real: bool,
+}
+
+impl Change {
+    pub fn rise(&self) -> f64 {
+        self.costs[1] - self.costs[0]
+    }
+
+    /// A fifth more is 0.2. It is infinite for a new function.
+    pub fn growth(&self) -> f64 {
+        if self.rise() == 0.0 { 0.0 } else { self.rise() / self.costs[0] }
+    }
 }
 
 impl FunctionChange {
     pub fn is_real(&self) -> bool {
         self.own.is_real || self.total.is_real
     }
-}
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Measure {
-    Own,
-    Total,
-}
+    /// Whether it has this share of either profile.
+    pub fn holds(&self, percent: f64) -> bool {
+        self.total.shares.iter().any(|share| 100.0 * share >= percent)
+    }
 
-/// A function's self or total weight, with its name's id in each profile that has it.
-#[derive(Clone, Copy)]
-struct Subject {
-    ids: [Option<NameId>; 2],
-    measure: Measure,
-}
-
-impl Subject {
-    fn of(self, costs: [&Costs<f64>; 2]) -> [f64; 2] {
-        [0, 1].map(|side| {
-            let weights = if self.measure == Measure::Own { &costs[side].own } else { &costs[side].total };
-            self.ids[side].map_or(0.0, |id| weights[id as usize])
-        })
+    fn is_on_both_sides(&self) -> bool {
+        !self.total.costs.contains(&0.0)
     }
 }
 
-struct Pair<'a>([Side<'a>; 2]);
-
-impl Pair<'_> {
-    fn weights(&self, subject: Subject) -> [f64; 2] {
-        subject.of(self.0.each_ref().map(|side| &side.weights))
-    }
-
-    /// Weights as numbers of samples. They count for fewer if a function's samples are heavier than is typical, or if
-    /// its share differs between runs by more than sampling explains.
-    fn counts(&self, subject: Subject, part: [f64; 2], rest: [f64; 2]) -> Counts {
-        let typical = self.0.each_ref().map(Side::typical_weight);
-        let (weights, squares) = (self.weights(subject), subject.of(self.0.each_ref().map(|side| &side.squares)));
-        // `max` passes over the quotient for a profile that lacks the function.
-        let excess = (0..2).map(|side| squares[side] / weights[side] / typical[side]).fold(1.0, f64::max);
-        let scatter: f64 = subject.of(self.0.each_ref().map(|side| &side.scatter)).iter().sum();
-        let repeats: usize = self.0.iter().map(|side| side.runs.saturating_sub(1)).sum();
-        let excess = excess.max(scatter / repeats.max(1) as f64);
-        let counted = |weights: [f64; 2]| [0, 1].map(|side| weights[side] / typical[side] / excess);
-        Counts { part: counted(part), rest: counted(rest) }
-    }
-
-    fn is_testable(&self, subject: Subject) -> bool {
-        let weights = self.weights(subject);
-        self.counts(subject, weights, weights).part.iter().sum::<f64>() >= MIN_SAMPLES
-    }
-
-    /// Sets changes aside, and returns the weights of what is left.
-    fn find_baseline(&mut self, subjects: &[Subject], threshold: f64) -> [f64; 2] {
-        let mut left = self.0.each_ref().map(|side| side.weights.whole);
-        for _ in 0..MAX_SET_ASIDE {
-            let Some((subject, rest)) = self.clearest_change(subjects, threshold) else { break };
-            for (side, id) in self.0.iter_mut().zip(subject.ids) {
-                id.inspect(|&id| side.set_aside(id, subject.measure));
+impl<'a> Comparison<'a> {
+    /// Compares the shown columns, neither of which may add up to zero.
+    pub fn new(sides: &'a [Runs; 2], basis: Basis) -> Self {
+        let sides = sides.each_ref().map(|side| Side::new(side, basis.per));
+        // Each function's self and total, on each side.
+        let mut parts = BTreeMap::<&str, [[Part; 2]; 2]>::new();
+        for (index, side) in sides.iter().enumerate() {
+            let names = &side.stacks.names;
+            for name in (0..names.len() as NameId).filter(|&name| side.weight(Part::Total(name)) > 0.0) {
+                let [own, total] = parts.entry(names.text(name)).or_insert([[Part::Absent; 2]; 2]);
+                own[index] = Part::Own(name);
+                total[index] = Part::Total(name);
             }
-            left = rest;
         }
-        left
-    }
-
-    /// Within the baseline so far. Also gives what would be left without it.
-    fn clearest_change(&self, subjects: &[Subject], threshold: f64) -> Option<(Subject, [f64; 2])> {
-        let baseline = self.0.each_ref().map(Side::baseline);
-        let change = |&subject: &Subject| {
-            let part = subject.of(baseline.each_ref());
-            let rest = [0, 1].map(|side| (baseline[side].whole - part[side]).max(0.0));
-            let leaves_enough = (0..2).all(|side| rest[side] >= MIN_BASELINE * self.0[side].weights.whole);
-            let score = self.counts(subject, part, rest).score();
-            (leaves_enough && score.abs() > threshold).then_some((subject, rest, score))
+        let mut tests = 0;
+        for &[own, total] in parts.values() {
+            // A function that calls nothing is one test, not two.
+            let has_callees = weights(&sides, own) != weights(&sides, total);
+            tests += usize::from(is_testable(&sides, own)) + usize::from(has_callees && is_testable(&sides, total));
+        }
+        let function_threshold = threshold(tests);
+        let function = |(name, parts): (&str, [[Part; 2]; 2])| {
+            let [own, total] = parts.map(|parts| change(&sides, parts, function_threshold));
+            FunctionChange { name: name.into(), own, total }
         };
-        let changes: Vec<_> = subjects.iter().filter_map(change).collect();
-        let best = changes.iter().map(|(.., score)| score.abs()).fold(0.0, f64::max);
-        // One part got slower, or the other faster? If one stayed the same in amount while the whole did not, the runs
-        // did the same work and it is the other that changed. Otherwise, rather raise an alarm than miss one.
-        let drift = |[before, after]: [f64; 2]| (after / before).ln().abs();
-        let whole_drift = drift(baseline.each_ref().map(|costs| costs.whole));
-        let rank =
-            |&(_, rest, score): &(Subject, [f64; 2], f64)| (drift(rest) < whole_drift / 2.0, score > 0.0, score.abs());
-        let near_best = changes.into_iter().filter(|(.., score)| score.abs() >= NEAR_BEST * best);
-        let chosen = near_best.reduce(|chosen, other| if rank(&other) > rank(&chosen) { other } else { chosen });
-        chosen.map(|(subject, rest, _)| (subject, rest))
+        let mut functions: Vec<_> = parts.into_iter().map(function).collect();
+        functions.sort_by_key(|FunctionChange { own, total, .. }| {
+            let size = |change: &Change| if change.is_real { change.rise().abs() } else { change.costs[1] };
+            let first = if total.is_real && !own.is_real { total } else { own };
+            // The bits of floats that are not negative sort as the floats do.
+            std::cmp::Reverse((own.is_real, total.is_real, size(first).to_bits(), size(total).to_bits()))
+        });
+        Self { basis, whole: change(&sides, [Part::Whole; 2], threshold(1)), functions, sides }
     }
 
-    /// Where a function overlaps the baseline, taking the two as independent overstates the noise.
-    fn change(&self, subject: Subject, baseline: [f64; 2], threshold: f64) -> Change {
-        let weights = self.weights(subject);
-        let counts = self.counts(subject, weights, baseline);
-        Change {
-            shares: [0, 1].map(|side| weights[side] / self.0[side].weights.whole),
-            growth: if weights == [0.0; 2] {
-                0.0
-            } else {
-                (weights[1] / baseline[1]) / (weights[0] / baseline[0]) - 1.0
-            },
-            noise: (threshold * counts.error()).exp_m1(),
-            is_real: self.is_testable(subject) && counts.score().abs() > threshold,
+    pub fn profiles(&self) -> [&'a Profile; 2] {
+        self.sides.each_ref().map(|side| side.stacks.profile)
+    }
+
+    /// The column that is compared.
+    pub fn column(&self) -> &'a ValueType {
+        let [_, after] = self.profiles();
+        &after.sample_types[after.default_sample_type]
+    }
+
+    /// Such as "cpu per run".
+    pub fn subject(&self) -> String {
+        format!("{} {}", printable(&self.column().name), self.basis.per.phrase())
+    }
+
+    /// What each side's amounts are divided by to give its costs.
+    pub fn extents(&self) -> [f64; 2] {
+        self.sides.each_ref().map(|side| side.extent)
+    }
+
+    /// How many files each side was read from.
+    pub fn runs(&self) -> [usize; 2] {
+        self.sides.each_ref().map(|side| side.repeats + 1)
+    }
+
+    /// A cost as a number in the unit that people read: milliseconds for a time, and per cent for a share.
+    pub fn in_unit(&self, cost: f64) -> (f64, &'a str) {
+        match &*self.column().unit {
+            _ if self.basis.per == Per::Whole => (100.0 * cost, "%"),
+            "nanoseconds" => (cost / 1e6, "ms"),
+            unit => (cost, unit),
+        }
+    }
+
+    /// A cost with its unit, and with at least three digits.
+    pub fn cost_text(&self, cost: f64) -> String {
+        let (number, unit) = self.in_unit(cost);
+        let decimals = if number > 0.0 { (2.0 - number.log10().floor()).clamp(0.0, 9.0) as usize } else { 0 };
+        match unit {
+            "%" => format!("{number:.1}%"),
+            "count" | "" => format!("{number:.decimals$}"),
+            _ => format!("{number:.decimals$} {}", printable(unit)),
         }
     }
 }
 
-/// Compares the shown columns, neither of which may add up to zero.
-pub fn compare(before: &Profile, after: &Profile) -> Comparison {
-    let mut pair = Pair([before, after].map(Side::new));
-    let mut ids: HashMap<Arc<str>, [Option<NameId>; 2]> = HashMap::default();
-    for (index, Side { stacks, weights, .. }) in pair.0.iter().enumerate() {
-        for (id, _) in (0..).zip(&weights.total).filter(|&(_, &total)| total > 0.0) {
-            ids.entry(stacks.names.text(id).into()).or_default()[index] = Some(id);
-        }
-    }
-    let mut named: Vec<_> = ids.into_iter().collect();
-    named.sort_unstable();
-    let measures = |ids| [Measure::Own, Measure::Total].map(|measure| Subject { ids, measure });
-    let mut subjects = Vec::new();
-    for [own, total] in named.iter().map(|&(_, ids)| measures(ids)) {
-        // A function that calls nothing is one test, not two.
-        subjects.push(own);
-        subjects.extend((pair.weights(own) != pair.weights(total)).then_some(total));
-    }
-    subjects.retain(|&subject| pair.is_testable(subject));
-    let threshold = threshold(subjects.len());
-    // A caller that only one profile has may be just a new name or wrapper for the same work.
-    subjects.retain(|subject| subject.measure == Measure::Own || !subject.ids.contains(&None));
-    let baseline = pair.find_baseline(&subjects, threshold);
+fn weights(sides: &[Side; 2], parts: [Part; 2]) -> [f64; 2] {
+    [0, 1].map(|index| sides[index].weight(parts[index]))
+}
 
-    let change = |(name, ids)| {
-        let [own, total] = measures(ids).map(|subject| pair.change(subject, baseline, threshold));
-        FunctionChange { name, own, total }
-    };
-    let mut functions: Vec<_> = named.into_iter().map(change).collect();
-    let rank = |function: &FunctionChange| {
-        let [own, total] = [function.own, function.total].map(|change| change.shares[0].max(change.shares[1]));
-        // The bits of floats that are not negative sort as the floats do.
-        std::cmp::Reverse((function.own.is_real, function.total.is_real, own.to_bits(), total.to_bits()))
-    };
-    functions.sort_by_key(rank);
-    let half = pair.0.each_ref().map(|side| side.weights.whole / side.typical_weight() / 2.0);
-    let resolution = (threshold * Counts { part: half, rest: half }.error()).exp_m1();
-    Comparison { functions, resolution, runs: pair.0.map(|side| side.runs) }
+/// What one sample of a part weighs on each side, or would weigh on a side that has none.
+fn sample_weights(sides: &[Side; 2], parts: [Part; 2]) -> [f64; 2] {
+    let known = [0, 1].map(|index| sides[index].sample_weight(parts[index]));
+    [0, 1].map(|index| {
+        let side = &sides[index];
+        // A wait is best guessed from the same wait on the other side, and a clock's sample from its own clock.
+        let guess = if side.is_even { side.sample_weight(Part::Whole) } else { known[1 - index] };
+        known[index].or(guess).unwrap_or(1.0)
+    })
+}
+
+/// How many times more a part's cost varies than its number of samples explains.
+fn dispersion(sides: &[Side; 2], parts: [Part; 2]) -> f64 {
+    let repeats = sides[0].repeats + sides[1].repeats;
+    let scatter = (sides[0].scatter(parts[0]) + sides[1].scatter(parts[1])) / repeats.max(1) as f64;
+    if repeats >= REPEATS_FOR_STEADINESS && sides.iter().all(|side| !side.is_even) {
+        // Waits are timed and not sampled, so they can be far steadier than chance. The factor of ten is a margin
+        // for runs that agree by luck.
+        scatter.max((10.0 * scatter).clamp(0.01, 1.0))
+    } else {
+        scatter.max(1.0)
+    }
+}
+
+fn counts(sides: &[Side; 2], parts: [Part; 2], dispersion: f64) -> Counts {
+    let (weights, sample_weights) = (weights(sides, parts), sample_weights(sides, parts));
+    Counts {
+        found: [0, 1].map(|index| weights[index] / sample_weights[index] / dispersion),
+        expected: [0, 1].map(|index| sides[index].extent / sample_weights[index]),
+    }
+}
+
+fn is_testable(sides: &[Side; 2], parts: [Part; 2]) -> bool {
+    let Counts { found, .. } = counts(sides, parts, dispersion(sides, parts).min(1.0));
+    found[0] + found[1] >= MIN_SAMPLES
+}
+
+fn change(sides: &[Side; 2], parts: [Part; 2], threshold: f64) -> Change {
+    let (weights, counts) = (weights(sides, parts), counts(sides, parts, dispersion(sides, parts)));
+    Change {
+        costs: [0, 1].map(|index| weights[index] / sides[index].extent),
+        shares: [0, 1].map(|index| weights[index] / sides[index].weight(Part::Whole)),
+        noise: (threshold * counts.error()).exp_m1(),
+        is_real: is_testable(sides, parts) && counts.score() > threshold,
+    }
 }

@@ -1,29 +1,50 @@
 //! One of the two profiles: what each function weighs in it, and how far that weight can be trusted.
 
-use foldhash::HashSet;
+use std::collections::BTreeMap;
 
-use super::Measure;
-use crate::profile::{Label, LabelValue, NameId, Profile, Sample};
-use crate::view::stacks::{Costs, Stacks, holding};
+use foldhash::HashMap;
 
-const RUN: &str = "stackslice.run";
+use super::basis::{Per, Run, Runs};
+use crate::profile::{NameId, Profile, Sample};
+use crate::view::stacks::{Costs, Stacks, weigh};
 
-/// Lets a profile's samples be told from those of the other runs that it will be merged with.
-pub fn mark_run(profile: &mut Profile, run: usize) {
-    let label = Label { key: RUN.into(), value: LabelValue::Number(run as i64) };
-    profile.label_sets.iter_mut().for_each(|labels| labels.insert(0, label.clone()));
+/// Costs by caller and callee.
+pub type Calls<'a> = BTreeMap<(&'a str, &'a str), f64>;
+
+/// A part of a profile that is compared.
+#[derive(Clone, Copy)]
+pub enum Part {
+    Whole,
+    Own(NameId),
+    Total(NameId),
+    /// A function that only the other side has.
+    Absent,
+}
+
+impl Part {
+    fn of(self, costs: &Costs<f64>) -> f64 {
+        match self {
+            Self::Whole => costs.whole,
+            Self::Own(name) => costs.own[name as usize],
+            Self::Total(name) => costs.total[name as usize],
+            Self::Absent => 0.0,
+        }
+    }
 }
 
 pub struct Side<'a> {
     pub stacks: Stacks<'a>,
-    pub weights: Costs<f64>,
-    /// Of each sample's weight. Divided by the weights, they give the weight of a typical sample.
-    pub squares: Costs<f64>,
-    /// Pearson's chi-squared of each function's share over the runs. Sampling alone gives about one less than their number.
-    pub scatter: Costs<f64>,
-    pub runs: usize,
-    /// By stack.
-    is_set_aside: Vec<bool>,
+    /// What weights are divided by to give costs: a number of runs or of seconds, say.
+    pub extent: f64,
+    /// Whether its samples weigh about the same, as those of a clock do and waits do not.
+    pub is_even: bool,
+    /// How many runs it has besides the first.
+    pub repeats: usize,
+    weights: Costs<f64>,
+    /// The sums of the squares of the samples' weights.
+    squares: Costs<f64>,
+    /// The sums over the runs of (found - expected)² / expected.
+    scatter: Costs<f64>,
 }
 
 fn weight(profile: &Profile, sample: &Sample) -> f64 {
@@ -55,62 +76,103 @@ fn count(profile: &Profile, sample: &Sample) -> f64 {
 }
 
 impl<'a> Side<'a> {
-    pub fn new(profile: &'a Profile) -> Self {
+    pub fn new(side: &'a Runs, per: Per) -> Self {
+        let profile = &side.profile;
         let mean = |sample: &Sample| weight(profile, sample) / count(profile, sample);
         let means = || profile.samples.iter().map(mean).filter(|&mean| mean > 0.0);
-        // Samples of one stack are known only by their sum. Where weights differ, as those of waits do, take them to be
-        // spread exponentially about their mean, which doubles their squares.
-        let is_even = means().fold(0.0, f64::max) <= 2.0 * means().fold(f64::INFINITY, f64::min);
+        let is_even = match &*profile.sample_types[profile.default_sample_type].name {
+            "cpu" => true,
+            "off-cpu" | "wall" => false,
+            _ => means().fold(0.0, f64::max) <= 2.0 * means().fold(f64::INFINITY, f64::min),
+        };
+        // Samples of one stack are known only by their sum. Where weights differ, take them to be spread
+        // exponentially about their mean, which doubles their squares.
         let spread = if is_even { 1.0 } else { 2.0 };
         let stacks = Stacks::new(profile);
         let weights = stacks.costs(|sample| weight(profile, sample));
         let squares = stacks.costs(|sample| spread * mean(sample) * weight(profile, sample));
-        let (scatter, runs) = scatter(&stacks, &weights, squares.whole / weights.whole);
-        Self { stacks, weights, squares, scatter, runs, is_set_aside: vec![false; profile.stacks.len() + 1] }
-    }
 
-    pub fn typical_weight(&self) -> f64 {
-        self.squares.whole / self.weights.whole
-    }
-
-    pub fn baseline(&self) -> Costs<f64> {
-        let profile = self.stacks.profile;
-        self.stacks.costs(|sample| if self.is_set_aside[sample.stack.index()] { 0.0 } else { weight(profile, sample) })
-    }
-
-    pub fn set_aside(&mut self, name: NameId, measure: Measure) {
-        let Stacks { profile, names, .. } = &self.stacks;
-        let holds = holding(profile, names, |other| other == name);
-        for stack in profile.samples.iter().map(|sample| sample.stack) {
-            self.is_set_aside[stack.index()] |= match measure {
-                Measure::Own => self.stacks.innermost(stack) == Some(name),
-                Measure::Total => holds[stack.index()],
-            };
+        let run_of: Vec<_> = profile.label_sets.iter().map(|labels| Run::index(labels)).collect();
+        let mut wholes = vec![0.0; side.runs.len()];
+        for sample in &profile.samples {
+            wholes[run_of[sample.labels as usize]] += weight(profile, sample);
         }
+        let extents: Vec<_> = side.runs.iter().zip(wholes).map(|(run, whole)| per.extent(run, whole)).collect();
+        let scatter = scatter(&stacks, &weights, &run_of, &extents);
+        let repeats = extents.iter().filter(|&&extent| extent > 0.0).count().saturating_sub(1);
+        Self { stacks, extent: extents.iter().sum(), is_even, repeats, weights, squares, scatter }
+    }
+
+    pub fn weight(&self, part: Part) -> f64 {
+        part.of(&self.weights)
+    }
+
+    /// The weight of a typical sample of the part, if it has any.
+    pub fn sample_weight(&self, part: Part) -> Option<f64> {
+        (self.weight(part) > 0.0).then(|| part.of(&self.squares) / self.weight(part))
+    }
+
+    /// Pearson's chi-squared of the part's cost over the runs. Sampling alone gives about [`Self::repeats`].
+    pub fn scatter(&self, part: Part) -> f64 {
+        self.sample_weight(part).map_or(0.0, |sample_weight| part.of(&self.scatter) / sample_weight)
+    }
+
+    /// The cost of the samples in which one function calls another.
+    pub fn calls(&self) -> Calls<'_> {
+        let Stacks { profile, names, .. } = &self.stacks;
+        let mut ids = HashMap::default();
+        let through = weigh(profile, |sample| weight(profile, sample));
+        let totals = self.stacks.totals(&through, |stack, location, keys| {
+            let callees = names.at(location);
+            for (depth, &callee) in callees.iter().enumerate() {
+                let caller = if depth == 0 { self.stacks.innermost(stack) } else { Some(callees[depth - 1]) };
+                if let Some(caller) = caller {
+                    let next = ids.len() as u32;
+                    keys.push(*ids.entry((caller, callee)).or_insert(next));
+                }
+            }
+        });
+        let cost = |id: u32| totals[id as usize] / self.extent;
+        ids.into_iter().map(|((caller, callee), id)| ((names.text(caller), names.text(callee)), cost(id))).collect()
+    }
+
+    /// For each sample: its innermost function, the innermost one that is `chosen`, and its cost.
+    pub fn nearest(&self, chosen: impl Fn(&str) -> bool) -> impl Iterator<Item = (Option<&str>, Option<&str>, f64)> {
+        let Stacks { profile, names, .. } = &self.stacks;
+        let is_chosen: Vec<_> = (0..names.len() as NameId).map(|name| chosen(names.text(name))).collect();
+        let mut nearest = vec![None; profile.stacks.len() + 1];
+        for (stack, caller, location) in profile.stacks.nodes() {
+            let here = names.at(location).iter().copied().rfind(|&name| is_chosen[name as usize]);
+            nearest[stack.index()] = here.or(nearest[caller.index()]);
+        }
+        profile.samples.iter().map(move |sample| {
+            let innermost = self.stacks.innermost(sample.stack).map(|name| names.text(name));
+            let nearest = nearest[sample.stack.index()].map(|name| names.text(name));
+            (innermost, nearest, weight(profile, sample) / self.extent)
+        })
     }
 }
 
-/// Also counts the runs that have samples.
-fn scatter(stacks: &Stacks, weights: &Costs<f64>, typical_weight: f64) -> (Costs<f64>, usize) {
-    let profile = stacks.profile;
-    let run_of = |labels: &Vec<Label>| labels.iter().find(|label| &*label.key == RUN).map(|label| label.value.clone());
-    let run_of: Vec<_> = profile.label_sets.iter().map(run_of).collect();
-    let sampled = profile.samples.iter().filter(|sample| weight(profile, sample) > 0.0);
-    let runs: HashSet<_> = sampled.map(|sample| &run_of[sample.labels as usize]).collect();
+/// `run_of` is by label set, and `extents` by run.
+fn scatter(stacks: &Stacks, weights: &Costs<f64>, run_of: &[usize], extents: &[f64]) -> Costs<f64> {
     let zeros = vec![0.0; stacks.names.len()];
     let mut scatter = Costs { whole: 0.0, own: zeros.clone(), total: zeros };
-    for &run in runs.iter().filter(|_| runs.len() > 1) {
-        let found =
-            stacks.costs(|sample| if run_of[sample.labels as usize] == *run { weight(profile, sample) } else { 0.0 });
-        let add = |sums: &mut [f64], in_run: &[f64], in_all: &[f64]| {
-            for ((sum, in_run), in_all) in sums.iter_mut().zip(in_run).zip(in_all) {
-                let share = in_all / weights.whole;
-                let variance = typical_weight * found.whole * share * (1.0 - share);
-                *sum += if variance > 0.0 { (in_run - share * found.whole).powi(2) / variance } else { 0.0 };
-            }
-        };
-        add(&mut scatter.own, &found.own, &weights.own);
-        add(&mut scatter.total, &found.total, &weights.total);
+    if extents.len() < 2 {
+        return scatter;
     }
-    (scatter, runs.len())
+    let all_extents: f64 = extents.iter().sum();
+    for (run, extent) in extents.iter().enumerate() {
+        let is_in_run = |sample: &Sample| run_of[sample.labels as usize] == run;
+        let found = stacks.costs(|sample| if is_in_run(sample) { weight(stacks.profile, sample) } else { 0.0 });
+        let term = |in_run: f64, in_all: f64| {
+            let expected = in_all * extent / all_extents;
+            if expected > 0.0 { (in_run - expected).powi(2) / expected } else { 0.0 }
+        };
+        scatter.whole += term(found.whole, weights.whole);
+        for name in 0..stacks.names.len() {
+            scatter.own[name] += term(found.own[name], weights.own[name]);
+            scatter.total[name] += term(found.total[name], weights.total[name]);
+        }
+    }
+    scatter
 }

@@ -1,0 +1,72 @@
+//! Reads the two sides of a comparison, each from a file or a folder of runs.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::cli::report::{ReadArgs, Reader};
+use crate::cli::summary;
+use crate::export::Format;
+use crate::import::Merger;
+use crate::profile::Profile;
+use crate::view::comparison::{Run, Runs};
+
+/// Each is weighed in a pass of its own over the stacks of all.
+const MAX_RUNS: usize = 100;
+
+/// `work` is empty, or has a count for each run.
+pub fn read(path: &Path, work: &[f64], args: &ReadArgs) -> Result<Runs> {
+    let files = files(path)?;
+    ensure!(
+        work.is_empty() || work.len() == files.len(),
+        "{} needs one count of work for each profile, in the order of their names: {}, not {}",
+        path.display(),
+        files.len(),
+        work.len()
+    );
+    let (mut merger, mut runs) = (Merger::default(), Vec::new());
+    for (index, file) in files.iter().enumerate() {
+        let (mut profile, _) = Reader::new(args, Format::Table)?.read_all(std::slice::from_ref(file))?;
+        runs.push(Run { work: work.get(index).copied(), ..Run::mark(&mut profile, index) });
+        merger.add(profile).with_context(|| format!("cannot add {}", file.display()))?;
+    }
+    let profile = merger.finish();
+    profile.validate()?;
+    summary::print_trouble(&path.to_string_lossy(), &profile);
+    Ok(Runs { profile, runs })
+}
+
+fn files(path: &Path) -> Result<Vec<PathBuf>> {
+    if path == Path::new("-") || !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let entries = std::fs::read_dir(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let is_visible = |file: &PathBuf| !file.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b".");
+    let paths = entries.filter_map(|entry| Some(entry.ok()?.path()));
+    let mut files: Vec<_> = paths.filter(|file| is_visible(file) && file.is_file()).take(MAX_RUNS + 1).collect();
+    ensure!(
+        (1..=MAX_RUNS).contains(&files.len()),
+        "the folder {} must hold from 1 to {MAX_RUNS} profiles, one for each run",
+        path.display()
+    );
+    files.sort();
+    Ok(files)
+}
+
+/// Has both profiles show the same thing.
+pub fn choose_column(name: Option<&str>, before: &mut Profile, after: &mut Profile) -> Result<()> {
+    if let Some(name) = name {
+        before.show_column(name).context("in BEFORE")?;
+        after.show_column(name).context("in AFTER")?;
+    }
+    let [old, new] = [&*before, &*after].map(|profile| &profile.sample_types[profile.default_sample_type]);
+    let places = |kind| {
+        let place = |profile: &Profile| profile.sample_types.iter().position(|other| other == kind);
+        place(before).zip(place(after))
+    };
+    let Some(columns) = places(old).or_else(|| places(new)) else {
+        bail!("BEFORE measures {} and AFTER measures {}; record both with the same -e", old.name, new.name)
+    };
+    (before.default_sample_type, after.default_sample_type) = columns;
+    Ok(())
+}

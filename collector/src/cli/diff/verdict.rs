@@ -1,0 +1,76 @@
+//! The gate's verdict in words.
+
+use super::table::{count_of_functions, growth};
+use crate::text::printable;
+use crate::view::comparison::{Change, Comparison, Culprit, Per, Unclear, Verdict};
+
+const NAMED_CULPRITS: usize = 10;
+
+/// `limit` is in per cent.
+pub fn print(comparison: &Comparison<'_>, limit: f64, verdict: &Verdict) {
+    let subject = comparison.subject();
+    match verdict {
+        Verdict::Passed => {
+            let nothing = match comparison.basis.per {
+                Per::Whole => "no function",
+                _ => "neither the total nor a function",
+            };
+            say!("Passed: {nothing} grew by more than {limit}%, beyond noise ({subject}).");
+            let least = 100.0 * comparison.whole.noise;
+            if limit > 0.0 && least > limit {
+                say!(
+                    "stackslice: warning: with this much noise, growth below {least:.0}% goes unseen; {}",
+                    cure(comparison)
+                );
+            }
+        }
+        Verdict::Failed { total_grew, culprits } => {
+            let what = match (total_grew, culprits.len()) {
+                (true, 0) => "the total".into(),
+                (true, count) => format!("the total and {}", count_of_functions(count)),
+                (false, count) => count_of_functions(count),
+            };
+            say!("Failed: {what} grew by more than {limit}% ({subject}).");
+            if *total_grew {
+                say!("  {} in all{}", growth(&comparison.whole), costs(comparison, &comparison.whole));
+            }
+            for Culprit { name, measure, change, caller } in culprits.iter().take(NAMED_CULPRITS) {
+                let caller = caller.as_ref().map(|name| format!(", called by {}", printable(name))).unwrap_or_default();
+                say!("  {} {measure}: {}{caller}{}", growth(change), printable(name), costs(comparison, change));
+            }
+        }
+        Verdict::CannotTell(unclear) => say!("Cannot tell: {}.", reason(comparison, unclear)),
+    }
+}
+
+/// Why the gate cannot tell, and the cure.
+pub fn reason(comparison: &Comparison<'_>, unclear: &Unclear) -> String {
+    match unclear {
+        Unclear::Busy => "the process was busy or waiting throughout; count its work with --work-before and \
+                          --work-after, or pass --per run if each side did the same work"
+            .into(),
+        Unclear::OnlySharesGrew => "some shares grew, but perhaps only because others shrank; pass --per run if each \
+                                    side did the same work, or --shares to judge shares alone"
+            .into(),
+        Unclear::Lost => "too many samples were lost for the costs to be known; record again with a lower -F".into(),
+        Unclear::Noisy => format!(
+            "the total rose by {:.0}%{}, but that is within the noise; {}",
+            100.0 * comparison.whole.growth(),
+            costs(comparison, &comparison.whole),
+            cure(comparison)
+        ),
+    }
+}
+
+fn costs(comparison: &Comparison<'_>, change: &Change) -> String {
+    let [before, after] = change.costs.map(|cost| comparison.cost_text(cost));
+    format!(" ({before} to {after})")
+}
+
+/// What makes the noise smaller.
+fn cure(comparison: &Comparison<'_>) -> &'static str {
+    match &*comparison.column().name {
+        "off-cpu" | "wall" => "pass folders of three runs or more, and --ignore the stacks of idle threads",
+        _ => "raise -F, run longer or add runs",
+    }
+}
