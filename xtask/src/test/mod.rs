@@ -107,8 +107,7 @@ impl Step {
     fn run(self, sh: &Shell, options: &Options) -> Result<()> {
         let test_arguments = &options.test_arguments;
         match self {
-            Self::Setup if options.all => setup::ensure(sh, &[setup::FOR_QUICK_TIER, setup::FOR_FULL_TIER].concat()),
-            Self::Setup => setup::ensure(sh, setup::FOR_QUICK_TIER),
+            Self::Setup => set_up(sh, options.all),
             Self::Fmt => Ok(cmd!(sh, "cargo fmt --all --check").run()?),
             Self::Clippy => {
                 Ok(cmd!(sh, "cargo clippy --workspace --all-targets --all-features --locked -- -Dwarnings").run()?)
@@ -126,6 +125,12 @@ impl Step {
             Self::Guests => vm::run(sh, &vm::Options::all(test_arguments)),
         }
     }
+}
+
+fn set_up(sh: &Shell, all: bool) -> Result<()> {
+    setup::ensure(sh, &[setup::FOR_QUICK_TIER, if all { setup::FOR_FULL_TIER } else { &[] }].concat())?;
+    // A newer Go compiles this tool at its first use, which takes longer than a test waits.
+    Ok(cmd!(sh, "go tool -n pprof").ignore_stdout().run()?)
 }
 
 fn python(sh: &Shell) -> Result<()> {
