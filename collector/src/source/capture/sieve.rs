@@ -69,6 +69,7 @@ impl Sieve {
             owner: (space.epoch(), self.generation),
             pages: &mut self.pages,
             address_mask: space.address_mask(arch),
+            instruction_alignment: if arch == Arch::Aarch64 { 4 } else { 1 },
             stacks: extents(stack),
             targets: Vec::new(),
         };
@@ -101,6 +102,7 @@ struct Pass<'a> {
     owner: (u64, u32),
     pages: &'a mut [Page],
     address_mask: u64,
+    instruction_alignment: u64,
     stacks: SmallVec<[(u64, u64); 4]>,
     /// The addresses in a stack that were kept.
     targets: Vec<u64>,
@@ -122,8 +124,10 @@ impl Pass<'_> {
             SOME_NUMBER
         } else if self.is_code(address / PAGE) || address.is_multiple_of(PAGE) && self.is_code(address / PAGE - 1) {
             address
-        } else {
+        } else if address & (self.instruction_alignment - 1) == 0 {
             SOME_ADDRESS
+        } else {
+            SOME_NUMBER
         }
     }
 
