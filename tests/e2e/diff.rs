@@ -16,6 +16,7 @@ use tempfile::TempDir;
 pub fn tests() -> Vec<Test> {
     vec![
         test!(repeated_runs_pass_unless_a_function_costs_more, Privileges, Program("regress"), Host),
+        test!(only_a_command_that_ran_to_its_end_is_a_run, Privileges, Program("regress"), Host),
         test!(a_busy_process_needs_a_count_of_its_work, Host),
         test!(the_table_the_graph_the_json_and_the_status_agree, Host),
         test!(the_gate_heeds_its_limit_the_noise_and_the_least_share, Host),
@@ -92,7 +93,7 @@ fn repeated_runs_pass_unless_a_function_costs_more() -> Result<()> {
     let record = |times: [&str; 3]| Recorder::new()?.rate(4999).launch(programs::command("regress")?.args(times));
     let usual = record(["100", "100", "100"])?;
     let gate = |times| {
-        let options = ["--per", "run", "--fail-above", "100", "--min-percent", "20", "--json"];
+        let options = ["--fail-above", "100", "--min-percent", "20", "--json"];
         let outcome = diff(&usual.path(), &record(times)?.path(), &options)?;
         anyhow::Ok((outcome.status, outcome.json()?))
     };
@@ -102,6 +103,23 @@ fn repeated_runs_pass_unless_a_function_costs_more() -> Result<()> {
     let (status, slower) = gate(["500", "100", "100"])?;
     let at_fault = json!([{"name": "parse", "measure": "self", "caller": "main"}]);
     ensure!(status == 1 && slower["verdict"]["at_fault"] == at_fault, "{slower:#}");
+    Ok(())
+}
+
+fn only_a_command_that_ran_to_its_end_is_a_run() -> Result<()> {
+    let dir = TempDir::new()?;
+    let record = |name: &str, options: &[&str], script: &str| {
+        let (path, mut command) = (dir.path().join(name), profiler::command());
+        command.args(["-F", "999", "-o"]).arg(&path).args(options).args(["--", "sh", "-c", script]);
+        run(command.arg(programs::command("regress")?.get_program())).map(|_| path)
+    };
+    let is_run = |path: &Path, options: &[&str]| {
+        anyhow::Ok(diff(path, path, &[options, &["--json"]].concat())?.json()?["basis"] == "run")
+    };
+    let capture = record("whole.slices", &[], r#""$0" 50 0 0"#)?;
+    ensure!(is_run(&capture, &[])?, "a capture of a whole command");
+    ensure!(!is_run(&capture, &["--from", "1ms"])?, "a part of it");
+    ensure!(!is_run(&record("killed.pb.gz", &[], r#""$0" 50 0 0; kill $$"#)?, &[])?, "a command that was killed");
     Ok(())
 }
 

@@ -98,9 +98,9 @@ pub struct Captured {
 }
 
 impl Capture {
-    pub fn finish(self, duration: Duration, counts: &Counts, users: BTreeMap<Pid, u32>) -> Result<Captured> {
+    pub fn finish(self, facts: &Facts, counts: &Counts, users: BTreeMap<Pid, u32>) -> Result<Captured> {
         self.writer.add_users(users);
-        let written = self.writer.finish(duration, counts);
+        let written = self.writer.finish(facts.duration, counts, facts.is_whole_run);
         let cannot_write = self.file.destination.cannot_write();
         let is_kept = self.file.finish(counts.taken > counts.lost.values().sum())?;
         let cut_off = || format!("{cannot_write} any further (`stackslice report` reads what it holds)");

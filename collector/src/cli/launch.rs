@@ -75,6 +75,11 @@ impl Launched {
         }
     }
 
+    /// Whether it has ended by itself, and not by a signal.
+    pub fn has_exited(&mut self) -> bool {
+        self.0.try_wait().is_ok_and(|status| status.is_some_and(|status| status.code().is_some()))
+    }
+
     /// Its exit status, as a shell gives it.
     pub async fn wait(&mut self) -> io::Result<u8> {
         let status = self.0.wait().await?;

@@ -60,9 +60,10 @@ enum Command {
     Report(Box<report::Args>),
     /// Watch the hottest functions live; of the whole host, unless a target is given
     Top(Box<top::Args>),
-    /// Compare two profiles, and tell real changes from sampling noise
+    /// Compare the costs in two profiles, and tell real changes from noise
     #[command(
-        after_help = "The exit status is 1 if a function grew by more than --fail-above, 2 after an error, and else 0."
+        after_help = "The exit status is 1 if the total or a function grew by more than --fail-above, 2 if that cannot \
+                      be told or after an error, and else 0."
     )]
     Diff(Box<diff::Args>),
     /// Profile without end: a file or a push for each interval, and profiles over HTTP

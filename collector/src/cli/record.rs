@@ -129,6 +129,7 @@ async fn record(args: Args) -> Result<u8> {
     let progress = Progress::new();
     let session = RefCell::new(session);
     let mut has_target_ended = false;
+    let mut is_over = false;
     let all_end = async {
         target_ends(launched.as_mut(), presence).await;
         has_target_ended = true;
@@ -137,6 +138,7 @@ async fn record(args: Args) -> Result<u8> {
                 sleep(descendants::CHECK_INTERVAL).await;
             }
         }
+        is_over = true;
     };
     let signal = tokio::select! {
         signal = signals.next() => Some(signal),
@@ -146,6 +148,7 @@ async fn record(args: Args) -> Result<u8> {
     };
     let mut session = session.into_inner();
     facts.duration = began.elapsed();
+    facts.is_whole_run = is_over && launched.as_mut().is_some_and(Launched::has_exited);
     let impatience = Impatience::allow();
     // What was sampled is written whether or not this fails.
     let stopped = session.stop();
@@ -161,7 +164,7 @@ async fn record(args: Args) -> Result<u8> {
     let aggregates = session.sinks().filter_map(|mut sinks| sinks.collector.as_mut().map(Collector::take));
     let aggregate = aggregates.reduce(|all, shard| all.merge(&shard)).unwrap_or_default();
     drop(session);
-    let captured = capture.map(|capture| capture.finish(facts.duration, &counts, users.clone())).transpose()?;
+    let captured = capture.map(|capture| capture.finish(&facts, &counts, users.clone())).transpose()?;
     let mut is_kept = true;
     if let Kind::Profile(format) = output.kind {
         let finished = aggregate.finish(&mut Symbolizer::new(files, args.symbols.symbols), outline(&facts));

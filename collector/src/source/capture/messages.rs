@@ -264,6 +264,9 @@ pub struct Totals {
     /// The recording has ended.
     #[prost(bool, tag = "5")]
     pub last: bool,
+    /// It holds a command from its start to its end.
+    #[prost(bool, tag = "6")]
+    pub whole_run: bool,
     #[prost(string, repeated, tag = "16")]
     pub notes: Vec<String>,
 }

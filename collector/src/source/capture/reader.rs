@@ -121,6 +121,7 @@ impl<R: BufRead> Reader<R> {
         let (facts, totals) = (&mut self.facts, &self.totals);
         let seen = if totals.last { 0 } else { self.time.saturating_sub(facts.origin) };
         facts.duration = Duration::from_nanos(totals.duration.max(seen));
+        facts.is_whole_run = totals.whole_run;
         let counts = &mut facts.counts;
         (counts.taken, counts.resyncs) = (self.samples, totals.resyncs);
         counts.notes = totals.notes.iter().take(MAX_NOTES).cloned().collect();

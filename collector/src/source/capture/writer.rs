@@ -118,9 +118,9 @@ impl Writer {
     }
 
     /// Call it once the sinks have had all events. Returns the capture's size.
-    pub fn finish(self, duration: Duration, counts: &Counts) -> io::Result<u64> {
+    pub fn finish(self, duration: Duration, counts: &Counts, whole_run: bool) -> io::Result<u64> {
         self.blocks.close(&self.queue);
-        self.queue.push(Job::Totals(messages::Totals { last: true, ..totals(duration, counts) }));
+        self.queue.push(Job::Totals(messages::Totals { last: true, whole_run, ..totals(duration, counts) }));
         self.thread.join().unwrap_or_else(|_| Err(io::Error::other("its writer panicked")))
     }
 }
@@ -133,6 +133,7 @@ fn totals(duration: Duration, counts: &Counts) -> messages::Totals {
         lost,
         resyncs: counts.resyncs,
         last: false,
+        whole_run: false,
         notes: counts.notes.iter().cloned().collect(),
     }
 }
