@@ -11,6 +11,7 @@ use stackslice_tests::harness::Need::{Cgroups, Host, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::wait_until;
 use stackslice_tests::profile::{Profile, describe};
+use stackslice_tests::push_server::scene::let_intervals_pass;
 use stackslice_tests::target::Target;
 use stackslice_tests::{profiler, programs, test};
 use tempfile::TempDir;
@@ -20,6 +21,7 @@ const MAX_MEBIBYTES: u64 = 384;
 pub fn tests() -> Vec<Test> {
     let chain = Program("chain");
     vec![
+        test!(the_tables_of_ended_programs_make_way, Privileges, Cgroups, Host, chain),
         test!(tables_that_do_not_fit_are_not_read, Privileges, Cgroups, Host, chain),
         test!(
             deep_varied_stacks_are_shortened_and_others_stay_whole,
@@ -122,4 +124,18 @@ fn tables_that_do_not_fit_are_not_read() -> Result<()> {
     let profile = agent.all_samples()?;
     ensure!(of_process(&profile, &offender).count(|sample| sample.end() == "file-unavailable") > 0);
     CHAIN.check(&of_process(&profile, &bystander))
+}
+
+/// Each of the two programs fits only alone.
+fn the_tables_of_ended_programs_make_way() -> Result<()> {
+    let (cgroup, dir) = (Cgroup::new()?, TempDir::new()?);
+    let mut first = with_tables(&cgroup, &dir.path().join("first"), 70, 1)?;
+    let mut second = with_tables(&cgroup, &dir.path().join("second"), 70, 1)?;
+    let agent = Agent::start(agent::command(&cgroup).arg("--interval=100ms"))?;
+    first.work()?;
+    drop(first);
+    agent.wait_for_metric(r#"stackslice_cache_bytes{cache="files"}"#, |bytes| bytes > f64::from(70 << 20))?;
+    let_intervals_pass(&agent, 3)?;
+    second.work()?;
+    CHAIN.check_at_least(&of_process(&agent.all_samples()?, &second), 10)
 }

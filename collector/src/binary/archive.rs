@@ -29,6 +29,12 @@ pub struct Entry {
     bytes: Range<u64>,
 }
 
+impl Entry {
+    pub fn bytes_in_memory(&self) -> usize {
+        size_of::<Self>() + self.name.len()
+    }
+}
+
 pub fn is_archive(path: &Path) -> bool {
     let has_ending =
         path.extension().is_some_and(|ending| ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known)));

@@ -11,6 +11,7 @@ use super::find::Wanted;
 use super::identity::Identity;
 use super::{Binary, Contents, DebugSearch, Debuginfod, Unusable, watchdog};
 use crate::event::{Event, EventKind, FileStamp, MappedFile, Mapping, OpenFile, Snapshot, Waiting, WouldWait};
+use crate::memory_budget::TABLES;
 
 /// Past either bound, the binaries that nobody holds are dropped, the least recently used first.
 const MAX_FILES: usize = 512;
@@ -20,6 +21,7 @@ const MAX_IDLE: Duration = Duration::from_secs(600);
 /// How long a failure that may pass is remembered.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
 const MAX_ARCHIVES: usize = 64;
+const MAX_ARCHIVE_BYTES: usize = 8 << 20;
 
 pub struct Files {
     search: Arc<DebugSearch>,
@@ -147,7 +149,8 @@ impl Files {
         }
         let entries: Arc<[_]> = self.read(file, |contents| Ok(archive::entries(&contents))).unwrap_or_default().into();
         let mut archives = self.archives.write().unwrap_or_else(PoisonError::into_inner);
-        if archives.len() == MAX_ARCHIVES {
+        let bytes: usize = archives.values().flat_map(|entries| entries.iter()).map(Entry::bytes_in_memory).sum();
+        if archives.len() == MAX_ARCHIVES || bytes > MAX_ARCHIVE_BYTES {
             archives.clear();
         }
         archives.insert(key, entries.clone());
@@ -185,6 +188,10 @@ impl Files {
 
     /// Drops what nobody holds, if it has long been idle or the cache is over its bounds. Each load does so too.
     pub fn trim(&self) {
+        self.trim_to(MAX_BYTES.min(TABLES.get() / 2));
+    }
+
+    fn trim_to(&self, max_bytes: usize) {
         let now = self.now();
         let mut slots = self.slots.write().unwrap_or_else(PoisonError::into_inner);
         let mut bytes: usize = slots.values().map(|slot| slot.bytes()).sum();
@@ -199,7 +206,7 @@ impl Files {
         spare.sort_unstable_by_key(|(idle, _)| *idle);
         let mut evicted = Vec::new();
         while let Some((_, key)) =
-            spare.pop_if(|(idle, _)| *idle > MAX_IDLE || slots.len() > MAX_FILES || bytes > MAX_BYTES)
+            spare.pop_if(|(idle, _)| *idle > MAX_IDLE || slots.len() > MAX_FILES || bytes > max_bytes)
         {
             evicted.extend(slots.remove(&key).inspect(|slot| bytes = bytes.saturating_sub(slot.bytes())));
         }
@@ -231,8 +238,16 @@ impl Files {
                 let (path, search) = (file.path.clone(), self.search.clone());
                 self.read(file, move |contents| Binary::load(path, contents, &search).map(Arc::new))
             };
-            // What stalled may be only its debug file, which is now passed over.
-            let outcome = attempt().or_else(|reason| if reason == Unusable::Stalled { attempt() } else { Err(reason) });
+            let outcome = match attempt() {
+                // What stalled may be only its debug file, which is now passed over.
+                Err(Unusable::Stalled) => attempt(),
+                // The files that nobody holds make way.
+                Err(Unusable::NoRoom) => {
+                    self.trim_to(0);
+                    attempt()
+                }
+                outcome => outcome,
+            };
             slot.used.store(self.now(), Ordering::Relaxed);
             outcome
         });
