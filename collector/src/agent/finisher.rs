@@ -12,9 +12,11 @@ use super::labels::Labels;
 use super::metrics::Metrics;
 use super::outlet::{Outlet, Ticket};
 use super::request::Request;
+use super::schedule::Losses;
 use crate::aggregate::Aggregate;
 use crate::binary::Files;
 use crate::profile::{Label, LabelValue, Profile};
+use crate::source::Counts;
 use crate::symbol::Symbolizer;
 
 /// With this many intervals waiting for symbols or the disk, the current one is prolonged. Requests have their own limit.
@@ -22,6 +24,8 @@ const MAX_WAITING: usize = 2;
 
 pub struct Period {
     pub samples: Aggregate,
+    /// Of the whole target, as it is not known whose samples they were.
+    pub lost: Losses,
     /// For each of the samples' origins.
     pub labels: Vec<Labels>,
     pub start: SystemTime,
@@ -93,11 +97,13 @@ impl Finisher {
 }
 
 impl Workshop {
-    fn finish(&mut self, Period { samples, labels, start, duration }: Period) -> Profile {
+    fn finish(&mut self, Period { samples, lost, labels, start, duration }: Period) -> Profile {
         let start = start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let outline = Profile { start, duration, ..self.outline.clone() };
         self.symbolizer.begin_profile();
-        let mut profile = samples.finish(&mut self.symbolizer, outline).profile;
+        let taken = samples.tally.samples() + samples.tally.no_room + lost.values().sum::<u64>();
+        let counts = Counts { taken, lost, ..Counts::default() };
+        let mut profile = samples.finish(&mut self.symbolizer, outline).with_accounts(&counts);
         for (set, labels) in profile.label_sets.iter_mut().zip(labels) {
             set.retain(|label| &*label.key != "process");
             set.extend(labels.into_iter().map(|(key, text)| Label { key, value: LabelValue::Text(text) }));

@@ -129,6 +129,7 @@ impl Periods {
         self.metrics.count(&tally);
         if let Ok(counts) = self.session.counts() {
             self.metrics.follow(&counts);
+            self.schedule.follow_losses(&counts.lost);
         }
         self.metrics.entries("cgroups", self.labeller.cgroups());
         self.metrics.entries("exclusions", self.exclusions.count());
@@ -177,8 +178,8 @@ impl Periods {
     }
 
     /// Labels are given last of all, when the API server has had the most time to tell of a new pod.
-    fn label(&self, Ended { samples, start, duration }: Ended) -> Period {
-        Period { labels: self.labels(&samples).collect(), samples, start, duration }
+    fn label(&self, Ended { samples, lost, start, duration }: Ended) -> Period {
+        Period { labels: self.labels(&samples).collect(), samples, lost, start, duration }
     }
 
     /// For each of the samples' origins.

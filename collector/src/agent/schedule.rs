@@ -1,5 +1,6 @@
 //! The periods that have not ended: the current interval, and those that clients are waiting for.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::request::Request;
@@ -14,8 +15,12 @@ const FULL_INTERVAL_BYTES: usize = MAX_PERIOD_BYTES / 8 * 3;
 /// So a process that fills every interval at once does not flood the disk and the servers.
 const SHORTEST_FULL_INTERVAL: Duration = Duration::from_secs(10);
 
+/// Samples by the cause of their loss.
+pub type Losses = BTreeMap<&'static str, u64>;
+
 pub struct Open {
     samples: Aggregate,
+    lost: Losses,
     start: SystemTime,
     began: Instant,
     pub ends: Instant,
@@ -23,6 +28,7 @@ pub struct Open {
 
 pub struct Ended {
     pub samples: Aggregate,
+    pub lost: Losses,
     pub start: SystemTime,
     pub duration: Duration,
 }
@@ -30,11 +36,17 @@ pub struct Ended {
 impl Open {
     pub fn new(length: Duration) -> Self {
         let began = Instant::now();
-        Self { samples: Aggregate::default(), start: SystemTime::now(), began, ends: began + length }
+        Self {
+            samples: Aggregate::default(),
+            lost: Losses::new(),
+            start: SystemTime::now(),
+            began,
+            ends: began + length,
+        }
     }
 
     pub fn end(self) -> Ended {
-        Ended { samples: self.samples, start: self.start, duration: self.began.elapsed() }
+        Ended { samples: self.samples, lost: self.lost, start: self.start, duration: self.began.elapsed() }
     }
 }
 
@@ -43,11 +55,13 @@ pub struct Schedule {
     pub length: Duration,
     pub interval: Open,
     pub requests: Vec<(Open, Request)>,
+    /// Since sampling began.
+    lost: Losses,
 }
 
 impl Schedule {
     pub fn new(length: Duration) -> Self {
-        Self { length, interval: Open::new(length), requests: Vec::new() }
+        Self { length, interval: Open::new(length), requests: Vec::new(), lost: Losses::new() }
     }
 
     pub fn next_end(&self) -> Instant {
@@ -66,6 +80,7 @@ impl Schedule {
         }
         let mut tally = self.interval.samples.add_from(&samples, |_| true, Some(MAX_PERIOD_BYTES));
         tally.no_room += samples.tally.no_room;
+        self.interval.samples.tally.no_room += samples.tally.no_room;
         tally
     }
 
@@ -75,6 +90,18 @@ impl Schedule {
         let is_full = interval.samples.bytes() + collected >= FULL_INTERVAL_BYTES;
         if is_full && now >= interval.began + SHORTEST_FULL_INTERVAL {
             interval.ends = interval.ends.min(now);
+        }
+    }
+
+    /// Charges every open period with what `totals` has gained since the last call.
+    pub fn follow_losses(&mut self, totals: &Losses) {
+        for (&cause, &total) in totals {
+            let new = total.saturating_sub(self.lost.insert(cause, total).unwrap_or(0));
+            if new > 0 {
+                for open in self.requests.iter_mut().map(|(open, _)| open).chain([&mut self.interval]) {
+                    *open.lost.entry(cause).or_default() += new;
+                }
+            }
         }
     }
 
@@ -106,4 +133,16 @@ mod tests {
             assert_eq!(schedule.interval.ends - began, Duration::from_secs(expected));
         }
     }
+
+#[test]
+fn each_interval_has_its_own_losses() {
+    let mut schedule = Schedule::new(Duration::from_secs(1));
+    let mut lost_in_interval = |totals: &[u64]| {
+        for &total in totals {
+            schedule.follow_losses(&[("ring-full", total)].into());
+        }
+        schedule.turn().lost.get("ring-full").copied()
+    };
+    assert_eq!([lost_in_interval(&[2, 5]), lost_in_interval(&[5]), lost_in_interval(&[9])], [Some(5), None, Some(4)]);
+}
 }
