@@ -28,6 +28,7 @@ mod invoker;
 mod library;
 mod memory_budget;
 mod mutex;
+mod permission;
 mod privileges;
 mod process;
 mod profile;

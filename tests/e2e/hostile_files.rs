@@ -1,8 +1,8 @@
 //! A process's files are malformed, huge, changing or out of reach. Only that process's profile suffers, with a reason.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, symlink};
+use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -37,6 +37,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_mount_is_read_until_it_stalls, Privileges, Tool("bindfs"), PROGRAM),
         test!(a_stalled_debug_file_costs_no_other_file, Privileges, Tool("bindfs"), Tool("objcopy"), PROGRAM),
         test!(a_stalled_argument_costs_no_other_process_its_own, Privileges, Tool("bindfs"), PROGRAM),
+        test!(a_debug_file_is_used_only_if_the_binarys_owner_could_read_it, Privileges, Tool("objcopy"), PROGRAM),
         test!(one_users_many_files_leave_descriptors_for_another, Privileges, Tool("gcc"), PROGRAM),
         test!(a_signal_ends_a_start_that_waits_for_a_stalled_mount, Privileges, Tool("bindfs"), PROGRAM),
     ]
@@ -390,6 +391,16 @@ fn a_stalled_argument_costs_no_other_process_its_own() -> Result<()> {
 }
 
 const STRANGER: u32 = 65534;
+
+fn a_debug_file_is_used_only_if_the_binarys_owner_could_read_it() -> Result<()> {
+    let dir = TempDir::new()?;
+    let program = split("chain", dir.path())?;
+    let script = r#"cd "$1"; ln -s kept/program.debug .; chown 65534 program; chmod -R a+rX ."#;
+    run(&mut shell(script, &[dir.path()]))?.success()?;
+    CHAIN.check(&try_out(&mut programs::command_at(&program))?.0)?;
+    fs::set_permissions(dir.path().join("kept"), Permissions::from_mode(0o700))?;
+    try_out(&mut programs::command_at(&program))?.check_unnamed("leaf", "the binary's owner may not read it")
+}
 
 fn one_users_many_files_leave_descriptors_for_another() -> Result<()> {
     let dir = TempDir::new()?;

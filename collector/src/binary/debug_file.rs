@@ -1,12 +1,14 @@
 //! Finds the files that hold a binary's debug data, where gdb looks for them, and checks that they belong to it.
 //!
 //! A path that a binary names is followed only inside the root of the process that mapped it. Outside that root only
-//! the debug directories are searched, with names that cannot lead out of them.
+//! the debug directories are searched, with names that cannot lead out of them. A file that another user's
+//! binary leads to is used only if that user could read it.
 
 use std::ffi::OsStr;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,9 +16,12 @@ use bytes::Bytes;
 
 use super::contents::Contents;
 use super::elf::Elf;
+use super::watchdog::blocking;
 use super::{DebugSearch, Unusable, open};
-use crate::event::BuildId;
 use crate::memory_budget;
+use crate::destination::walk::is_trusted;
+use crate::event::{BuildId, OpenFile};
+use crate::permission::could_open;
 
 const SYSTEM_DIRECTORY: &str = "/usr/lib/debug";
 const MAX_LINK: u64 = 4096 + 64;
@@ -45,8 +50,16 @@ impl Located {
         inside.map_or_else(|| self.path.clone(), |inside| Path::new("/").join(inside))
     }
 
+    /// Its owner, if that is another user. A file that does not tell counts as that of a user who owns nothing.
+    fn author(&self) -> Option<u32> {
+        let open = self.elf.contents.file()?;
+        let owner = blocking(|| open.file.metadata()).map_or(u32::MAX, |metadata| metadata.uid());
+        (!is_trusted(owner)).then_some(owner)
+    }
+
     fn beside(&self, path: impl AsRef<Path>) -> Place {
-        Place { root: self.root().cloned(), path: self.path_in_root().parent().unwrap_or(Path::new("/")).join(path) }
+        let path = self.path_in_root().parent().unwrap_or(Path::new("/")).join(path);
+        Place { root: self.root().cloned(), path, author: self.author() }
     }
 
     /// A section that holds a path, a zero byte, and something to check the file at that path against.
@@ -65,6 +78,16 @@ impl Located {
 struct Place {
     root: Option<Arc<OwnedFd>>,
     path: PathBuf,
+    /// The other user who chose the path, or can choose what is there.
+    author: Option<u32>,
+}
+
+impl Place {
+    fn open(&self) -> Result<Arc<OpenFile>, Unusable> {
+        let open = open::regular_file(self.root.as_ref(), &self.path)?;
+        let is_allowed = self.author.is_none_or(|uid| blocking(|| could_open(uid, &open.file, self.root.as_deref())));
+        if is_allowed { Ok(open) } else { Err(Unusable::Malformed("the binary's owner may not read it")) }
+    }
 }
 
 /// One search on behalf of one binary.
@@ -120,7 +143,7 @@ impl<'a> DebugFinder<'a> {
 
     /// The file at a path of our own, if it has this build id.
     pub fn at(&mut self, path: PathBuf, id: &BuildId) -> Option<Located> {
-        self.first(vec![Place { root: None, path }], |elf| elf.build_id.as_ref() == Some(id))
+        self.first(vec![Place { root: None, path, author: None }], |elf| elf.build_id.as_ref() == Some(id))
     }
 
     pub fn has_build_id(path: &Path, id: &BuildId) -> bool {
@@ -173,18 +196,22 @@ impl<'a> DebugFinder<'a> {
         let given = self.search.directories.iter().map(|directory| (None, directory.as_path()));
         let theirs = self.binary.root().map(|root| (Some(root.clone()), system));
         let all = given.chain(theirs).chain([(None, system)]);
-        all.map(|(root, directory)| Place { root, path: directory.join(path) }).collect()
+        let place = |(root, directory): (Option<Arc<OwnedFd>>, &Path)| {
+            let author = root.as_ref().and_then(|_| self.binary.author());
+            Place { root, path: directory.join(path), author }
+        };
+        all.map(place).collect()
     }
 
     fn first(&mut self, places: Vec<Place>, mut belongs: impl FnMut(&Elf) -> bool) -> Option<Located> {
-        places.into_iter().find_map(|Place { root, path }| {
-            let reason = match open::regular_file(root.as_ref(), &path).and_then(|file| Elf::parse(file.into())) {
-                Ok(elf) if belongs(&elf) => return Some(Located { elf: Arc::new(elf), path }),
+        places.into_iter().find_map(|place| {
+            let reason = match place.open().and_then(|file| Elf::parse(file.into())) {
+                Ok(elf) if belongs(&elf) => return Some(Located { elf: Arc::new(elf), path: place.path }),
                 Ok(_) => Unusable::OtherBuild,
                 Err(Unusable::Io(io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)) => return None,
                 Err(reason) => reason,
             };
-            self.ignored.get_or_insert((path, reason));
+            self.ignored.get_or_insert((place.path, reason));
             None
         })
     }

@@ -1,7 +1,6 @@
 //! `stackslice report`: turns recordings and finished profiles into a view or any output format, without privileges.
 
 mod filter;
-mod permission;
 mod read;
 mod source_text;
 mod views;

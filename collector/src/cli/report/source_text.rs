@@ -16,11 +16,11 @@ use std::time::{Duration, SystemTime};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::permission::{User, open_as};
 use crate::binary::{DebugSearch, Files};
 use crate::destination::walk::is_trusted;
 use crate::event::Waiting;
 use crate::import::file_of;
+use crate::permission::{User, open_as};
 use crate::profile::{FrameKind, Location, Profile, number_label};
 use crate::symbol::{SymbolLevel, Symbolizer};
 

@@ -1,13 +1,13 @@
 //! Opens a file only if certain users could, going by the owners and modes along its path.
 
 use std::ffi::CString;
-use std::fs::{File, Metadata};
-use std::os::fd::AsFd;
+use std::fs::{self, File, Metadata};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::unistd;
-use rustix::fs::{CWD, Mode, OFlags};
+use rustix::fs::{Mode, OFlags};
 
 const READ: u32 = 4;
 const SEARCH: u32 = 1;
@@ -42,22 +42,43 @@ impl User {
     }
 }
 
+/// Whether a file that we have opened, under `root` or else under our own, is one that this user could have.
+pub fn could_open(uid: u32, file: &File, root: Option<&OwnedFd>) -> bool {
+    let Ok(wanted) = file.metadata() else { return false };
+    let open_again = || {
+        let path = fs::read_link(link_to(file)).ok()?;
+        let Some(root) = root else { return open_as(&[&User::new(uid)], &path) };
+        let inside = path.strip_prefix(fs::read_link(link_to(root)).ok()?).ok()?;
+        open_from(root.try_clone().ok()?.into(), link_to(root), &[&User::new(uid)], inside)
+    };
+    let is_wanted = |found: File| found.metadata().is_ok_and(|it| (it.dev(), it.ino()) == (wanted.dev(), wanted.ino()));
+    wanted.uid() == uid || open_again().is_some_and(is_wanted)
+}
+
+fn link_to(file: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
 /// Opens a regular file that all of `users` could read. `path` is absolute, and no link is followed.
 pub fn open_as(users: &[&User], path: &Path) -> Option<File> {
+    let root = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    open_from(root.into(), "/".into(), users, path.strip_prefix("/").ok()?)
+}
+
+/// `walked` is a path of `folder`, and `path` leads on from there.
+fn open_from(mut folder: File, mut walked: PathBuf, users: &[&User], path: &Path) -> Option<File> {
     let flags = OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let mut walked = PathBuf::new();
-    let mut folder = None::<File>;
     for name in path.parent()? {
-        let start = folder.as_ref().map_or(CWD, AsFd::as_fd);
-        let next = rustix::fs::openat(start, name, flags | OFlags::PATH | OFlags::DIRECTORY, Mode::empty());
+        folder =
+            rustix::fs::openat(&folder, name, flags | OFlags::PATH | OFlags::DIRECTORY, Mode::empty()).ok()?.into();
         walked.push(name);
-        let metadata = folder.insert(next.ok()?.into()).metadata().ok()?;
+        let metadata = folder.metadata().ok()?;
         if !users.iter().all(|user| user.may(SEARCH, &walked, &metadata)) {
             return None;
         }
     }
     let flags = flags | OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
-    let file = File::from(rustix::fs::openat(folder?, path.file_name()?, flags, Mode::empty()).ok()?);
+    let file = File::from(rustix::fs::openat(folder, path.file_name()?, flags, Mode::empty()).ok()?);
     let metadata = file.metadata().ok().filter(Metadata::is_file)?;
-    users.iter().all(|user| user.may(READ, path, &metadata)).then_some(file)
+    users.iter().all(|user| user.may(READ, &link_to(&file), &metadata)).then_some(file)
 }
