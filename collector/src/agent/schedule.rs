@@ -134,15 +134,18 @@ mod tests {
         }
     }
 
-#[test]
-fn each_interval_has_its_own_losses() {
-    let mut schedule = Schedule::new(Duration::from_secs(1));
-    let mut lost_in_interval = |totals: &[u64]| {
-        for &total in totals {
-            schedule.follow_losses(&[("ring-full", total)].into());
-        }
-        schedule.turn().lost.get("ring-full").copied()
-    };
-    assert_eq!([lost_in_interval(&[2, 5]), lost_in_interval(&[5]), lost_in_interval(&[9])], [Some(5), None, Some(4)]);
-}
+    #[test]
+    fn each_interval_has_its_own_losses() {
+        let mut schedule = Schedule::new(Duration::from_secs(1));
+        let mut lost_in_interval = |totals: &[u64]| {
+            for &total in totals {
+                schedule.follow_losses(&[("ring-full", total)].into());
+            }
+            schedule.turn().lost.get("ring-full").copied()
+        };
+        assert_eq!(
+            [lost_in_interval(&[2, 5]), lost_in_interval(&[5]), lost_in_interval(&[9])],
+            [Some(5), None, Some(4)]
+        );
+    }
 }

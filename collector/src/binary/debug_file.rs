@@ -18,9 +18,9 @@ use super::contents::Contents;
 use super::elf::Elf;
 use super::watchdog::blocking;
 use super::{DebugSearch, Unusable, open};
-use crate::memory_budget;
 use crate::destination::walk::is_trusted;
 use crate::event::{BuildId, OpenFile};
+use crate::memory_budget;
 use crate::permission::could_open;
 
 const SYSTEM_DIRECTORY: &str = "/usr/lib/debug";

@@ -173,6 +173,11 @@ impl CompiledCode {
         self.lost_from.fetch_min(time, Ordering::Relaxed);
     }
 
+    /// The changes that were missed have been added after all.
+    pub fn regain_track(&self) {
+        self.lost_from.store(u64::MAX, Ordering::Relaxed);
+    }
+
     pub fn lost_from(&self) -> Option<u64> {
         Some(self.lost_from.load(Ordering::Relaxed)).filter(|&time| time != u64::MAX)
     }

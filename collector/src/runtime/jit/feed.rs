@@ -14,7 +14,7 @@ use bytes::Bytes;
 use super::place::{Place, RecordedProcess};
 use super::{Listing, Origin, jitdump, perf_map};
 use crate::binary::open::is_replaced;
-use crate::binary::{Contents, regular_file, watchdog};
+use crate::binary::{Contents, Unusable, regular_file, watchdog};
 use crate::event::{CompiledCode, Feed, FileStamp, MappedFile, OpenFile, Pid, Piece};
 use crate::mutex::lock;
 use crate::runtime::Runtime;
@@ -22,6 +22,8 @@ use crate::runtime::Runtime;
 /// A process without lists is looked at ever less often. In nanoseconds.
 const FIRST_PAUSE: u64 = 100_000_000;
 const LONGEST_PAUSE: u64 = 30_000_000_000;
+/// After a stall, which keeps other processes' samples waiting. Each further one makes it four times as long.
+const FIRST_RETRY_PAUSE: u64 = 10_000_000_000;
 /// Other processes' samples wait while we read, so each process may have this many bytes read at once, and earns them
 /// back at 16 MiB a second. Past that, its code goes unnamed.
 const BUDGET: u64 = 1 << 30;
@@ -37,8 +39,17 @@ pub struct Lists {
     first_seen: SystemTime,
     recorded: Option<RecordedProcess>,
     pub dump: OnceLock<Arc<MappedFile>>,
-    /// Held during I/O. `None` once a reading has failed.
+    /// Held by the caller whose turn it is to read.
+    retry: Mutex<Retry>,
+    /// Held during I/O, and so for as long as a reading is stuck. `None` once a reading has failed.
     progress: Mutex<Option<Progress>>,
+}
+
+/// When the lists may be read again after a stall.
+#[derive(Default)]
+struct Retry {
+    time: u64,
+    pause: u64,
 }
 
 #[derive(Default)]
@@ -72,7 +83,15 @@ impl std::fmt::Debug for Lists {
 impl Lists {
     pub fn new(pid: Pid, clock: Option<fn() -> u64>, recorded: Option<RecordedProcess>) -> Self {
         let progress = Mutex::new(Some(Progress::default()));
-        Self { pid, clock, first_seen: SystemTime::now(), recorded, dump: OnceLock::new(), progress }
+        Self {
+            pid,
+            clock,
+            first_seen: SystemTime::now(),
+            recorded,
+            dump: OnceLock::new(),
+            retry: Mutex::default(),
+            progress,
+        }
     }
 
     /// All that a recording's lists hold came at some time before now.
@@ -145,36 +164,65 @@ impl Lists {
         *read_at = began;
         Ok(())
     }
+
+    /// Returns the time up to which this reading will do.
+    fn read_on(&self, code: &CompiledCode, symfs: Option<&Path>) -> u64 {
+        let mut slot = lock(&self.progress);
+        let Some(progress) = slot.as_mut() else { return u64::MAX };
+        let last_read = progress.read_at;
+        if let Err(error) = self.read_new(progress, code, symfs) {
+            log::warn!("the perf map or jitdump of process {} cannot be read any further: {error}", self.pid);
+            self.lose_track(code, last_read);
+            *slot = None;
+            return u64::MAX;
+        }
+        let Progress { map, dump, read_at, pause, .. } = progress;
+        let has_list = map.stamp.or(dump.stamp).is_some();
+        *pause = if has_list { 0 } else { (*pause * 4).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
+        read_at.saturating_add(*pause)
+    }
+
+    fn lose_track(&self, code: &CompiledCode, last_read: u64) {
+        code.lose_track(if self.clock.is_some() { last_read } else { 0 });
+    }
+
+    /// `watch` runs the reading, and may give up on it.
+    fn read_with(
+        self: Arc<Self>,
+        code: &Arc<CompiledCode>,
+        symfs: Option<&Path>,
+        watch: impl FnOnce(Box<dyn FnOnce() -> u64 + Send>) -> Result<u64, Unusable>,
+    ) -> u64 {
+        let mut retry = lock(&self.retry);
+        if self.now() < retry.time {
+            return retry.time;
+        }
+        let Ok(mut slot) = self.progress.try_lock() else { return self.now().saturating_add(FIRST_PAUSE) };
+        // A recording's lists do not grow, but its jitdump may be heard of late.
+        let has_dump = self.dump.get().is_some();
+        let is_due = |progress: &&mut Progress| progress.read_at != u64::MAX || progress.had_dump != has_dump;
+        let Some(progress) = slot.as_mut().filter(is_due) else { return u64::MAX };
+        progress.had_dump = has_dump;
+        let last_read = progress.read_at;
+        drop(slot);
+        let (lists, its_code, symfs) = (self.clone(), code.clone(), symfs.map(Path::to_owned));
+        let outcome = watch(Box::new(move || lists.read_on(&its_code, symfs.as_deref())));
+        if outcome.is_ok() && lock(&self.progress).is_some() {
+            code.regain_track();
+        }
+        outcome.unwrap_or_else(|reason| {
+            log::warn!("the perf map or jitdump of process {} cannot be read for now: {reason}", self.pid);
+            self.lose_track(code, last_read);
+            retry.pause = retry.pause.saturating_mul(4).max(FIRST_RETRY_PAUSE);
+            retry.time = self.now().saturating_add(retry.pause);
+            retry.time
+        })
+    }
 }
 
 impl Feed for Lists {
     fn read(self: Arc<Self>, code: &Arc<CompiledCode>, symfs: Option<&Path>) -> u64 {
-        let mut slot = lock(&self.progress);
-        // A recording's lists do not grow, but its jitdump may be heard of late.
-        let has_dump = self.dump.get().is_some();
-        let Some(mut progress) = slot.take_if(|progress| progress.read_at != u64::MAX || progress.had_dump != has_dump)
-        else {
-            return u64::MAX;
-        };
-        let (lists, its_code, symfs) = (self.clone(), code.clone(), symfs.map(Path::to_owned));
-        let last_read = progress.read_at;
-        progress.had_dump = has_dump;
-        let outcome = watchdog::watch(None, move || {
-            lists.read_new(&mut progress, &its_code, symfs.as_deref()).map(|()| progress)
-        });
-        match outcome.map_err(io::Error::other).flatten() {
-            Ok(progress) => {
-                let Progress { map, dump, read_at, pause, .. } = slot.insert(progress);
-                let has_list = map.stamp.or(dump.stamp).is_some();
-                *pause = if has_list { 0 } else { (*pause * 4).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
-                read_at.saturating_add(*pause)
-            }
-            Err(error) => {
-                log::warn!("the perf map or jitdump of process {} cannot be read any further: {error}", self.pid);
-                code.lose_track(if self.clock.is_some() { last_read } else { 0 });
-                u64::MAX
-            }
-        }
+        self.read_with(code, symfs, |reading| watchdog::watch(None, reading))
     }
 }
 
@@ -229,4 +277,23 @@ fn a_record_that_never_ends_uses_up_the_budget_over_several_readings() {
         lists.read_new(&mut progress, &code, None).is_ok()
     });
     assert_eq!(outcomes, [true, true, false]);
+}
+
+#[test]
+fn names_come_back_some_time_after_a_stall() {
+    use std::sync::atomic::{AtomicU64, Ordering};
+    static NOW: AtomicU64 = AtomicU64::new(1);
+    let root = tempfile::tempdir().unwrap();
+    std::fs::create_dir(root.path().join("tmp")).unwrap();
+    std::fs::write(root.path().join("tmp/perf-7.map"), "1000 10 compiled\n").unwrap();
+    let lists = Arc::new(Lists::new(7, Some(|| NOW.load(Ordering::Relaxed)), None));
+    lock(&lists.progress).as_mut().unwrap().place = Some(Place::under(root.path(), 7));
+    let code = CompiledCode::new(None);
+    let retry = lists.clone().read_with(&code, None, |_| Err(Unusable::Stalled));
+    let names = [retry - 1, retry].map(|time| {
+        NOW.store(time, Ordering::Relaxed);
+        lists.clone().read(&code, None);
+        code.name(0x1000, time, time)
+    });
+    assert_eq!(names, [None, Some("compiled".into())]);
 }

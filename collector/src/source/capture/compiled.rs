@@ -84,7 +84,10 @@ impl Incoming {
 
     pub fn add(&mut self, compiled: messages::Compiled) -> Result<(), Invalid> {
         let code = self.code(compiled.id, "")?;
-        compiled.lost_from.inspect(|&time| code.lose_track(time));
+        match compiled.lost_from.or(self.lost_from) {
+            Some(time) => code.lose_track(time),
+            None => code.regain_track(),
+        }
         for messages::Piece { start, len, name, earliest, latest, may_be_older } in compiled.pieces {
             let piece = Piece { start, len, name: name.into(), earliest, latest, may_be_older };
             self.spend(piece.name.len() + 128 * piece.pages().count().max(1))?;
