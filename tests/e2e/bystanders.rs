@@ -41,7 +41,7 @@ pub fn tests() -> Vec<Test> {
         test!(only_a_launched_command_gets_the_breakpoint, Privileges, COUNTED),
         test!(only_a_cgroups_members_and_newcomers_get_the_breakpoint, Privileges, Cgroups, COUNTED),
         test!(a_uprobe_follows_new_threads, Privileges, Program("threads")),
-        test!(a_uprobe_follows_generations_of_children, Privileges, Host, Program("spawner")),
+        test!(a_uprobe_follows_generations_of_children, Privileges, Program("generations")),
         test!(a_uprobe_outlasts_the_exec_of_a_set_user_id_program, Privileges, COUNTED),
         test!(no_definition_of_a_uprobe_is_left_behind, Privileges, Tool("unshare"), COUNTED),
     ]
@@ -229,16 +229,11 @@ fn a_uprobe_follows_new_threads() -> Result<()> {
     ensure_calls(&recorder.attach(&mut programs::command("threads")?)?.profile, 1)
 }
 
-/// Each parent calls `wait` again after a child has exited, which may take the parent's event along.
+/// Each parent calls the function again after a child has exited, which before Linux 6.12 may take the parent's event
+/// along until it is given another.
 fn a_uprobe_follows_generations_of_children() -> Result<()> {
-    let spawner = programs::path("spawner")?;
-    let mut first = programs::command("spawner")?;
-    first.arg("2").arg(&spawner).arg("3").arg(&spawner).args(["10", "/bin/true"]);
-    let mut target = Target::start(&mut first)?;
-    let maps = fs::read_to_string(format!("/proc/{}/maps", target.pid()))?;
-    let libc = maps.split_whitespace().find(|word| word.ends_with("/libc.so.6")).context("no libc")?;
-    let recorder = Recorder::new()?.args(["-e", &uprobe(libc.as_ref(), "wait")]).pid(target.pid());
-    ensure_calls(&recorder.during(|| target.work())?.profile, 2 + 2 * 3 + 2 * 3 * 10)
+    let recorder = Recorder::new()?.args(["-e", &uprobe(&programs::path("generations")?, "probed")]);
+    ensure_calls(&recorder.attach(&mut programs::command("generations")?)?.profile, 3 + 3 * 3 + 3 * 3 * 3)
 }
 
 fn a_uprobe_outlasts_the_exec_of_a_set_user_id_program() -> Result<()> {

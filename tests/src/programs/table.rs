@@ -81,6 +81,7 @@ pub const ALL: &[Program] = &[
     Program::new("fork", "$CC fork.c -o $OUT"),
     Program::new("exec", "$CC -fno-pie -no-pie exec.c -o $OUT"),
     Program::new("leaderless", "$CC leaderless.c -o $OUT"),
+    Program::new("generations", "$CC generations.c -o $OUT"),
     Program::new("spawner", "$CC spawner.c -o $OUT"),
     Program::new("memfd", "$CC memfd.c -o $OUT"),
     Program::new("flood", "$CC flood.c -o $OUT"),
@@ -90,7 +91,7 @@ pub const ALL: &[Program] = &[
     Program::new("branching", "$CC branching.c -o $OUT").host_only(),
     Program::new("chain-no-id", "$CC -Wl,--build-id=none chain.c -o $OUT").host_only(),
     Program::new("archived", "$CC archived.c -o $OUT").host_only(),
-    Program::new("lock-holder", "$CC lock-holder.c -o $OUT"),
+    Program::new("lock-holder", "$CC -static lock-holder.c -o $OUT").host_only(),
     Program::new("namesakes", "cp namesakes.c $WORK/a.c; cp namesakes.c $WORK/b.c
         $CC -I. -DCALLER=first -c $WORK/a.c -o $WORK/a.o; $CC -I. -DCALLER=second -DWITH_MAIN $WORK/b.c $WORK/a.o -o $OUT")
         .host_only(),
