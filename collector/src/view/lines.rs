@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::stacks::{Stacks, weigh};
+use super::stacks::{Stacks, names, weigh};
 use crate::profile::{FrameKind, Line, Profile};
 
 /// A line of source, or all the code of one function that has no lines.
@@ -31,7 +31,7 @@ pub fn place<'a>(profile: &'a Profile, line: &Line) -> Option<Place<'a>> {
 
 /// The largest own share first. Code without lines is listed only for its own time.
 pub fn costs(profile: &Profile) -> Vec<LineCost<'_>> {
-    let stacks = Stacks::new(profile);
+    let stacks = Stacks::with_names(profile, names(profile));
     let (mut costs, mut rows) = (Vec::new(), HashMap::default());
     // For each location, the row of each of its calls, the innermost first.
     let mut by_location: Vec<SmallVec<[u32; 4]>> = Vec::new();
