@@ -15,7 +15,9 @@ import stackslice
 
 @pytest.fixture(scope="module")
 def examples(checkout):
-    return re.findall(r"^```python\n(.*?)^```", (checkout / "docs/reference/python.md").read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        r"^```python\n(.*?)^```", (checkout / "docs/reference/python.md").read_text(), re.DOTALL | re.MULTILINE
+    )
 
 
 def test_the_installed_module_is_tested_and_has_the_commands_version(command, checkout):
