@@ -78,6 +78,12 @@ fn filters_choose_samples_of_a_capture_and_of_its_profile() -> Result<()> {
         ensure!((direct, by_pprof) == (workers, workers), "{filter}: {direct} and {by_pprof}, not {workers}");
     }
 
+    // Nothing of the other process is left in the file, not even in its table of strings.
+    let narrowed = "$1 report $2 -o p.pb.gz; $1 report p.pb.gz --process worker -o w.pb.gz";
+    let counts =
+        script(&format!("{narrowed}; for f in p w; do gzip -dc $f.pb.gz | grep -ac ask_kernel || true; done"))?;
+    ensure!(counts == "1\n0\n", "{counts}");
+
     // The program sleeps until near the end.
     let cut = (whole.duration.as_secs_f64() - 0.1).to_string();
     let (early, late) =

@@ -2,7 +2,7 @@
 
 use std::hash::Hash;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::{FrameKind, Function, Line, Location, LocationId, Profile, Sample, StackId};
 
@@ -23,6 +23,16 @@ impl Profile {
     /// A profile of some of this one's samples, without a timeline.
     pub fn select<'a>(&self, samples: impl Iterator<Item = &'a Sample>) -> Self {
         self.reduce(samples, usize::MAX, true)
+    }
+
+    /// Leaves no trace of the processes and files of samples that were taken out. It drops the timeline.
+    pub fn drop_unused(&mut self) {
+        let accounts = std::mem::take(&mut self.accounts);
+        *self = Self { accounts, ..self.select(self.samples.iter()) };
+        let paths: HashSet<&str> = self.mappings.iter().map(|mapping| &*mapping.path).collect();
+        // Generated code is blamed under its runtime's name, which is no path.
+        self.accounts.blame.retain(|blame| !blame.path.starts_with('/') || paths.contains(&*blame.path));
+        self.accounts.unchecked.retain(|path| paths.contains(&**path));
     }
 
     /// Like [`Self::select`], with stacks of at most `depth` locations. Samples that then look alike are added up.

@@ -157,6 +157,9 @@ impl<'a> Reader<'a> {
         let before = profile.samples.len();
         self.args.filter.apply(&mut profile)?;
         self.totals.filtered_out += (before - profile.samples.len()) as u64;
+        if profile.samples.len() < before {
+            profile.drop_unused();
+        }
         // Other tools, and our own earlier versions, write true addresses.
         profile.move_addresses();
         Ok(profile)
