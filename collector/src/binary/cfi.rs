@@ -40,18 +40,18 @@ pub struct Cfi {
 }
 
 impl Cfi {
-    pub fn new(sections: CfiSections) -> Self {
+    pub fn new(sections: CfiSections, author: Option<u32>) -> Self {
         let mut tables = Vec::new();
         if let Some(CfiSection { address, bytes }) = sections.eh_frame {
             let bytes = without_key_and_tag_marks(bytes);
             let bases = BaseAddresses::default().set_eh_frame(address.0);
             let index = sections.eh_frame_hdr.and_then(|header| Index::from_header(&header, address));
-            let index = index.unwrap_or_else(|| Index::build(&eh_frame(&bytes), &bytes, &bases));
+            let index = index.unwrap_or_else(|| Index::build(&eh_frame(&bytes), &bytes, &bases, author));
             tables.push(Table { kind: Kind::EhFrame, bytes, bases, index });
         }
         if let Some(bytes) = sections.debug_frame {
             let bases = BaseAddresses::default();
-            let index = Index::build(&debug_frame(&bytes), &bytes, &bases);
+            let index = Index::build(&debug_frame(&bytes), &bytes, &bases, author);
             tables.push(Table { kind: Kind::DebugFrame, bytes, bases, index });
         }
         Self { tables }
@@ -163,7 +163,12 @@ impl Index {
     }
 
     /// Indexes the entries up to the first whose framing is broken, or none if there is no room for that.
-    fn build<'a, S: UnwindSection<CfiReader<'a>>>(section: &S, bytes: &[u8], bases: &BaseAddresses) -> Self {
+    fn build<'a, S: UnwindSection<CfiReader<'a>>>(
+        section: &S,
+        bytes: &[u8],
+        bases: &BaseAddresses,
+        author: Option<u32>,
+    ) -> Self {
         let mut starts = Vec::new();
         let mut entries = section.entries(bases);
         while let Ok(Some(entry)) = entries.next() {
@@ -176,7 +181,7 @@ impl Index {
                 starts.push((LinkAddress(fde.initial_address()), fde.offset()));
             }
         }
-        let allowance = Allowance::take(size_of_val(&*starts)).ok();
+        let allowance = Allowance::take(author, size_of_val(&*starts)).ok();
         if allowance.is_none() {
             starts.clear();
         }

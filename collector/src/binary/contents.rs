@@ -2,12 +2,14 @@
 //! not `SIGBUS`.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::watchdog::{Place, blocking_at};
 use super::{Unusable, open};
+use crate::destination::walk::is_trusted;
 use crate::event::{FileStamp, OpenFile};
 
 /// The most that one section may take in memory.
@@ -53,6 +55,13 @@ impl Contents {
 
     pub fn device(&self) -> Option<u64> {
         self.file().map(|open| open.stamp.device)
+    }
+
+    /// The file's owner, unless that is a user whom we trust.
+    pub fn author(&self) -> Option<u32> {
+        let open = self.file()?;
+        let owner = on_device(open, || open.file.metadata()).map_or(u32::MAX, |metadata| metadata.uid());
+        (!is_trusted(owner)).then_some(owner)
     }
 
     pub fn range(&self, offset: u64, size: u64) -> Result<Self, Unusable> {

@@ -8,7 +8,6 @@ use std::ffi::OsStr;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -18,7 +17,6 @@ use super::contents::Contents;
 use super::elf::Elf;
 use super::watchdog::blocking;
 use super::{DebugSearch, Unusable, open};
-use crate::destination::walk::is_trusted;
 use crate::event::{BuildId, OpenFile};
 use crate::memory_budget;
 use crate::permission::could_open;
@@ -50,16 +48,9 @@ impl Located {
         inside.map_or_else(|| self.path.clone(), |inside| Path::new("/").join(inside))
     }
 
-    /// Its owner, if that is another user. A file that does not tell counts as that of a user who owns nothing.
-    fn author(&self) -> Option<u32> {
-        let open = self.elf.contents.file()?;
-        let owner = blocking(|| open.file.metadata()).map_or(u32::MAX, |metadata| metadata.uid());
-        (!is_trusted(owner)).then_some(owner)
-    }
-
     fn beside(&self, path: impl AsRef<Path>) -> Place {
         let path = self.path_in_root().parent().unwrap_or(Path::new("/")).join(path);
-        Place { root: self.root().cloned(), path, author: self.author() }
+        Place { root: self.root().cloned(), path, author: self.elf.author }
     }
 
     /// A section that holds a path, a zero byte, and something to check the file at that path against.
@@ -197,7 +188,7 @@ impl<'a> DebugFinder<'a> {
         let theirs = self.binary.root().map(|root| (Some(root.clone()), system));
         let all = given.chain(theirs).chain([(None, system)]);
         let place = |(root, directory): (Option<Arc<OwnedFd>>, &Path)| {
-            let author = root.as_ref().and_then(|_| self.binary.author());
+            let author = root.as_ref().and(self.binary.elf.author);
             Place { root, path: directory.join(path), author }
         };
         all.map(place).collect()

@@ -29,6 +29,8 @@ pub struct Elf {
     /// Empty when the section headers are stripped or unreadable, as the loader needs none.
     pub sections: Vec<Section>,
     pub build_id: Option<BuildId>,
+    /// The file's owner, unless that is a user whom we trust.
+    pub author: Option<u32>,
     section_names: Bytes,
     allowance: Allowance,
 }
@@ -93,6 +95,7 @@ impl Elf {
             align: segment.p_align(LE).into(),
         });
         let (sections, section_names) = sections(&contents, &header).unwrap_or_default();
+        let author = contents.author();
         let mut elf = Self {
             contents,
             is_64: header.is_class_64(),
@@ -102,7 +105,8 @@ impl Elf {
             sections,
             build_id: None,
             section_names,
-            allowance: Allowance::take(0)?,
+            author,
+            allowance: Allowance::take(author, 0)?,
         };
         elf.allowance.grow(elf.bytes_in_memory() as u64)?;
         elf.build_id = elf.read_build_id();

@@ -1,5 +1,6 @@
 //! The cache of binaries, shared by all threads.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -200,15 +201,17 @@ impl Files {
             if Arc::strong_count(slot) > 1 || slot.binary().is_some_and(|binary| Arc::strong_count(binary) > 1) {
                 slot.used.store(now, Ordering::Relaxed);
             } else {
-                spare.push((slot.idle(now), key.clone()));
+                spare.push((slot.idle(now), slot.bytes(), key.clone()));
             }
         }
-        spare.sort_unstable_by_key(|(idle, _)| *idle);
+        spare.sort_unstable_by_key(|&(idle, ..)| Reverse(idle));
         let mut evicted = Vec::new();
-        while let Some((_, key)) =
-            spare.pop_if(|(idle, _)| *idle > MAX_IDLE || slots.len() > MAX_FILES || bytes > max_bytes)
-        {
-            evicted.extend(slots.remove(&key).inspect(|slot| bytes = bytes.saturating_sub(slot.bytes())));
+        for (idle, its_bytes, key) in spare {
+            // A remembered failure takes no memory, and forgetting it would cut short the pause before a retry.
+            if idle > MAX_IDLE || slots.len() > MAX_FILES || (bytes > max_bytes && its_bytes > 0) {
+                evicted.extend(slots.remove(&key));
+                bytes = bytes.saturating_sub(its_bytes);
+            }
         }
         // Closing a file is I/O too, so the lock goes first.
         drop(slots);

@@ -118,7 +118,7 @@ impl Binary {
         };
         let tables = unwind_sections::read(&file, search)?;
         let loaded = [&tables.eh_frame, &tables.eh_frame_hdr].into_iter().flatten().map(|table| &table.bytes);
-        let go = go::GoTable::load(elf);
+        let go = go::GoTable::load(elf).transpose()?;
         let go_bytes = go.iter().map(go::GoTable::bytes_in_memory);
         let table_bytes = loaded.chain(&tables.debug_frame).map(Bytes::len).chain(go_bytes).sum();
         elf.contents.check_unchanged()?;
@@ -127,9 +127,9 @@ impl Binary {
             arch,
             entry: elf.entry,
             build_id: elf.build_id.clone(),
-            cfi: cfi::Cfi::new(tables),
+            cfi: cfi::Cfi::new(tables, elf.author),
             go,
-            tables: Allowance::take(table_bytes)?,
+            tables: Allowance::take(elf.author, table_bytes)?,
             pages: read_only::Pages::default(),
             file,
         })

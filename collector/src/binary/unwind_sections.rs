@@ -18,7 +18,7 @@ pub fn read(file: &Located, search: &DebugSearch) -> Result<CfiSections, Unusabl
         return Err(Unusable::TooLarge);
     }
     // Room is found for each table before it is read. The binary that keeps the tables then takes that room over.
-    let allowance = &mut Allowance::take(0)?;
+    let allowance = &mut Allowance::take(elf.author, 0)?;
     let header = header.and_then(|header| stored(elf, header.address, header.offset, header.size));
     let eh_frame_hdr = load(header, allowance)?;
     let frames = match elf.section(".eh_frame") {

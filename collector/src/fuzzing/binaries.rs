@@ -27,7 +27,7 @@ pub fn elf(data: &[u8]) {
 
 pub fn go_table(data: &[u8]) {
     let Ok(elf) = Elf::parse(Bytes::copy_from_slice(data).into()) else { return };
-    let Some(table) = GoTable::load(&elf) else { return };
+    let Some(Ok(table)) = GoTable::load(&elf) else { return };
     for function in places_in_code(&elf).filter_map(|(_, address)| table.function_at(address)) {
         let flags = [function.is_top_frame(), function.writes_stack_pointer(), function.is_assembly()];
         std::hint::black_box((flags, function.name(), function.frame_size(function.offset), function.calls()));

@@ -9,9 +9,11 @@ use bytes::Bytes;
 
 pub use function::{GoCall, GoFunction};
 
+use super::Unusable;
 use super::allowance::Allowance;
 use super::{Contents, Elf};
 use crate::address::LinkAddress;
+use crate::memory_budget::TABLES;
 use module::Module;
 
 const MAGIC_1_18: u32 = 0xffff_fff0;
@@ -39,8 +41,9 @@ pub struct GoTable {
 }
 
 impl GoTable {
-    /// `None` unless this is a 64-bit Go program whose table is sound, and has room in memory.
-    pub fn load(elf: &Elf) -> Option<Self> {
+    /// `None` unless this is a 64-bit Go program whose table is sound and not too large. The error is that other
+    /// files have taken its room for now.
+    pub fn load(elf: &Elf) -> Option<Result<Self, Unusable>> {
         let module = elf.is_64.then(|| Module::find(elf))??;
         let place = module.table();
         let table = elf.loaded_from(LinkAddress(place.start))?;
@@ -52,9 +55,13 @@ impl GoTable {
             },
             _ => return None,
         };
-        let size = place.end.checked_sub(place.start).filter(|&size| size <= MAX_TABLE)?;
+        let size =
+            place.end.checked_sub(place.start).filter(|&size| size <= MAX_TABLE.min(TABLES.most() as u64 / 3))?;
         // The binary that keeps the table takes this room over.
-        let _allowance = Allowance::take(size as usize).ok()?;
+        let _allowance = match Allowance::take(elf.author, size as usize) {
+            Ok(allowance) => allowance,
+            Err(no_room) => return Some(Err(no_room)),
+        };
         let table = table.read(0, size).ok()?;
         let header = |field: usize| Some(usize::from_le_bytes(*table.get(field * 8..)?.first_chunk()?));
         let part = |start: usize, end: usize| Some(table.slice_ref(table.get(start..end)?));
@@ -74,7 +81,7 @@ impl GoTable {
         };
         // These differ if the linker split the code into sections with gaps, and then entries would be misplaced.
         let code_size = u32_at(&loaded.index, index_size - 4)?;
-        (loaded.text.checked_add(code_size.into())? == module.code().end).then_some(loaded)
+        (loaded.text.checked_add(code_size.into())? == module.code().end).then_some(Ok(loaded))
     }
 
     /// The function that holds an address, unless it is foreign code that Go's linker only listed.

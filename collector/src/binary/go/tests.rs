@@ -6,6 +6,7 @@ use super::*;
 
 /// The `go` on `PATH` may be any version.
 const DEBIAN_GO: &str = "/usr/lib/go-1.19/bin/go";
+const BY_A_C_LINKER: [&str; 2] = ["-buildmode=pie", "-ldflags=-extldflags=-fuse-ld=mold"];
 
 fn newest_go() -> PathBuf {
     let default = || env::home_dir().unwrap().join(".cache/stackslice/conda");
@@ -45,7 +46,7 @@ impl Built {
 }
 
 fn load(file: Vec<u8>) -> Option<GoTable> {
-    GoTable::load(&Elf::parse(Bytes::from(file).into()).ok()?)
+    GoTable::load(&Elf::parse(Bytes::from(file).into()).ok()?)?.ok()
 }
 
 fn addresses(table: &GoTable, count: usize) -> Vec<LinkAddress> {
@@ -101,17 +102,17 @@ fn go_1_19_agrees_with_dwarf() {
 }
 
 #[test]
+#[ignore = "needs conda-forge's Go; `cargo xtask test` runs it where that is installed"]
 fn go_1_26_agrees_with_dwarf() {
     let built = Built::new(newest_go(), false, &[]);
     check(&built, "--strip-all");
     check(&built, "--strip-sections");
+    check(&Built::new(newest_go(), true, &BY_A_C_LINKER), "--strip-all");
 }
 
 #[test]
 fn the_table_is_found_when_a_c_linker_hides_it_and_leaves_its_pointers_zero() {
-    let flags = ["-buildmode=pie", "-ldflags=-extldflags=-fuse-ld=mold"];
-    check(&Built::new(DEBIAN_GO, true, &flags), "--strip-all");
-    check(&Built::new(newest_go(), true, &flags), "--strip-all");
+    check(&Built::new(DEBIAN_GO, true, &BY_A_C_LINKER), "--strip-all");
 }
 
 #[test]
@@ -119,7 +120,7 @@ fn a_damaged_table_causes_no_panic() {
     let file = fs::read(Built::new(DEBIAN_GO, false, &["-ldflags=-s -w"]).whole()).unwrap();
     let elf = Elf::parse(Bytes::from(file.clone()).into()).unwrap();
     let section = elf.section(".gopclntab").unwrap();
-    let addresses = addresses(&GoTable::load(&elf).unwrap(), 300);
+    let addresses = addresses(&GoTable::load(&elf).unwrap().unwrap(), 300);
     let mut random = fastrand::Rng::with_seed(2);
     let mut answers = 0;
     for round in 0..100 {
