@@ -11,7 +11,7 @@ use stackslice_tests::harness::Need::{Alone, Cgroups, CgroupsV1, Guest, Host, Pr
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{self, Process, wait_until};
 use stackslice_tests::target::Target;
-use stackslice_tests::{machine, profiler, programs, test};
+use stackslice_tests::{machine, odds, profiler, programs, test};
 use tempfile::TempDir;
 
 pub fn tests() -> Vec<Test> {
@@ -78,6 +78,7 @@ fn intervals_follow_each_other_and_lose_nothing() -> Result<()> {
     // The target may be sampled once more as it goes to sleep.
     let missing = taken - lost - counts.iter().sum::<u64>() as f64;
     ensure!(taken > 100.0 && (-1.0..=0.0).contains(&missing), "{taken} taken, {lost} lost, and {counts:?} written");
+    ensure!(odds::at_most(odds::RARE, lost as u64, taken as u64), "{lost} of {taken} were lost");
     ensure!(counts.len() > 4, "only the intervals {counts:?}");
     Ok(())
 }

@@ -21,7 +21,7 @@ pub fn tests() -> Vec<Test> {
         test!(samples_times_period_is_the_cpu_time, Privileges, Host, Alone, Program("chain")),
         test!(threads_that_start_later_are_seen, Privileges, Program("threads")),
         test!(shards_add_up_to_one_profile, Privileges, Host, Program("threads")),
-        test!(thousands_of_threads_are_followed, Privileges, Host, Program("threads")),
+        test!(thousands_of_threads_are_followed, Privileges, Alone, Host, Program("threads")),
         test!(tid_selects_one_thread, Privileges, Program("threads")),
         test!(pid_selects_each_process_listed_and_no_other, Privileges, Host, Program("chain"), Program("impostor")),
         test!(children_that_already_run_are_included, Privileges, Host, Program("chain")),

@@ -8,7 +8,7 @@ use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Finished, run, shell};
 use stackslice_tests::profiler::{self, Recorder, Recording};
-use stackslice_tests::{programs, test};
+use stackslice_tests::{odds, programs, test};
 use tempfile::TempDir;
 
 pub fn tests() -> Vec<Test> {
@@ -110,7 +110,9 @@ fn the_hot_line_is_shown_with_its_text() -> Result<()> {
     let lines = shown(&recording.path(), &["--lines", "-n", "1"])?;
     let source = include_str!("../programs/inlined.c").lines().position(|line| line.ends_with("// in innermost"));
     let place = format!("programs/inlined.c:{}  innermost", source.context("no such line")? + 1);
-    ensure!(share(&lines, &format!("{place}  BURN();  // in innermost"))? > 70.0, "{lines}");
+    let total = recording.profile.total();
+    let on_it = share(&lines, &format!("{place}  BURN();  // in innermost"))? / 100.0 * total as f64;
+    ensure!(odds::at_least(0.95, on_it.round() as u64, total), "{lines}");
     Ok(())
 }
 

@@ -71,7 +71,9 @@ impl Need {
                 let program = programs::named(name);
                 let arch = program.arch.map(Self::Arch);
                 let host = program.host_only.then_some(Self::Host);
-                let tools = program.tools.iter().filter(|_| !machine::in_guest()).map(|tool| Self::Tool(tool));
+                let need =
+                    |&tool: &&'static str| if tool.contains('/') { Self::Unpacked(tool) } else { Self::Tool(tool) };
+                let tools = program.tools.iter().filter(|_| !machine::in_guest()).map(need);
                 arch.into_iter().chain(host).chain(tools).find_map(Self::unmet)
             }
             Self::Cgroups => missing(machine::cgroup_root().is_some(), "cgroup v2"),

@@ -29,8 +29,8 @@ use Tool::{Conda, Debian, RustTarget, Unpacked};
 const COMPILERS: Tool = Debian("gcc g++ binutils musl-tools libc6-dev-i386 lib32gcc-12-dev lld-22 mold clang-22 dwz");
 const CROSS_COMPILERS: Tool = Debian("gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross");
 const REAL_PROGRAMS: Tool = Debian("python3 sqlite3 nodejs golang-go");
-const READERS: Tool = Debian("llvm-22 elfutils gdb debuginfod libc6-dbg linux-perf");
-const NEWER_GO: Tool = Conda { folder: "go-1.26", command: "go", package: "go-nocgo=1.26" };
+const READERS: Tool = Debian("llvm-22 elfutils debuginfod libc6-dbg linux-perf");
+pub const NEWER_GO: Tool = Conda { folder: "go-1.26", command: "go", package: "go-nocgo=1.26" };
 const API_SERVER: Tool = Conda { folder: "kubernetes", command: "kube-apiserver", package: "kubernetes-server=1.34" };
 const KUBECTL: Tool = Conda { folder: "kubectl", command: "kubectl", package: "kubernetes-client=1.34" };
 const ETCD: Tool = Conda { folder: "etcd", command: "etcd", package: "etcd=3.4" };
@@ -120,6 +120,11 @@ impl Tool {
         Ok(self.conda_command().expect("only conda-forge's tools are run by path"))
     }
 
+    /// Whether it is a conda-forge tool that is in place.
+    pub fn is_installed(self) -> bool {
+        self.conda_command().is_some_and(|command| command.exists())
+    }
+
     fn conda_command(self) -> Option<PathBuf> {
         let Conda { folder, command, .. } = self else { return None };
         Some(conda().join(folder).join("bin").join(command))
@@ -132,7 +137,7 @@ pub fn ensure(sh: &Shell, tools: &[Tool]) -> Result<()> {
     for tool in tools {
         match *tool {
             Debian(packages) => debian.extend(packages.split(' ')),
-            Conda { .. } if tool.conda_command().is_some_and(|command| command.exists()) => {}
+            Conda { .. } if tool.is_installed() => {}
             Conda { package, .. } if machine::find_tool("micromamba").is_none() => {
                 lacking.push(format!("micromamba, to install {package}"));
             }

@@ -29,7 +29,7 @@ pub struct Program {
     /// flags, `$CFLAGS`, `$CROSS` (the prefix of binutils), `$ARCH` and a scratch folder `$WORK`. A recipe that names
     /// another compiler passes it `$LINK`.
     recipe: &'static str,
-    /// The commands that the recipe needs.
+    /// The commands that the recipe needs. One with a slash is a [`machine::unpacked_tool`].
     pub tools: &'static [&'static str],
     /// The one architecture that it is written for.
     pub arch: Option<Arch>,

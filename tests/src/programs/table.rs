@@ -107,7 +107,7 @@ pub const ALL: &[Program] = &[
     Program::new("hot.jar", "javac -d $WORK jit/Hot.java; jar cf $OUT -C $WORK Hot.class").tools(&["javac"]).host_only(),
     Program::new("mixed-go", "CGO_ENABLED=0 go build -o $OUT workloads/mixed.go").tools(&["go"]).host_only(),
     Program::new("go-1.19-stripped", "sh go/build.sh 1.19 pure -ldflags='-s -w'").tools(&["go"]),
-    Program::new("go-1.26-stripped", "sh go/build.sh 1.26 pure -ldflags='-s -w'").tools(&["go"]).host_only(),
+    Program::new("go-1.26-stripped", "sh go/build.sh 1.26 pure -ldflags='-s -w'").tools(&["go-1.26/bin/go"]).host_only(),
     Program::new("go-1.19-cgo-pie", "sh go/build.sh 1.19 cgo -buildmode=pie").tools(&["go", "gcc"]).host_only(),
-    Program::new("go-1.26-cgo", "sh go/build.sh 1.26 cgo").tools(&["go", "gcc"]),
+    Program::new("go-1.26-cgo", "sh go/build.sh 1.26 cgo").tools(&["go-1.26/bin/go", "gcc"]),
 ];

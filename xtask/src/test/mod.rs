@@ -74,9 +74,12 @@ impl Options {
     }
 }
 
+fn requires_all() -> bool {
+    env::var_os("STACKSLICE_REQUIRE_ALL").is_some_and(|value| value == "1")
+}
+
 /// Runs every chosen step, whatever became of those before it.
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
-    let require_all = env::var_os("STACKSLICE_REQUIRE_ALL").is_some_and(|value| value == "1");
     sh.set_var("STACKSLICE_TOOLS", setup::conda());
     sh.set_var("STACKSLICE_FULL_TIER", if options.all { "1" } else { "0" });
     let began = Instant::now();
@@ -87,7 +90,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         let start = Instant::now();
         let verdict = match step.run(sh, options) {
             Ok(()) => "ok".to_owned(),
-            Err(error) if error.is::<Lacks>() && !require_all => format!("ignored: {error}"),
+            Err(error) if error.is::<Lacks>() && !requires_all() => format!("ignored: {error}"),
             Err(error) => {
                 failed.push(name.clone());
                 format!("FAILED: {error:#}")
@@ -115,7 +118,7 @@ impl Step {
             Self::Python => python(sh),
             Self::Ebpf => ebpf::build(sh, true).and(ebpf::lint(sh)),
             Self::Unit => unit(sh, test_arguments),
-            Self::Replay => replay(sh, test_arguments),
+            Self::Replay => replay(sh),
             Self::E2e => end_to_end(sh, options),
             Self::Install => install::check(sh),
             Self::Deny => deny::check(sh),
@@ -128,9 +131,10 @@ impl Step {
 }
 
 fn set_up(sh: &Shell, all: bool) -> Result<()> {
-    setup::ensure(sh, &[setup::FOR_QUICK_TIER, if all { setup::FOR_FULL_TIER } else { &[] }].concat())?;
+    let installed = setup::ensure(sh, &[setup::FOR_QUICK_TIER, if all { setup::FOR_FULL_TIER } else { &[] }].concat());
     // A newer Go compiles this tool at its first use, which takes longer than a test waits.
-    Ok(cmd!(sh, "go tool -n pprof").ignore_stdout().run()?)
+    let compiled = cmd!(sh, "go tool -n pprof").ignore_stdout().run();
+    installed.and(compiled.map_err(Into::into))
 }
 
 fn python(sh: &Shell) -> Result<()> {
@@ -153,10 +157,15 @@ fn unit(sh: &Shell, test_arguments: &[String]) -> Result<()> {
     // Cargo has no way to say "every test binary but one".
     let Built(mut binaries) = Built::by(cmd!(sh, "cargo test --no-run").args(TESTED_PACKAGES))?;
     binaries.extend(Built::by(cmd!(sh, "cargo test --no-run --package xtask"))?.0);
+    // These tests are marked as ignored, since a machine without conda-forge cannot run them.
+    let has_newer_go = setup::NEWER_GO.is_installed() || requires_all();
     let mut outcome = Ok(());
     for binary in binaries.iter().filter(|binary| binary.is_test && binary.name != "e2e") {
         let _in_package = sh.push_dir(&binary.folder);
         outcome = outcome.and(sh.cmd(&binary.path).arg("--quiet").args(test_arguments).run());
+        if has_newer_go && test_arguments.is_empty() && binary.name == "stackslice" {
+            outcome = outcome.and(sh.cmd(&binary.path).args(["--quiet", "--ignored", "go_1_26"]).run());
+        }
     }
     outcome.and(cmd!(sh, "cargo test --doc").args(TESTED_PACKAGES).arg("--").args(test_arguments).run())?;
     run_example(sh, &Built(binaries))
@@ -175,8 +184,9 @@ fn end_to_end_tests(sh: &Shell) -> Result<Cmd<'_>> {
     Ok(sh.cmd(built.path("e2e")?).env("STACKSLICE_BIN", built.path("stackslice")?))
 }
 
-fn replay(sh: &Shell, test_arguments: &[String]) -> Result<()> {
-    Ok(end_to_end_tests(sh)?.args(["--quiet", REPLAYS]).args(test_arguments).run()?)
+fn replay(sh: &Shell) -> Result<()> {
+    // The test binary takes only one filter, so the user's is left to the end-to-end step.
+    Ok(end_to_end_tests(sh)?.args(["--quiet", REPLAYS]).run()?)
 }
 
 fn end_to_end(sh: &Shell, options: &Options) -> Result<()> {
