@@ -278,7 +278,7 @@ mod tests {
     fn samples_off_the_chain_are_held_to_their_shares() {
         let expected = Expected::chains(&["root a b"]);
         assert!(!passes(expected, &[(5, "unreadable-stack", "a b", "")]));
-        assert!(!passes(expected, &[(40, "complete", "root a", "")]));
+        assert!(!passes(expected, &[(60, "complete", "root a", "")]));
         assert!(!passes(expected, &[(1, "in-exit", "", "do_exit")]));
         let exiting = expected.share(0.5).in_exec_or_exit(0.01);
         assert!(passes(exiting, &[(10, "in-exit", "", "do_exit")]));

@@ -146,7 +146,8 @@ fn only_pointers_to_code_and_stacks_are_kept_and_nothing_becomes_zero() {
     let signed = 0x004d_0000_0000_0000 | (CODE + 0x40);
     let words =
         [SECRET >> 8 << 8 | 1, 0, 4711, 0x5555_0000_1230, signed, CODE + 0x2000, STACK - 8, 0x2a << 56, 220, 32];
-    let kept = [SOME_ADDRESS, 0, SOME_ADDRESS, SOME_ADDRESS, CODE + 0x40, CODE + 0x2000, STACK - 8, SOME_NUMBER];
+    // On aarch64, an odd word cannot be a return address.
+    let kept = [SOME_NUMBER, 0, SOME_NUMBER, SOME_ADDRESS, CODE + 0x40, CODE + 0x2000, STACK - 8, SOME_NUMBER];
     let read = read(&capture(&[words.to_vec()], false)).unwrap();
     assert_eq!(read.stacks[0], [&kept[..], &[SOME_NUMBER, 32]].concat());
     assert_eq!(read.registers[0][..10], [&kept[..], &[220, 32]].concat());
