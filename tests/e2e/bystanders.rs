@@ -70,7 +70,8 @@ fn ensure_named(stuck: &Target, log: &str) -> Result<()> {
 
 fn stuck_processes_are_named_and_cost_no_other_its_stacks() -> Result<()> {
     let stuck = [stuck_process()?, stuck_process()?, stuck_process()?];
-    let mut healthy = Target::start(&mut programs::command("chain")?)?;
+    // A process counts as stuck after half a second, so the run must be well longer.
+    let mut healthy = Target::start(programs::command("chain")?.env("PACE_MS", "2000"))?;
     let pids = pid_list(stuck.iter().chain([&healthy]));
     let recording = Recorder::new()?.args(["--pid", &pids]).during(|| healthy.work())?;
     CHAIN.check(&samples_of(&recording.profile, &healthy))?;

@@ -191,7 +191,9 @@ impl Scenario {
         let right: Vec<_> = right.iter().flat_map(|pattern| beginnings(pattern)).collect();
 
         let total = profile.total();
-        let having = |wanted| profile.partition(|sample| judge(sample, &right) == wanted).0;
+        // The program's own samples are the most and the deepest, so they are judged only once.
+        let (own, others) = profile.partition(|sample| judge(sample, &right) == Verdict::Own);
+        let having = |wanted| others.partition(|sample| judge(sample, &right) == wanted).0;
         let wrong = having(Verdict::Wrong);
         ensure!(wrong.samples.is_empty(), "none of {right:#?}:{}", describe(&wrong.samples));
         for (verdict, share) in [(Verdict::Unlisted, odds::RARE), (Verdict::Cut, odds::RARE), (Verdict::Mixed, 0.01)] {
@@ -203,7 +205,6 @@ impl Scenario {
                 describe(&these.samples)
             );
         }
-        let own = having(Verdict::Own);
         let all = describe(&profile.samples);
         ensure!(odds::at_least(OWN_SHARE, own.total(), total), "{} of {total} are the program's:{all}", own.total());
         for chain in &chains {

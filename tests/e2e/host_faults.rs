@@ -155,11 +155,14 @@ fn churn_leaves_memory_and_open_files_flat() -> Result<()> {
     let cgroup = Cgroup::new()?;
     let agent = Agent::start(agent::command(&cgroup).args(["--interval", "200ms"]))?;
     let process = Path::new("/proc").join(agent.process.pid().to_string());
+    let remembered = r#"stackslice_cache_entries{cache="processes"}"#;
+    let most_remembered = Cell::new(0.0);
     let round = || -> Result<(u64, usize)> {
         let mut spawner = programs::command("spawner")?;
         run(&mut cgroup.command("churn", spawner.args([&PROCESSES.to_string(), "/bin/true"]))?)?.success()?;
         let intervals = agent.metric("stackslice_intervals_total")?;
         agent.wait_for_metric("stackslice_intervals_total", |count| count >= intervals + 2.0)?;
+        most_remembered.set(agent.metric(remembered)?.max(most_remembered.get()));
         let status = fs::read_to_string(process.join("status"))?;
         let heap = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next());
         Ok((heap.context("no RssAnon")?.parse()?, fs::read_dir(process.join("fd"))?.count()))
@@ -173,10 +176,14 @@ fn churn_leaves_memory_and_open_files_flat() -> Result<()> {
         Ok(rounds)
     };
     let (first, second) = (half()?, half()?);
-    let highest = |rounds: &[(u64, usize)]| rounds.iter().fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)));
-    // The second half has at least 5,000 processes. If they were never forgotten, they would take 10 MiB.
-    let (warm, later) = (highest(&first), highest(&second));
-    ensure!(later.0 <= warm.0 + 2048 && later.1 <= warm.1 + 2, "(KiB, files) by round: {first:?} {second:?}");
+    let (warm_heap, warm_files) = first.iter().fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)));
+    // The heap rises until a sweep and falls after it, so a leak shows in its lowest point.
+    let lowest_heap = second[2..].iter().map(|&(heap, _)| heap).min().context("no rounds")?;
+    let is_flat = lowest_heap <= warm_heap + 2048 && second.iter().all(|&(_, files)| files <= warm_files + 2);
+    ensure!(is_flat, "(KiB, files) by round: {first:?} {second:?}");
+    // In the end, not one of the processes is remembered.
+    ensure!(most_remembered.get() > 0.0, "no process was ever counted");
+    agent.wait_for_metric(remembered, |count| count == 0.0)?;
     agent.terminate().map(drop)
 }
 

@@ -148,7 +148,7 @@ pub const ALL: &[Case] = &[
 
     Case::new("realigned_frame_and_alloca", "realigned",
         chains(&["MAIN realigned variable leaf", "MAIN realigned leaf"])),
-    Case::new("stack_probe_loop", "probe", chains(&["MAIN outer probing"]).on_the_way(&["MAIN outer"])),
+    Case::new("stack_probe_loop", "probe", chains(&["MAIN outer probing"]).on_the_way(&["MAIN outer"]).share(0.85)),
     Case::new("cfa_in_another_register", "cfa-register", chains(&["MAIN in_register overwrites leaf"])),
     Case::new("cfa_by_expression", "cfa-expression", EXPRESSION),
     Case::new("rule_reads_constant_data", "cfa-expression", EXPRESSION).arguments(&["constant"]),

@@ -131,6 +131,7 @@ impl Periods {
             self.metrics.follow(&counts);
             self.schedule.follow_losses(&counts.lost);
         }
+        self.metrics.entries("processes", self.session.sinks().map(|sink| sink.processes()).sum());
         self.metrics.entries("cgroups", self.labeller.cgroups());
         self.metrics.entries("exclusions", self.exclusions.count());
     }

@@ -91,6 +91,11 @@ impl Collector {
         self.timeline_origin = Some(origin);
     }
 
+    /// How many processes it remembers.
+    pub fn processes(&self) -> usize {
+        self.processes.count()
+    }
+
     pub fn tally(&self) -> &Tally {
         &self.aggregate.tally
     }

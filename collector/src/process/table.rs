@@ -67,6 +67,10 @@ impl ProcessTable {
         self.processes.get(&pid)
     }
 
+    pub fn count(&self) -> usize {
+        self.processes.len()
+    }
+
     /// The process whose maps a sample's addresses belong to.
     pub fn of_sample(&self, pid: Pid, user: &UserContext<'_>) -> Option<&Process> {
         match user {
