@@ -181,7 +181,8 @@ fn record(program: &str, scenario: &str, length: u32) -> Result<Profile> {
 
 impl Scenario {
     fn check(&self, program: &str) -> Result<()> {
-        let profile = record(program, self.name, 1)?;
+        // The rarer of the two ways to the clock has 3% of the time, and must be seen.
+        let profile = record(program, self.name, if self.name == "clock" { 2 } else { 1 })?;
         let expand =
             |pattern: &&str| PARTS.iter().fold(pattern.to_string(), |text, (part, long)| text.replace(part, long));
         let chains: Vec<_> = self.chains.iter().map(expand).collect();
@@ -206,7 +207,9 @@ impl Scenario {
             );
         }
         let all = describe(&profile.samples);
-        ensure!(odds::at_least(OWN_SHARE, own.total(), total), "{} of {total} are the program's:{all}", own.total());
+        // Each time that the world is started again, the runtime's monitor thread is woken.
+        let share = if self.name == "system" { 0.6 } else { OWN_SHARE };
+        ensure!(odds::at_least(share, own.total(), total), "{} of {total} are the program's:{all}", own.total());
         for chain in &chains {
             ensure!(own.count(|sample| matches(chain, &sample.names())) > 0, "no sample is {chain}:{all}");
         }
@@ -249,10 +252,10 @@ fn judge(sample: &Sample, right: &[&str]) -> Verdict {
     }
 }
 
-/// On aarch64, the kernel replaces the saved registers one by one as it enters or leaves a handler. In between they describe
-/// no stack, and a program that does nothing but signal itself spends about 1% of its time there.
+/// The kernel replaces the saved registers one by one as it enters or leaves a handler. In between they describe no
+/// stack, and a program that does nothing but signal itself spends up to 1% of its time there.
 fn may_have_mixed_registers(sample: &Sample) -> bool {
-    let is_switching = |name| ["do_notify_resume", "__arm64_sys_rt_sigreturn"].contains(&name);
+    let is_switching = |name| matches("do_notify_resume|arch_do_signal_or_restart|*sys_rt_sigreturn", &[name]);
     sample.end() == "corrupt-stack" && sample.kernel.iter().any(|frame| is_switching(frame.name()))
 }
 

@@ -172,11 +172,11 @@ pub const ALL: &[Case] = &[
         .each_kernel(),
     Case::new("vfork", "vfork", chains(&["MAIN spawn *vfork", "MAIN spawn *waitpid? *wait4"])
         .on_the_way(&["MAIN spawn _exit|_Exit"]).under_kernel("kernel_clone")
-        .share(0.45).in_exec_or_exit(0.4)).each_kernel(),
+        .share(0.5).in_exec_or_exit(0.2)).each_kernel(),
     Case::new("clone", "clone", chains(&["MAIN spawn *pthread_create* create_thread *clone_internal? *clone*"])
         .on_the_way(&["MAIN spawn *pthread_create*|*pthread_join|*pthread_clockjoin_ex ...",
             "*clone*|thread_start", "*clone*|thread_start start_thread ..."])
-        .under_kernel("kernel_clone").share(0.25).in_exec_or_exit(0.3)).each_kernel().with_c_library(),
+        .under_kernel("kernel_clone").share(0.25).in_exec_or_exit(0.15)).each_kernel().with_c_library(),
     Case::new("execve", "execve",
         chains(&["MAIN attempt *execve"]).on_the_way(&["MAIN attempt? *plt*|__errno_location"]).under_kernel("*execve*"))
         .each_kernel(),
