@@ -1,5 +1,6 @@
 //! A host that lacks something, or changes under the profiler: it works all the same, or names the cause and the cure.
 
+use std::cell::Cell;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
