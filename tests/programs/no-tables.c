@@ -23,7 +23,10 @@ __asm__(BEGIN(framed) "stp x29, x30, [sp, -16]!\n mov x29, sp\n sub sp, sp, 48\n
 
 FRAME void leaf(void) { BURN(); }
 
-FRAME void callback(void) { leaf(); }
+// All the work is done in one call, so that no sample falls in the code without tables itself.
+FRAME void callback(void) {
+    while (running()) leaf();
+}
 
 FRAME void outer(Trampoline *trampoline) { trampoline(callback); }
 
@@ -38,5 +41,5 @@ static Trampoline *copy(Trampoline *code) {
 int main(int argc, char **argv) {
     CHECK(argc == 2);
     Trampoline *trampoline = strcmp(argv[1], "file") ? copy(strcmp(argv[1], "bare") ? framed : bare) : framed;
-    while (running()) outer(trampoline);
+    outer(trampoline);
 }
