@@ -56,7 +56,7 @@ pub fn hold(handle: &File, metadata: &Metadata) -> Result<File, OpenFailure> {
     note_device(metadata.dev(), may_be_fuse);
     // Closing an open file on FUSE waits for its server, and not even SIGKILL ends the wait.
     let held = if may_be_fuse { handle.try_clone() } else { reopen(handle) };
-    held.map_err(|error| OpenFailure::Io(error.kind()))
+    Ok(held?)
 }
 
 /// Without blocking, or the holder of a lease on the file could keep us waiting.

@@ -138,3 +138,11 @@ pub enum OpenFailure {
     #[error("{0}")]
     Io(io::ErrorKind),
 }
+
+impl From<io::Error> for OpenFailure {
+    fn from(error: io::Error) -> Self {
+        // These have no kind of their own, and they mean the same as our own limit on descriptors.
+        let is_out_of_descriptors = matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
+        Self::Io(if is_out_of_descriptors { io::ErrorKind::QuotaExceeded } else { error.kind() })
+    }
+}

@@ -81,10 +81,8 @@ impl Numbering {
 }
 
 fn failure(error: impl Into<io::Error>) -> OpenFailure {
-    match error.into().kind() {
-        io::ErrorKind::NotFound => OpenFailure::Gone,
-        kind => OpenFailure::Io(kind),
-    }
+    let error: io::Error = error.into();
+    if error.kind() == io::ErrorKind::NotFound { OpenFailure::Gone } else { error.into() }
 }
 
 /// Opens a path without opening the file itself, which a device or a FIFO would notice.
