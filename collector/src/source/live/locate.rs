@@ -82,7 +82,8 @@ impl Numbering {
 
 fn failure(error: impl Into<io::Error>) -> OpenFailure {
     let error: io::Error = error.into();
-    if error.kind() == io::ErrorKind::NotFound { OpenFailure::Gone } else { error.into() }
+    // A file of `/proc` gives ESRCH if its process ends while it is being opened.
+    if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) { OpenFailure::Gone } else { error.into() }
 }
 
 /// Opens a path without opening the file itself, which a device or a FIFO would notice.
@@ -143,12 +144,15 @@ impl Locator {
         let tid = wanted.tid;
         let through_mapping = |range| self.through_mapping(path, inode, tid, range);
         // The process may have ended, or be stuck. Its parent most likely sees the same files.
-        let mut views = [Some(tid), wanted.parent, Some(std::process::id())].into_iter().flatten();
+        let views = [Some(tid), wanted.parent, Some(std::process::id())].into_iter().flatten();
         through_mapping(wanted.range).or_else(|failure| {
-            if failure == OpenFailure::Stalled {
+            // Without a descriptor to spare, the other ways would only fail more slowly.
+            const NO_DESCRIPTOR: OpenFailure = OpenFailure::Io(io::ErrorKind::QuotaExceeded);
+            if matches!(failure, OpenFailure::Stalled | NO_DESCRIPTOR) {
                 return Err(failure);
             }
-            let by_path = views.find_map(|viewer| self.through_root(path, inode, viewer, wanted.time).ok());
+            let is_final = |outcome: &Outcome| matches!(outcome, Ok(_) | Err(NO_DESCRIPTOR));
+            let by_path = views.map(|viewer| self.through_root(path, inode, viewer, wanted.time)).find(is_final);
             // The mapping may have been split since it was reported.
             let is_part = |region: &procfs::Region| Inode { generation: inode.generation, ..region.inode } == inode;
             let by_part = || {
@@ -157,7 +161,7 @@ impl Locator {
                     .find(is_part)
                     .and_then(|part| through_mapping((part.start, part.end)).ok())
             };
-            by_path.or_else(by_part).ok_or(failure)
+            by_path.unwrap_or_else(|| by_part().ok_or(failure))
         })
     }
 
