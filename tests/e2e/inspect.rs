@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool, Variable};
+use stackslice_tests::harness::Need::{Alone, Host, Privileges, Program, Tool, Variable};
 use stackslice_tests::harness::Test;
 use stackslice_tests::offline::{Perf, inspect, report};
 use stackslice_tests::process::{run, shell};
@@ -21,7 +21,14 @@ pub fn tests() -> Vec<Test> {
         test!(a_capture_has_arguments_parents_and_exit_statuses, Privileges, Host, Program("chain")),
         test!(an_address_has_the_meaning_of_its_moment, Variable(RECORDINGS)),
         test!(a_sampled_address_has_its_function_and_line, Privileges, Tool("perf"), Program("chain")),
-        test!(an_anonymized_result_keeps_its_stacks_and_no_address, Privileges, Tool("perf"), Program("system-call")),
+        // Other tests load and unload BPF programs, which changes the kernel's names between two reports.
+        test!(
+            an_anonymized_result_keeps_its_stacks_and_no_address,
+            Privileges,
+            Alone,
+            Tool("perf"),
+            Program("system-call")
+        ),
         test!(an_anonymized_capture_shows_no_arguments, Privileges, Host, Program("chain")),
         test!(what_is_no_recording_is_refused_with_a_cure, Host),
     ]
@@ -118,7 +125,8 @@ fn an_anonymized_result_keeps_its_stacks_and_no_address() -> Result<()> {
     let mut program: Command = programs::command("system-call")?;
     let perf = Perf::record(&["--call-graph", "dwarf"], program.env("PACE_MS", "100"))?;
     let folded = |options: &[&str]| text(&[&["report", "--format", "folded"], options].concat(), &perf.path());
-    ensure!(folded(&[])? == folded(&["--anonymize"])?);
+    let (usual, anonymized) = (folded(&[])?, folded(&["--anonymize"])?);
+    ensure!(usual == anonymized, "{usual}\n{anonymized}");
 
     let ((plain, _), (shared, _)) = (report(&perf.path(), &[])?, report(&perf.path(), &["--anonymize"])?);
     let addresses = |profile: &Profile| -> Vec<u64> {
