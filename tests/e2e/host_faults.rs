@@ -171,7 +171,7 @@ fn churn_leaves_memory_and_open_files_flat() -> Result<()> {
     // Up to 4,096 ended processes are kept until a sweep, which comes every 10 s. Each half spans all of that.
     let half = || -> Result<Vec<_>> {
         let (began, mut rounds) = (Instant::now(), Vec::new());
-        while rounds.len() < 5 || began.elapsed() < Duration::from_secs(11) {
+        while rounds.len() < 8 || began.elapsed() < Duration::from_secs(11) {
             rounds.push(round()?);
         }
         Ok(rounds)
