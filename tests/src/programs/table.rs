@@ -103,6 +103,8 @@ pub const ALL: &[Program] = &[
         .tools(PYTHON).host_only(),
     Program::new("embed-static", "$CC -no-pie -rdynamic -s $(/usr/bin/python3-config --includes) python/embed.c \
         $(/usr/bin/python3-config --configdir)/libpython3.*[0-9].a -lexpat -lz -lm -o $OUT").tools(PYTHON).host_only(),
+    Program::new("embed-unexported", "$CC -no-pie -Wl,--gc-sections,-S $(/usr/bin/python3-config --includes) python/embed.c \
+        $(/usr/bin/python3-config --configdir)/libpython3.*[0-9].a -lexpat -lz -lm -o $OUT").tools(PYTHON).host_only(),
     Program::new("twice", "$CC jit/twice.c -o $OUT").only(X86_64).host_only(),
     Program::new("hot.jar", "javac -d $WORK jit/Hot.java; jar cf $OUT -C $WORK Hot.class").tools(&["javac"]).host_only(),
     Program::new("mixed-go", "CGO_ENABLED=0 go build -o $OUT workloads/mixed.go").tools(&["go"]).host_only(),

@@ -192,8 +192,7 @@ impl Sampler {
             finished: AtomicBool::new(false),
         });
         if !options.native_only {
-            let interpreters =
-                Interpreters::start(programs.take_map("PLANS")?, shared.notes.clone(), shared.resync.clone())?;
+            let interpreters = Interpreters::start(programs.take_map("PLANS")?, shared.notes.clone())?;
             lock(&shared.tracker).runtimes = Some((interpreters, Jits::new(Some(now))));
         }
         lock(&shared.tracker).uprobes = probes.thread_watcher();
