@@ -44,6 +44,9 @@ pub fn tests() -> Vec<Test> {
         test!(a_guest_of_the_other_architecture_has_the_same_frames, Privileges, Guest, OncePerArch),
         test!(a_shared_library_is_read, Privileges, Program("embed-shared")),
         test!(an_interpreter_linked_into_another_program_is_read, Privileges, Program("embed-static")),
+        test!(a_linked_interpreter_that_exports_nothing_is_read, Privileges, Program("embed-unexported")),
+        test!(a_linked_interpreter_is_read_when_launched_again_and_in_a_child, Privileges, Program("embed-static")),
+        test!(a_stripped_interpreter_needs_its_debug_file_and_says_so, Privileges, Program("embed-unexported")),
         test!(an_interpreter_that_only_its_container_can_see_is_read, Privileges, debian),
         test!(deep_recursion_is_whole_and_past_the_limit_is_marked, Privileges, debian),
         test!(waits_have_the_frames_also_if_they_outlast_the_recording, Privileges, debian),
@@ -67,6 +70,7 @@ pub fn tests() -> Vec<Test> {
             tests.push(Test::new(format!("python::{name}_in_{version}"), &needs, move || body(&python)));
         };
         add("chains_and_lines_are_exact_and_the_layout_is_that_of_the_headers", Tool("gcc"), exact_with_layout);
+        add("a_program_of_another_name_that_loads_no_extension_is_read", Need::Host, under_another_name);
         if IN_QUICK_TIER.contains(&version) {
             add("python_calls_c_calls_python_calls_the_kernel", Program("relay.so"), through_an_extension);
             add("code_at_a_reused_address_has_its_own_name", Need::Host, reused_addresses);
@@ -175,6 +179,45 @@ fn a_shared_library_is_read() -> Result<()> {
 
 fn an_interpreter_linked_into_another_program_is_read() -> Result<()> {
     exact(&programs::path("embed-static")?, &SCENES).map(drop)
+}
+
+/// The linker has also dropped `Py_Version`.
+fn a_linked_interpreter_that_exports_nothing_is_read() -> Result<()> {
+    exact(&programs::path("embed-unexported")?, &["calls", "callback", "threads"]).map(drop)
+}
+
+fn a_linked_interpreter_is_read_when_launched_again_and_in_a_child() -> Result<()> {
+    let known = Known::new()?;
+    let paths = [&*programs::path("embed-static")?, &known.0.path().join("known.py")];
+    let mut twice = shell(r#""$1" -S "$2" calls; "$1" -S "$2" fork </dev/null"#, &paths);
+    let recording = Recorder::new()?.launch(twice.env("PACE_MS", "1500"))?;
+    check_each(&recording.profile, &recording.stdout, 2)
+}
+
+fn under_another_name(python: &Path) -> Result<()> {
+    let known = Known::new()?;
+    let server = known.0.path().join("server");
+    // A copy that we had open for writing might still be open in another test's child, and so could not be run.
+    run(Command::new("cp").arg(python).arg(&server))?.success()?;
+    let home = python.ancestors().nth(2).context("no prefix")?;
+    let (recording, printed) = record(Recorder::new()?, known.command(server, &["calls"]).env("PYTHONHOME", home))?;
+    check_each(&recording.profile, &printed, 1)
+}
+
+fn a_stripped_interpreter_needs_its_debug_file_and_says_so() -> Result<()> {
+    let known = Known::new()?;
+    let (server, debug_file) = (known.0.path().join("server"), known.0.path().join("server.debug"));
+    let script = r#"objcopy --only-keep-debug "$1" "$3"; objcopy --strip-all --add-gnu-debuglink="$3" "$1" "$2""#;
+    run(&mut shell(script, &[&programs::path("embed-unexported")?, &server, &debug_file]))?.success()?;
+    let (recording, printed) = record(Recorder::new()?, &mut known.command(&server, &["calls"]))?;
+    check_each(&recording.profile, &printed, 1)?;
+
+    fs::remove_file(debug_file)?;
+    let (Recording { profile, stderr, .. }, _) = record(Recorder::new()?, &mut known.command(&server, &["calls"]))?;
+    let hint = "server has native frames only: it has CPython linked in, but is stripped of its symbols";
+    ensure!(stderr.contains(hint), "{stderr}");
+    ensure!(profile.samples.iter().all(|sample| chain(sample).is_empty()), "{}", describe(&profile.samples));
+    Ok(())
 }
 
 fn through_an_extension(python: &Path) -> Result<()> {

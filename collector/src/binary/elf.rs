@@ -29,7 +29,7 @@ pub struct Elf {
     /// Empty when the section headers are stripped or unreadable, as the loader needs none.
     pub sections: Vec<Section>,
     pub build_id: Option<BuildId>,
-    /// The file's owner, unless that is a user whom we trust.
+    /// [`Contents::author`], which is asked only once.
     pub author: Option<u32>,
     section_names: Bytes,
     allowance: Allowance,

@@ -10,14 +10,14 @@ pub mod wire;
 
 use std::sync::Arc;
 
-use crate::binary::Binary;
+use crate::binary::{Binary, Elf};
 use crate::event::{MappedFile, ScriptFunction};
 
 pub static RUNTIMES: [Runtime; 3] = [python::RUNTIME, node::RUNTIME, java::RUNTIME];
 
 pub struct Runtime {
     pub name: &'static str,
-    /// Whether a mapped file of this name may be the runtime. Nothing is done for a process until one is.
+    /// Whether a mapped file of this name may be the runtime.
     pub may_be: fn(&str) -> bool,
     pub kind: Kind,
 }
@@ -28,8 +28,8 @@ pub enum Kind {
 }
 
 pub struct Interpreter {
-    /// Whether a file of this name is loaded only by the interpreter, which may be linked into a program of any name.
-    pub is_extension: fn(&str) -> bool,
+    /// Whether a file of any name has the interpreter linked in. Every large file is asked, so it must read little.
+    pub is_linked_into: fn(&Elf) -> bool,
     /// How the names begin of the stubs that it can list in a perf map, one for each function.
     pub stub_prefix: &'static str,
     /// What BPF must know, by link-time addresses. `None` for some other file; an error is a clause for the user.

@@ -6,7 +6,6 @@ import gc
 import os
 import sys
 import time
-import zlib
 
 SECONDS = int(os.environ["PACE_MS"]) / 3000
 BLOCK = bytes(4 << 20)
@@ -192,6 +191,8 @@ if "coroutines" in sys.argv:
 if {"second_copy", "without_tables"} & {*sys.argv}:
     import ctypes
     import mmap
+if "threads" in sys.argv:
+    import zlib
 if "extension" in sys.argv:
     import relay
 is_gated = "PACE_GATED" in os.environ

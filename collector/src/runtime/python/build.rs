@@ -1,4 +1,4 @@
-//! Knows a build of CPython by the symbols that it exports, which even a stripped one keeps for its extensions.
+//! Knows a build of CPython by its symbols. Even a stripped one keeps them for its extensions, if it can load any.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use memchr::memmem;
 
 use super::layout;
 use crate::address::LinkAddress;
-use crate::binary::{Binary, Elf, Symbol, SymbolTable};
+use crate::binary::{Binary, DebugFinder, DebugSearch, Elf, Section, Symbol, SymbolTable};
 use crate::event::Arch;
 use crate::memory_budget;
 use crate::runtime::wire::{Link, Plan, link};
@@ -19,35 +19,63 @@ const MAX_INTERPRETER: u64 = 1 << 20;
 /// `PY_RELEASE_LEVEL_GAMMA`. Structures change until the first release candidate.
 const CANDIDATE: u32 = 0xc;
 
-const SYMBOLS: [&str; 8] = [
+/// The objects of the built-in types take over 190 KiB of `.data`. Few other programs have as much.
+const LEAST_DATA: u64 = 128 << 10;
+/// How much of a section is searched for [`INITIALISER`].
+const MAX_SEARCHED: u64 = 8 << 20;
+/// No extension calls this function. Its name is also in the text of its error messages.
+const INITIALISER: &[u8] = b"_PyRuntimeState_Init";
+/// From 3.10, `_PyRuntime` has a section to itself.
+const RUNTIME_SECTION: &str = ".PyRuntime";
+const STRIPPED: &str = "it has CPython linked in, but is stripped of its symbols. \
+                        Link it with -rdynamic, leave it unstripped, or install its debug file";
+
+const SYMBOLS: [&str; 9] = [
     "_PyEval_EvalFrameDefault",
     "_PyRuntime",
     "PyCode_Type",
     "Py_Version",
-    // New in 3.10, and in 3.9.
-    "PyIter_Send",
-    "PyFrame_GetCode",
     // Only with `Py_TRACE_REFS`, which until 3.12 moves every field of every object.
     "_Py_ForgetReference",
-    "PyEval_EvalCode",
+    // New in 3.9, 3.10, 3.11 and 3.12.
+    "PyFrame_GetCode",
+    "PyIter_Send",
+    "PyExc_BaseExceptionGroup",
+    "_PyTypeAlias_Type",
 ];
+
+type Symbols = [Option<Symbol>; SYMBOLS.len()];
+
+/// For nearly all files, the section headers are enough to tell.
+pub fn is_linked_into(elf: &Elf) -> bool {
+    let has_initialiser = |section: &Section| {
+        let text = elf.stored(section).and_then(|text| text.read_up_to(0, MAX_SEARCHED));
+        text.is_ok_and(|text| memmem::find(&text, INITIALISER).is_some())
+    };
+    let texts = [elf.section(".dynstr"), elf.section(".strtab").or_else(|| elf.section(".rodata"))];
+    elf.section(RUNTIME_SECTION).is_some()
+        || has_room_for_types(elf) && texts.into_iter().flatten().any(has_initialiser)
+}
+
+fn has_room_for_types(elf: &Elf) -> bool {
+    elf.section(".data").is_some_and(|data| data.size >= LEAST_DATA)
+}
 
 pub fn examine(binary: &Binary) -> Result<Option<Plan>, String> {
     let elf = &*binary.file.elf;
-    let tables = [(SymbolTable::dynamic(elf), ".dynstr"), (SymbolTable::full(elf), ".strtab")];
-    let mut found = tables.into_iter().filter_map(|(table, names)| defined(elf, &table.ok()??, names));
-    let Some([eval, runtime, Some(code_type), version, since_10, since_9, traces, _]) =
-        found.find(|&[.., any_version]| any_version.is_some())
-    else {
-        return Ok(None);
+    let Some([eval, runtime, Some(code_type), version, traces, novelties @ ..]) = symbols(binary) else {
+        return if is_linked_into(elf) { Err(STRIPPED.into()) } else { Ok(None) };
     };
     let read = |symbol: Option<Symbol>, size| -> Option<Bytes> {
         elf.loaded_from(LinkAddress(symbol?.address))?.read_up_to(0, size).ok()
     };
-    let (minor, level) = match read(version, 4).as_deref() {
+    let state = read(runtime, 1024).unwrap_or_default();
+    // `Py_Version` is new in 3.11, and a linker drops it from a program that neither uses nor exports it.
+    let stated = read(version, 4).or_else(|| layout::stated_version(&state).map(Bytes::copy_from_slice));
+    let (minor, level) = match stated.as_deref() {
         Some(&[release, _, minor, 3]) => (minor.into(), u32::from(release >> 4)),
-        _ if version.is_some() => (0, CANDIDATE),
-        _ => (8 + u32::from(since_9.is_some()) + u32::from(since_10.is_some()), CANDIDATE),
+        Some(_) => (0, CANDIDATE),
+        None => (novelties.iter().rposition(Option::is_some).map_or(8, |newest| 9 + newest as u32), CANDIDATE),
     };
     let refuse = |what: &str| Err(format!("it is {what}"));
     if binary.arch != Arch::HOST {
@@ -57,11 +85,11 @@ pub fn examine(binary: &Binary) -> Result<Option<Plan>, String> {
     } else if traces.is_some() && minor < 13 {
         return refuse("built with Py_TRACE_REFS");
     }
-    let python = match layout::of(minor, &read(runtime, 1024).unwrap_or_default()) {
+    let python = match layout::of(minor, &state) {
         Ok(layout) => layout,
         Err(what) => return refuse(what),
     };
-    let Some((eval, runtime)) = eval.zip(runtime) else { return refuse("built without the symbols that we need") };
+    let Some((eval, runtime)) = eval.zip(runtime) else { return Err(STRIPPED.into()) };
     let hot = eval.address..eval.address.saturating_add(eval.size.min(MAX_INTERPRETER));
     let cold = read(Some(eval), hot.end - hot.start).and_then(|code| cold_part(binary, &hot, &code));
     let part = |Range { start, end }| Link { value: start, offset: (end - start) as u32, kind: link::INTERPRETER };
@@ -76,8 +104,28 @@ pub fn examine(binary: &Binary) -> Result<Option<Plan>, String> {
     }))
 }
 
+/// From the first table that has all that BPF needs. Failing that, an old version is known by what it exports.
+fn symbols(binary: &Binary) -> Option<Symbols> {
+    let elf = &*binary.file.elf;
+    let is_enough = |found: &Symbols| matches!(found, [Some(_), Some(_), Some(_), ..]);
+    let unexported = |elf: &Elf| defined(elf, &SymbolTable::full(elf).ok()??, ".strtab").filter(is_enough);
+    let in_debug_file = || {
+        let search = DebugSearch::default();
+        unexported(&DebugFinder::new(&binary.file, &search).separate()?.elf)
+    };
+    let exported = SymbolTable::dynamic(elf).ok().flatten().and_then(|table| defined(elf, &table, ".dynstr"));
+    if exported.as_ref().is_some_and(is_enough) {
+        exported
+    } else if is_linked_into(elf) {
+        unexported(elf).or_else(in_debug_file)
+    } else {
+        // A program that only calls a shared interpreter may have a copy of one of its types, but not of all.
+        unexported(elf).or(exported.filter(|_| has_room_for_types(elf)))
+    }
+}
+
 /// Those of [`SYMBOLS`] that the file defines.
-fn defined(elf: &Elf, table: &SymbolTable, names: &str) -> Option<[Option<Symbol>; SYMBOLS.len()]> {
+fn defined(elf: &Elf, table: &SymbolTable, names: &str) -> Option<Symbols> {
     let limit = memory_budget::choose(MAX_NAMES, MAX_NAMES_IN_AGENT);
     let names = elf.stored(elf.section(names)?).ok()?.read_up_to(0, limit as u64).ok()?;
     let mut wanted = BTreeMap::new();

@@ -78,12 +78,19 @@ pub fn of(version: u32, runtime: &[u8]) -> Result<PythonLayout, &'static str> {
 }
 
 const UNKNOWN: &str = "an unknown kind of build";
+/// How `_Py_DebugOffsets` begins.
+const COOKIE: &[u8] = b"xdebugpy";
+
+/// The four bytes of `PY_VERSION_HEX`, if the start of `_PyRuntime` has them.
+pub fn stated_version(runtime: &[u8]) -> Option<&[u8]> {
+    runtime.strip_prefix(COOKIE)?.get(..4)
+}
 
 /// The numbers say in which words of the description some fields are. Each version has added some between.
 fn described(runtime: &[u8], [next, current, id, frame, code]: [usize; 5]) -> Result<PythonLayout, &'static str> {
     let words = runtime.as_chunks::<8>().0;
     let word = |index: usize| u32::try_from(u64::from_le_bytes(*words.get(index).ok_or(UNKNOWN)?)).or(Err(UNKNOWN));
-    if !runtime.starts_with(b"xdebugpy") {
+    if !runtime.starts_with(COOKIE) {
         return Err(UNKNOWN);
     } else if word(2)? != 0 {
         return Err("a free-threaded build");

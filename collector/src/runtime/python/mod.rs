@@ -13,7 +13,12 @@ use crate::event::ScriptFunction;
 pub const RUNTIME: Runtime = Runtime {
     name: "python",
     may_be: |file| file.contains("python") && !is_extension(file),
-    kind: Kind::Interpreter(Interpreter { is_extension, stub_prefix: "py::", examine: build::examine, decode }),
+    kind: Kind::Interpreter(Interpreter {
+        is_linked_into: build::is_linked_into,
+        stub_prefix: "py::",
+        examine: build::examine,
+        decode,
+    }),
 };
 
 fn is_extension(file: &str) -> bool {

@@ -1,21 +1,30 @@
 //! Tells BPF which processes run an interpreter, and how to read its frames. Files are examined on a thread of their own.
+//!
+//! An interpreter can be linked into a file of any name, so the headers of each large file are read once. After that,
+//! a process that maps only native files costs no job.
 
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::path::PathBuf;
+use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aya::maps::MapData;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
 use super::error::failed;
 use super::notes::{Notes, Topic};
-use super::{LiveError, Resync, drain};
-use crate::binary::{DebugSearch, Elf, Files, watchdog};
-use crate::event::{EventKind, FileStamp, Mapping, Pid, Waiting};
+use super::{LiveError, drain, lock};
+use crate::binary::{DebugSearch, Elf, Files, Unusable, watchdog};
+use crate::event::{EventKind, FileStamp, Inode, MappedFile, Mapping, OpenFile, Pid, Waiting};
 use crate::runtime::wire::Plan;
 use crate::runtime::{RUNTIMES, file_name};
 
 pub const MAX_PROCESSES: u32 = 1 << 14;
+const MAX_JOBS: u64 = 1 << 16;
 const MAX_FILES: usize = 256;
+const MAX_NATIVE_FILES: usize = 2048;
+/// The smallest builds of CPython have twice as much code.
+const LEAST_CODE: u64 = 512 << 10;
 /// How long the start of sampling waits for the interpreters that are already running.
 const PATIENCE: Duration = Duration::from_secs(1);
 
@@ -25,114 +34,112 @@ pub type Plans = aya::maps::HashMap<MapData, Pid, Plan>;
 // SAFETY: it is plain data, as its `bytemuck::Pod` shows.
 unsafe impl aya::Pod for Plan {}
 
+/// What to do about one process's plan.
 enum Job {
-    /// A file that may be the runtime with this index. Unless it is the process's first, an earlier plan stands: an
-    /// interpreter that loads the library of another, or of itself, goes on running its own.
-    Examine {
-        pid: Pid,
-        mapping: Box<Mapping>,
-        runtime: usize,
-        is_first: bool,
-    },
+    /// An earlier plan stands: an interpreter that loads the library of another, or of itself, goes on running its own.
+    Add(Mapping),
+    /// The plan is that of the first of these mappings to hold an interpreter, if any does.
+    Replace(Vec<Mapping>),
     Inherit {
         parent: Pid,
-        child: Pid,
     },
-    Forget(Pid),
+}
+
+enum Message {
+    Job(Pid, Job),
     /// Dropped when its turn comes.
     Signal(SyncSender<()>),
 }
 
+/// Never locked during I/O.
+#[derive(Default)]
+struct Findings {
+    /// The processes that have a plan or may get one, each with the number of its latest job.
+    candidates: HashMap<Pid, u64>,
+    /// Large files that hold no interpreter, by what the kernel reports with their mappings.
+    native: HashMap<Inode, PathBuf>,
+    jobs_sent: u64,
+    jobs_done: u64,
+}
+
+impl Findings {
+    fn may_hold_interpreter(&self, mapping: &Mapping) -> bool {
+        let file = &*mapping.file;
+        let is_large = mapping.end.0.saturating_sub(mapping.start.0) >= LEAST_CODE;
+        let is_native = || file.inode.and_then(|inode| self.native.get(&inode)) == Some(&file.path);
+        file.opening && (named_runtime(file).is_some() || is_large && !is_native())
+    }
+
+    /// Jobs are done in the order of their numbers.
+    fn finish_job(&mut self, pid: Pid, has_plan: bool) {
+        self.jobs_done += 1;
+        if !has_plan && self.candidates.get(&pid) == Some(&self.jobs_done) {
+            self.candidates.remove(&pid);
+        }
+    }
+}
+
+/// The index of the interpreter that a file's name suggests.
+fn named_runtime(file: &MappedFile) -> Option<usize> {
+    let name = file_name(file);
+    RUNTIMES.iter().position(|runtime| runtime.interpreter().is_some() && (runtime.may_be)(name))
+}
+
 /// It never waits, so the threads that drain the rings may use it.
 pub struct Interpreters {
-    jobs: SyncSender<Job>,
-    /// Those that may have a plan.
-    candidates: HashSet<Pid>,
-    resync: Resync,
+    messages: Sender<Message>,
+    findings: Arc<Mutex<Findings>>,
 }
 
 impl Interpreters {
-    pub fn start(plans: Plans, notes: Notes, resync: Resync) -> Result<Self, LiveError> {
-        let (jobs, inbox) = sync_channel(MAX_PROCESSES as usize / 2);
-        let examiner = Examiner { plans, notes, files: HashMap::default() };
+    pub fn start(plans: Plans, notes: Notes) -> Result<Self, LiveError> {
+        let (messages, inbox) = channel();
+        let findings = Arc::<Mutex<Findings>>::default();
+        let examiner = Examiner { plans, notes, findings: findings.clone(), files: HashMap::default() };
         let thread = std::thread::Builder::new().name("runtimes".into());
         thread.spawn(move || examiner.serve(&inbox)).map_err(failed("starting a thread"))?;
-        Ok(Self { jobs, candidates: HashSet::default(), resync })
+        Ok(Self { messages, findings })
     }
 
     /// Returns a call that waits a moment for the jobs so far.
     pub fn settling(&self) -> impl FnOnce() + use<> {
         let (signal, done) = sync_channel(1);
-        if !self.candidates.is_empty() {
-            self.send(Job::Signal(signal));
-        }
+        let _ = self.messages.send(Message::Signal(signal));
         move || _ = done.recv_timeout(PATIENCE)
     }
 
-    pub fn follow(&mut self, pid: Pid, event: &EventKind<'_>) {
-        match event {
-            EventKind::Map(mapping) => {
-                self.examine_if_named(pid, mapping);
-                self.follow_extension(pid, mapping, None);
-            }
+    pub fn follow(&self, pid: Pid, event: &EventKind<'_>) {
+        let mut findings = lock(&self.findings);
+        let is_candidate = |pid| findings.candidates.contains_key(&pid);
+        let job = match event {
+            EventKind::Map(mapping) if findings.may_hold_interpreter(mapping) => Job::Add(mapping.clone()),
+            // An exec may have been missed.
             EventKind::Snapshot(snapshot) => {
-                // An exec may have been missed.
-                let was_candidate = self.candidates.remove(&pid);
-                snapshot.mappings.iter().for_each(|mapping| self.examine_if_named(pid, mapping));
-                snapshot
-                    .mappings
-                    .iter()
-                    .for_each(|mapping| self.follow_extension(pid, mapping, snapshot.mappings.first()));
-                if was_candidate && !self.candidates.contains(&pid) {
-                    self.send(Job::Forget(pid));
-                }
+                let suspects = snapshot.mappings.iter().filter(|mapping| findings.may_hold_interpreter(mapping));
+                Job::Replace(suspects.cloned().collect())
             }
-            &EventKind::Fork { parent_pid, .. } if parent_pid == pid => {}
-            &EventKind::Fork { parent_pid, .. } if self.candidates.contains(&parent_pid) => {
-                self.candidates.insert(pid);
-                self.send(Job::Inherit { parent: parent_pid, child: pid });
-            }
-            EventKind::Fork { .. } | EventKind::Exec { .. } | EventKind::Gone if self.candidates.remove(&pid) => {
-                self.send(Job::Forget(pid));
-            }
-            _ => {}
+            &EventKind::Fork { parent_pid, .. } if parent_pid == pid => return,
+            &EventKind::Fork { parent_pid, .. } if is_candidate(parent_pid) => Job::Inherit { parent: parent_pid },
+            EventKind::Fork { .. } | EventKind::Exec { .. } | EventKind::Gone => Job::Replace(Vec::new()),
+            _ => return,
+        };
+        let changes_nothing = matches!(&job, Job::Replace(suspects) if suspects.is_empty()) && !is_candidate(pid);
+        // A job that finds no room costs a process its frames. A plan that outstays its program finds none to read.
+        if changes_nothing || findings.jobs_sent - findings.jobs_done >= MAX_JOBS {
+            return;
         }
-    }
-
-    fn examine_if_named(&mut self, pid: Pid, mapping: &Mapping) {
-        let name = file_name(&mapping.file);
-        if let Some(index) = RUNTIMES.iter().position(|it| it.interpreter().is_some() && (it.may_be)(name)) {
-            self.examine(pid, mapping, index);
-        }
-    }
-
-    /// An extension in a process without an interpreter's file shows that the program has one linked in.
-    fn follow_extension(&mut self, pid: Pid, mapping: &Mapping, program: Option<&Mapping>) {
-        let name = file_name(&mapping.file);
-        let owner = RUNTIMES.iter().position(|it| it.interpreter().is_some_and(|it| (it.is_extension)(name)));
-        match (owner.filter(|_| !self.candidates.contains(&pid)), program) {
-            (Some(index), Some(program)) => self.examine(pid, program, index),
-            (Some(_), None) => self.resync.process(pid),
-            (None, _) => {}
-        }
-    }
-
-    fn examine(&mut self, pid: Pid, mapping: &Mapping, runtime: usize) {
-        if mapping.file.opening {
-            let is_first = self.candidates.insert(pid);
-            self.send(Job::Examine { pid, mapping: Box::new(mapping.clone()), runtime, is_first });
-        }
-    }
-
-    /// A job that finds no room costs a process its frames. A plan that outstays its program finds none to read.
-    fn send(&self, job: Job) {
-        let _ = self.jobs.try_send(job);
+        findings.jobs_sent += 1;
+        let number = findings.jobs_sent;
+        findings.candidates.insert(pid, number);
+        drop(findings);
+        let _ = self.messages.send(Message::Job(pid, job));
     }
 }
 
 struct Examiner {
     plans: Plans,
     notes: Notes,
+    findings: Arc<Mutex<Findings>>,
     files: HashMap<FileStamp, Option<Examined>>,
 }
 
@@ -143,56 +150,97 @@ struct Examined {
 }
 
 impl Examiner {
-    fn serve(mut self, jobs: &Receiver<Job>) {
+    fn serve(mut self, messages: &Receiver<Message>) {
         drain::raise_priority();
-        for job in jobs {
-            let (pid, plan) = match job {
-                Job::Examine { pid, is_first: false, .. } if self.plans.get(&pid, 0).is_ok() => continue,
-                Job::Examine { pid, mapping, runtime, .. } => (pid, self.plan(&mapping, runtime)),
-                Job::Inherit { parent, child } => (child, self.plans.get(&parent, 0).ok()),
-                Job::Forget(pid) => (pid, None),
-                Job::Signal(signal) => {
-                    drop(signal);
-                    continue;
+        for message in messages {
+            match message {
+                Message::Job(pid, job) => {
+                    let has_plan = self.work(pid, job);
+                    lock(&self.findings).finish_job(pid, has_plan);
                 }
-            };
-            let Some(plan) = plan else {
-                let _ = self.plans.remove(&pid);
-                continue;
-            };
-            if self.plans.insert(pid, plan, 0).is_err() {
-                self.note(format!("Some processes have native frames only: over {MAX_PROCESSES} run an interpreter"));
+                Message::Signal(signal) => drop(signal),
             }
         }
     }
 
-    fn plan(&mut self, mapping: &Mapping, runtime: usize) -> Option<Plan> {
-        let stamp = mapping.file.opened.wait().as_ref().ok()?.stamp;
-        if !self.files.contains_key(&stamp) {
+    /// Returns whether the process now has a plan.
+    fn work(&mut self, pid: Pid, job: Job) -> bool {
+        let plan = match job {
+            Job::Add(_) if self.plans.get(&pid, 0).is_ok() => return true,
+            Job::Add(mapping) => self.plan(&mapping),
+            Job::Replace(mappings) => mappings.iter().find_map(|mapping| self.plan(mapping)),
+            Job::Inherit { parent } => self.plans.get(&parent, 0).ok(),
+        };
+        let Some(plan) = plan else {
+            let _ = self.plans.remove(&pid);
+            return false;
+        };
+        if self.plans.insert(pid, plan, 0).is_err() {
+            self.note(format!("Some processes have native frames only: over {MAX_PROCESSES} run an interpreter"));
+        }
+        true
+    }
+
+    fn plan(&mut self, mapping: &Mapping) -> Option<Plan> {
+        let file = &*mapping.file;
+        let open = file.opened.wait().as_ref().ok()?;
+        if !self.files.contains_key(&open.stamp) {
+            let examined = self.examine(file, open).ok()?;
             if self.files.len() == MAX_FILES {
                 self.files.clear();
             }
-            let binary = Files::new(DebugSearch::default()).binary(&mapping.file, Waiting::Allowed).ok()?.ok()?;
-            let (examine, code) = (RUNTIMES[runtime].interpreter()?.examine, code_segments(&binary.file.elf));
-            let plan = watchdog::watch(Some(stamp.device), move || examine(&binary)).ok()?.unwrap_or_else(|why| {
-                self.note(format!("{} has native frames only: {why}", mapping.file.path.display()));
-                None
-            });
-            self.files.insert(stamp, plan.map(|plan| Examined { plan, code }));
+            self.files.insert(open.stamp, examined);
         }
-        let Examined { mut plan, ref code } = *self.files.get(&stamp)?.as_ref()?;
+        let Some(Examined { mut plan, ref code }) = *self.files.get(&open.stamp)? else {
+            self.remember_as_native(file);
+            return None;
+        };
         let (_, shift) = code.iter().find(|&&(end, _)| mapping.pgoff.0 < end)?;
         let bias = mapping.start.0.wrapping_sub(mapping.pgoff.0).wrapping_sub(*shift);
         let [hot, cold] = &mut plan.interpreter;
         for address in [&mut plan.root, &mut plan.code_type, &mut hot.value, &mut cold.value] {
             *address = address.wrapping_add(bias);
         }
-        Some(Plan { runtime: runtime as u32, ..plan })
+        Some(plan)
+    }
+
+    /// An error says nothing of the file, which is examined again when it is next mapped.
+    fn examine(&self, file: &MappedFile, open: &Arc<OpenFile>) -> Result<Option<Examined>, Unusable> {
+        let Some(runtime) = named_runtime(file).map_or_else(|| linked_runtime(open), |named| Ok(Some(named)))? else {
+            return Ok(None);
+        };
+        let Some(interpreter) = RUNTIMES[runtime].interpreter() else { return Ok(None) };
+        let binary =
+            Files::new(DebugSearch::default()).binary(file, Waiting::Allowed).unwrap_or(Err(Unusable::Stalled))?;
+        let (examine, code) = (interpreter.examine, code_segments(&binary.file.elf));
+        let plan = watchdog::watch(Some(open.stamp.device), move || examine(&binary))?.unwrap_or_else(|why| {
+            self.note(format!("{} has native frames only: {why}", file.path.display()));
+            None
+        });
+        Ok(plan.map(|plan| Examined { plan: Plan { runtime: runtime as u32, ..plan }, code }))
+    }
+
+    fn remember_as_native(&self, file: &MappedFile) {
+        let native = &mut lock(&self.findings).native;
+        if native.len() == MAX_NATIVE_FILES {
+            native.clear();
+        }
+        native.extend(file.inode.map(|inode| (inode, file.path.clone())));
     }
 
     fn note(&self, note: String) {
         self.notes.add(Topic::Interpreters, note);
     }
+}
+
+/// The index of the interpreter that is linked into a file.
+fn linked_runtime(open: &Arc<OpenFile>) -> Result<Option<usize>, Unusable> {
+    let contents = open.clone().into();
+    watchdog::watch(Some(open.stamp.device), move || match Elf::parse(contents) {
+        Ok(elf) => Ok(RUNTIMES.iter().position(|it| it.interpreter().is_some_and(|it| (it.is_linked_into)(&elf)))),
+        Err(Unusable::NotElf) => Ok(None),
+        Err(unusable) => Err(unusable),
+    })?
 }
 
 fn code_segments(elf: &Elf) -> Vec<(u64, u64)> {
