@@ -1,4 +1,4 @@
-//! Walks CPython's chain of frames, from the state of the sampled thread.
+//! Walks CPython's chains of frames. A thread has a state, with a chain of its own, in each interpreter that it has entered.
 
 use core::ffi::c_void;
 
@@ -7,15 +7,18 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 
 use crate::memory::{Lent, Memory, kernel};
-use crate::runtime_wire::{Link, MAX_LINKS, Text, link};
+use crate::runtime_wire::{Link, MAX_LINKS, PythonLayout, Text, link};
 use crate::scratch::Scratch;
 use crate::script::{Chain, describe_once, mix, push};
+use crate::wire::{Range, range_end};
 
 const MAX_THREADS: u32 = 1 << 12;
 /// New states come first in the list. So a thread that had no frames is looked for only among the first few, and among
 /// all once in so many samples.
 const NEWEST_THREADS: u32 = 16;
 const MISSES_PER_SEARCH: u64 = 32;
+/// How many interpreters a thread can be followed through.
+const MAX_CHAINS: usize = 8;
 /// A `pthread_t` is the thread pointer on x86_64, and lies just below it on aarch64.
 const THREAD_ID_REACH: u64 = 4096;
 /// From 3.12, a frame with this owner or a higher one stands in the native frame of a call of the interpreter.
@@ -38,12 +41,22 @@ pub struct Walk {
     thread_pointer: u64,
     /// The last state that was seen to be the thread's, with or without frames.
     own: u64,
+    /// Whether the process has more than one interpreter.
+    has_several: u64,
+    /// In 3.9, and with several interpreters, the state that holds the GIL.
+    running: u64,
     /// The next to search.
     interpreter: u64,
     thread: u64,
+    /// After this many steps, a search that has found nothing ends.
+    patience: u64,
+    /// The innermost frame and `_PyCFrame` of each chain. So many were found, and so many of those were begun.
+    chains: [[u64; 2]; MAX_CHAINS],
+    found: u64,
+    begun: u64,
     /// The next to list.
     frame: u64,
-    /// In 3.11, the `_PyCFrame` of the call of the interpreter that runs that frame, and of the call before.
+    /// In 3.10 and 3.11, the `_PyCFrame` of the call of the interpreter that runs that frame, and of the call before.
     cframe: u64,
     outer_cframe: u64,
     outer_frame: u64,
@@ -65,18 +78,16 @@ pub fn list_frames<M: Memory>(memory: M, task: u64, scratch: &mut Scratch) -> Op
     if slot[0] != tid.into() {
         *slot = [tid.into(), 0, 0];
     }
-    (walk.frame, walk.code, walk.own, walk.thread) = (0, 0, 0, slot[1]);
-    let first_interpreter = field(plan.root, plan.python.runtime_interpreters);
+    walk.interpreter = memory.user(field(plan.root, plan.python.runtime_interpreters));
+    walk.has_several = memory.user(field(walk.interpreter, plan.python.interpreter_next));
+    walk.thread = slot[1];
+    walk.patience = if slot[2].is_multiple_of(MISSES_PER_SEARCH) { MAX_THREADS } else { NEWEST_THREADS }.into();
+    (walk.frame, walk.code, walk.own, walk.running, walk.found, walk.begun) = (0, 0, 0, 0, 0, 0);
     let mut lent = Lent { memory, state: scratch };
-    if !enter(memory, &mut lent.state.chain) {
-        let walk = &mut lent.state.chain.python;
-        (walk.interpreter, walk.thread) = (memory.user(first_interpreter), 0);
-        let steps = if slot[2].is_multiple_of(MISSES_PER_SEARCH) { MAX_THREADS } else { NEWEST_THREADS };
-        // SAFETY: `search` has the signature that the helper calls, and `lent` outlives the loop.
-        unsafe { bpf_loop(steps, search::<M> as *mut c_void, (&raw mut lent).cast(), 0) };
-        slot[1] = lent.state.chain.python.own;
-    }
-    if lent.state.chain.python.frame == 0 {
+    // SAFETY: `search` has the signature that the helper calls, and `lent` outlives the loop.
+    unsafe { bpf_loop(MAX_THREADS, search::<M> as *mut c_void, (&raw mut lent).cast(), 0) };
+    slot[1] = lent.state.chain.python.own;
+    if lent.state.chain.python.found == 0 {
         slot[2] = slot[2].wrapping_add(1);
         return None;
     }
@@ -86,7 +97,8 @@ pub fn list_frames<M: Memory>(memory: M, task: u64, scratch: &mut Scratch) -> Op
     lent.state.header.links = 2;
     // SAFETY: `step` has the signature that the helper calls, and `lent` outlives the loop.
     unsafe { bpf_loop(MAX_LINKS as u32, step::<M> as *mut c_void, (&raw mut lent).cast(), 0) };
-    if lent.state.chain.python.frame != 0 {
+    let walk = &lent.state.chain.python;
+    if walk.frame != 0 || walk.begun != walk.found {
         push(lent.state, Link { value: 0, offset: 0, kind: link::CUT });
     }
     Some(())
@@ -97,13 +109,23 @@ fn field(structure: u64, offset: u32) -> u64 {
     structure.wrapping_add(offset.into())
 }
 
-extern "C" fn search<M: Memory>(_: u64, lent: &mut Lent<'_, M, Scratch>) -> u64 {
-    let (memory, chain) = (lent.memory, &mut lent.state.chain);
-    if chain.python.thread != 0 && enter(memory, chain) {
+/// Looks at one state. The first is the thread's last known one, which is all that it can have in a lone interpreter.
+extern "C" fn search<M: Memory>(index: u64, lent: &mut Lent<'_, M, Scratch>) -> u64 {
+    let (memory, scratch, index) = (lent.memory, &mut *lent.state, u64::from(index as u32));
+    let Chain { plan, python: walk, .. } = &mut scratch.chain;
+    let layout = &plan.python;
+    if index == 0 && walk.has_several != 0 {
+        if layout.runtime_running != 0 {
+            walk.running = memory.user(field(plan.root, layout.runtime_running));
+        }
+    } else if walk.thread != 0 {
+        walk.note_chain(memory, layout, &scratch.header.ranges[0]);
+    }
+    let is_over = if walk.found == 0 { index >= walk.patience } else { walk.has_several == 0 };
+    if is_over {
         return 1;
     }
-    let (layout, walk) = (&chain.plan.python, &mut chain.python);
-    if walk.thread != 0 {
+    if index != 0 && walk.thread != 0 {
         walk.thread = memory.user(field(walk.thread, layout.thread_next));
     } else if walk.interpreter != 0 {
         walk.thread = memory.user(field(walk.interpreter, layout.interpreter_threads));
@@ -114,30 +136,49 @@ extern "C" fn search<M: Memory>(_: u64, lent: &mut Lent<'_, M, Scratch>) -> u64 
     0
 }
 
-/// Starts the walk from its thread state, if that is this thread's and has frames. One that was freed has none.
 #[inline(always)]
-fn enter(memory: impl Memory, chain: &mut Chain) -> bool {
-    let (layout, walk) = (&chain.plan.python, &mut chain.python);
-    if walk.thread == 0
-        || walk.thread_pointer.wrapping_sub(memory.user(field(walk.thread, layout.thread_id))) >= THREAD_ID_REACH
-    {
-        return false;
-    }
-    walk.own = walk.thread;
-    let mut frame = memory.user(field(walk.thread, layout.thread_frame));
-    if layout.cframe_previous != 0 {
-        (walk.cframe, walk.outer_cframe) = (frame, 0);
-        frame = memory.user(field(frame, layout.cframe_frame));
-    }
-    // Where frames have owners, the outermost is the interpreter's own.
-    if frame == 0 || layout.frame_owner != 0 && memory.user::<u64>(field(frame, layout.frame_previous)) == 0 {
-        return false;
-    }
-    walk.frame = frame;
-    true
+fn holds(stack: &Range, address: u64) -> bool {
+    address.wrapping_sub(stack.start) < stack.len.into()
 }
 
 impl Walk {
+    /// Notes the chain of the state at hand, if that is this thread's and has frames. One that was freed has none.
+    #[inline(always)]
+    fn note_chain(&mut self, memory: impl Memory, layout: &PythonLayout, stack: &Range) {
+        let id: u64 = memory.user(field(self.thread, layout.thread_id));
+        let mut is_own = self.thread_pointer.wrapping_sub(id) < THREAD_ID_REACH;
+        let mut cframe = 0;
+        if layout.thread_cframe != 0 && (is_own || self.has_several != 0) {
+            cframe = memory.user(field(self.thread, layout.thread_cframe));
+            // Up to 3.12, any thread may run a subinterpreter in the state of the thread that made it. The `_PyCFrame`
+            // lies in the stack of the one that does.
+            if self.has_several != 0 {
+                is_own = holds(stack, cframe) || is_own && stack.end != range_end::TOP && cframe > stack.start;
+            }
+        }
+        if !is_own {
+            return;
+        }
+        self.own = self.thread;
+        let frame: u64 = match layout.thread_frame {
+            0 => memory.user(field(cframe, layout.cframe_frame)),
+            offset => memory.user(field(self.thread, offset)),
+        };
+        // Where frames have owners, the outermost is the interpreter's own.
+        if frame == 0 || layout.frame_owner != 0 && memory.user::<u64>(field(frame, layout.frame_previous)) == 0 {
+            return;
+        }
+        // Nothing places the frames of 3.9, so newer interpreters, which come first, count as callees. Those that come
+        // before the running one cannot be.
+        if self.thread == self.running {
+            self.found = 0;
+        }
+        if let Some(chain) = self.chains.get_mut(self.found as usize) {
+            *chain = [frame, cframe];
+            self.found += 1;
+        }
+    }
+
     #[inline(always)]
     fn load(&mut self, memory: impl Memory, address: u64, size: u16) -> bool {
         // SAFETY: `words` has room for any length that a byte can give.
@@ -156,7 +197,11 @@ extern "C" fn step<M: Memory>(_: u64, lent: &mut Lent<'_, M, Scratch>) -> u64 {
     let (memory, scratch) = (lent.memory, &mut *lent.state);
     let Chain { plan, python: walk, .. } = &mut scratch.chain;
     let (layout, frame) = (&plan.python, walk.frame);
-    if frame == 0 || scratch.header.links as usize + 3 > MAX_LINKS || !walk.load(memory, frame, layout.frame_size) {
+    if scratch.header.links as usize + 3 > MAX_LINKS {
+        return 1;
+    } else if frame == 0 {
+        return begin_chain(scratch);
+    } else if !walk.load(memory, frame, layout.frame_size) {
         return 1;
     }
     let (previous, code) = (walk.get(layout.frame_previous), walk.get(layout.frame_code) & !TAGS);
@@ -178,9 +223,40 @@ extern "C" fn step<M: Memory>(_: u64, lent: &mut Lent<'_, M, Scratch>) -> u64 {
     scratch.chain.python.frame = previous;
     if scratch.chain.plan.version == 11 {
         end_run(memory, scratch);
+    } else if scratch.chain.plan.version == 10 && scratch.chain.python.found > 1 {
+        place_lone_frame(memory, scratch);
     }
     describe_once(memory, &mut scratch.chain);
     0
+}
+
+/// Goes on to the next chain. Returns 1 if there is none.
+#[inline(always)]
+fn begin_chain(scratch: &mut Scratch) -> u64 {
+    let walk = &mut scratch.chain.python;
+    if walk.begun == walk.found {
+        return 1;
+    }
+    [walk.frame, walk.cframe] = walk.chains[walk.begun as usize % MAX_CHAINS];
+    walk.outer_cframe = 0;
+    walk.begun += 1;
+    if walk.begun > 1 {
+        push(scratch, Link { value: 0, offset: 0, kind: link::NEXT_CHAIN });
+    }
+    0
+}
+
+/// In 3.10, each call of the interpreter has one frame and one `_PyCFrame`, whose address orders it among other chains.
+#[inline(always)]
+fn place_lone_frame(memory: impl Memory, scratch: &mut Scratch) {
+    let Chain { plan, python: walk, .. } = &mut scratch.chain;
+    let host = walk.cframe;
+    let outer = memory.user(field(host, plan.python.cframe_previous));
+    // The last one is in the heap, and is reached one frame early while the interpreter is being left.
+    if holds(&scratch.header.ranges[0], outer) {
+        walk.cframe = outer;
+    }
+    push(scratch, Link { value: host, offset: 0, kind: link::HOST });
 }
 
 /// In 3.11, a run of frames ends where the frames of the interpreter's previous call begin.

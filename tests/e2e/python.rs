@@ -71,6 +71,8 @@ pub fn tests() -> Vec<Test> {
         };
         add("chains_and_lines_are_exact_and_the_layout_is_that_of_the_headers", Tool("gcc"), exact_with_layout);
         add("a_program_of_another_name_that_loads_no_extension_is_read", Need::Host, under_another_name);
+        let subinterpreters = if version == "3.9" { one_subinterpreter } else { subinterpreters };
+        add("a_subinterpreters_frames_stand_on_its_callers", Need::Host, subinterpreters);
         if IN_QUICK_TIER.contains(&version) {
             add("python_calls_c_calls_python_calls_the_kernel", Program("relay.so"), through_an_extension);
             add("code_at_a_reused_address_has_its_own_name", Need::Host, reused_addresses);
@@ -140,8 +142,12 @@ fn nearly_all(profile: &Profile, is_right: impl Fn(&Sample) -> bool) -> Result<(
 
 /// The scene `threads` must be among them, which has two chains.
 fn exact(python: &Path, scenes: &[&str]) -> Result<Recording> {
+    exact_chains(python, scenes, scenes.len() + 1)
+}
+
+fn exact_chains(python: &Path, scenes: &[&str], count: usize) -> Result<Recording> {
     let (recording, printed) = record(Recorder::new()?, Known::new()?.command(python, scenes).env("PACE_MS", "600"))?;
-    check_each(&recording.profile, &printed, scenes.len() + 1)?;
+    check_each(&recording.profile, &printed, count)?;
     let chains = printed_chains(&printed);
     nearly_all(&recording.profile, |sample| {
         let has_interpreter = sample.names().iter().any(|name| name.starts_with("_PyEval_EvalFrameDefault"));
@@ -218,6 +224,14 @@ fn a_stripped_interpreter_needs_its_debug_file_and_says_so() -> Result<()> {
     ensure!(stderr.contains(hint), "{stderr}");
     ensure!(profile.samples.iter().all(|sample| chain(sample).is_empty()), "{}", describe(&profile.samples));
     Ok(())
+}
+
+fn one_subinterpreter(python: &Path) -> Result<()> {
+    exact_chains(python, &["subinterpreter", "calls"], 2).map(drop)
+}
+
+fn subinterpreters(python: &Path) -> Result<()> {
+    exact_chains(python, &["subinterpreter", "nested_subinterpreters", "borrowed_subinterpreter", "calls"], 6).map(drop)
 }
 
 fn through_an_extension(python: &Path) -> Result<()> {

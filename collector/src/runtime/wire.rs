@@ -33,6 +33,8 @@ pub mod link {
     pub const INTERPRETER: u32 = 3;
     /// There are more frames, which were not read.
     pub const CUT: u32 = 4;
+    /// Another chain of the thread's frames follows. Only their hosts' addresses tell how the chains nest.
+    pub const NEXT_CHAIN: u32 = 5;
 }
 
 plain! {
@@ -58,12 +60,15 @@ plain! {
     /// Where fields lie in CPython's structures. Those that a version lacks are zero.
     pub struct PythonLayout {
         pub runtime_interpreters: u32,
+        /// The state that holds the GIL, where it is needed.
+        pub runtime_running: u32,
         pub interpreter_next: u32,
         pub interpreter_threads: u32,
         pub thread_next: u32,
         pub thread_id: u32,
-        /// The current frame, or in 3.11 and 3.12 the `_PyCFrame` that points to it.
+        /// The current frame. In 3.11 and 3.12, the `_PyCFrame` points to it instead.
         pub thread_frame: u32,
+        pub thread_cframe: u32,
         pub cframe_frame: u32,
         pub cframe_previous: u32,
         pub frame_previous: u32,

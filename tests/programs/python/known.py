@@ -12,14 +12,19 @@ BLOCK = bytes(4 << 20)
 clock = time.thread_time
 
 
-def note():
-    """The line after the caller's is about to run for a while. Returns until when."""
-    frame, step, chain = sys._getframe(1), 1, []
+def chain_of(frame):
+    """As it will be on the frame's next line."""
+    step, chain = 1, []
     while frame:
         code = frame.f_code
         chain.append(f"{getattr(code, 'co_qualname', code.co_name)} {code.co_filename}:{frame.f_lineno + step}")
         frame, step = frame.f_back, 0
-    os.write(1, f"chain {';'.join(reversed(chain))}\n".encode())
+    return ";".join(reversed(chain))
+
+
+def note():
+    """The line after the caller's is about to run for a while. Returns until when."""
+    os.write(1, f"chain {chain_of(sys._getframe(1))}\n".encode())
     return clock() + SECONDS
 
 
@@ -136,6 +141,40 @@ def without_tables():
     ctypes.CFUNCTYPE(None, plain)(ctypes.addressof(ctypes.c_char.from_buffer(code)))(plain(spin))
 
 
+def enter(*path):
+    """Spins in the last of these subinterpreters, by way of the others."""
+    file = "<script>" if sys.version_info >= (3, 14) else "<string>"
+    code, chain = f"spin({SECONDS})", [f"<module> {file}:1", f"spin {file}:4"]
+    for which in reversed(path[1:]):
+        code = f"interpreters.run_string({int(which)}, {code!r})"
+        chain.insert(0, chain[0])
+    os.write(1, f"chain {';'.join([chain_of(sys._getframe()), *chain])}\n".encode())
+    interpreters.run_string(path[0], code)
+
+
+def subinterpreter():
+    enter(OLDER)
+
+
+def nested_subinterpreters():
+    enter(OLDER, NEWER)
+    enter(NEWER, OLDER)
+
+
+def borrowed_subinterpreter():
+    """Another thread runs it, while the one that made it is busy too."""
+
+    def run():
+        enter(OLDER)
+        done.release()
+
+    done = _thread.allocate_lock()
+    done.acquire()
+    _thread.start_new_thread(run, ())
+    without_the_gil()
+    done.acquire()
+
+
 def extension():
     relay.call(lambda: read_zeros(os.open("/dev/zero", os.O_RDONLY)))
 
@@ -191,8 +230,18 @@ if "coroutines" in sys.argv:
 if {"second_copy", "without_tables"} & {*sys.argv}:
     import ctypes
     import mmap
-if "threads" in sys.argv:
+if {"threads", "borrowed_subinterpreter"} & {*sys.argv}:
     import zlib
+if "subinterpreter" in sys.argv:
+    MODULE = "_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters"
+    SETUP = f"""import time, {MODULE} as interpreters
+def spin(seconds, n=0):
+    end = time.thread_time() + seconds
+    while (n := n + 1) % 4096 or time.thread_time() < end: pass"""
+    interpreters = __import__(MODULE)
+    OLDER, NEWER = interpreters.create(), interpreters.create()
+    interpreters.run_string(OLDER, SETUP)
+    interpreters.run_string(NEWER, SETUP)
 if "extension" in sys.argv:
     import relay
 is_gated = "PACE_GATED" in os.environ

@@ -23,6 +23,7 @@ int main(void) {
     AT(code_first_line, PyCodeObject, co_firstlineno);
     printf("ascii_data: %zu,\nunicode_data: %zu,\n", sizeof(PyASCIIObject), sizeof(PyCompactUnicodeObject));
 #if V == 9
+    AT(runtime_running, _PyRuntimeState, gilstate.tstate_current);
     AT(code_lines, PyCodeObject, co_lnotab);
 #else
     AT(code_lines, PyCodeObject, co_linetable);
@@ -40,8 +41,11 @@ int main(void) {
     AT(code_name, PyCodeObject, co_qualname);
     AT(code_bytecode, PyCodeObject, co_code_adaptive);
 #endif
-#if V == 11 || V == 12
-    AT(thread_frame, PyThreadState, cframe);
+#if V == 10
+    AT(thread_cframe, PyThreadState, cframe);
+    AT(cframe_previous, CFrame, previous);
+#elif V == 11 || V == 12
+    AT(thread_cframe, PyThreadState, cframe);
     AT(cframe_frame, _PyCFrame, current_frame);
     AT(cframe_previous, _PyCFrame, previous);
     AT(frame_code, _PyInterpreterFrame, f_code);

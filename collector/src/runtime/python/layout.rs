@@ -4,11 +4,14 @@ use crate::runtime::wire::PythonLayout;
 
 const V9: PythonLayout = PythonLayout {
     runtime_interpreters: 32,
+    // It comes after two mutexes, which glibc makes larger on aarch64.
+    runtime_running: if cfg!(target_arch = "aarch64") { 584 } else { 568 },
     interpreter_next: 0,
     interpreter_threads: 8,
     thread_next: 8,
     thread_id: 176,
     thread_frame: 24,
+    thread_cframe: 0,
     cframe_frame: 0,
     cframe_previous: 0,
     frame_previous: 24,
@@ -25,12 +28,14 @@ const V9: PythonLayout = PythonLayout {
     frame_size: 0,
     code_size: 0,
 };
-const V10: PythonLayout = PythonLayout { frame_instruction: 96, ..V9 };
+const V10: PythonLayout =
+    PythonLayout { runtime_running: 0, thread_cframe: 48, cframe_previous: 8, frame_instruction: 96, ..V9 };
 const V11: PythonLayout = PythonLayout {
     runtime_interpreters: 40,
     interpreter_threads: 16,
     thread_id: 152,
-    thread_frame: 56,
+    thread_frame: 0,
+    thread_cframe: 56,
     cframe_frame: 8,
     cframe_previous: 16,
     frame_previous: 48,
@@ -40,7 +45,7 @@ const V11: PythonLayout = PythonLayout {
     code_first_line: 72,
     code_lines: 136,
     code_bytecode: 184,
-    ..V9
+    ..V10
 };
 const V12: PythonLayout = PythonLayout {
     interpreter_threads: 72,
@@ -102,6 +107,7 @@ fn described(runtime: &[u8], [next, current, id, frame, code]: [usize; 5]) -> Re
         thread_next: word(next)?,
         thread_id: word(id)?,
         thread_frame: word(current)?,
+        thread_cframe: 0,
         cframe_previous: 0,
         frame_previous: word(frame)?,
         frame_code: word(frame + 1)?,

@@ -1,5 +1,6 @@
 //! Names the interpreted frames of one shard's records, from the descriptions that BPF has sent before them.
 
+use std::borrow::Cow;
 use std::sync::{Arc, Mutex};
 
 use aya::maps::{Array, MapData};
@@ -60,7 +61,7 @@ impl Scripts {
         let Script { frames, interpreter } = &mut self.script;
         frames.clear();
         interpreter.clear();
-        for &Link { value, offset, kind } in links {
+        for &Link { value, offset, kind } in in_stack_order(links).iter() {
             let host = if kind == link::LONE_FRAME { Host::Next } else { Host::Shared };
             match kind {
                 link::INTERPRETER if offset == 0 => {}
@@ -87,7 +88,34 @@ impl Scripts {
     }
 }
 
+/// Merges the chains of a thread that has entered several interpreters. Runs without an address keep their order.
+fn in_stack_order(links: &[Link]) -> Cow<'_, [Link]> {
+    if links.iter().all(|link| link.kind != link::NEXT_CHAIN) {
+        return links.into();
+    }
+    let is_host = |link: &Link| link.kind == link::HOST;
+    let mut runs: Vec<_> = links.split_inclusive(is_host).collect();
+    runs.sort_by_key(|run| run.last().filter(|link| is_host(link)).map_or(u64::MAX, |host| host.value));
+    runs.concat().into()
+}
+
 fn stand_in(name: &str, callees: &[ScriptFrame], host: Host) -> ScriptFrame {
     let runtime = callees.last().map_or_else(|| RUNTIMES[0].name.into(), |frame| frame.function.runtime.clone());
     ScriptFrame { function: Arc::new(ScriptFunction { runtime, name: name.into(), file: "".into() }), line: 0, host }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interpreter_that_is_called_back_has_the_others_frames_between_its_own() {
+        let frame = |value| Link { value, offset: 0, kind: link::FRAME };
+        let host = |value| Link { value, offset: 0, kind: link::HOST };
+        let next = Link { value: 0, offset: 0, kind: link::NEXT_CHAIN };
+        let links = [frame(2), frame(3), host(200), next, frame(1), host(100), frame(4), host(300), frame(5)];
+        let merged = in_stack_order(&links);
+        let frames: Vec<_> = merged.iter().filter(|link| link.kind == link::FRAME).map(|link| link.value).collect();
+        assert_eq!(frames, [1, 2, 3, 4, 5]);
+    }
 }
