@@ -225,7 +225,10 @@ impl Sink for Collector {
         match &event.kind {
             EventKind::Sample(sample) => return self.sample(event, sample, waiting),
             EventKind::Throttle { paused } => self.aggregate.tally.throttled |= paused,
-            _ => self.processes.apply(self.files.unzip(event, waiting)?.as_ref().unwrap_or(event)),
+            kind => {
+                kind.wait_for_copies(waiting)?;
+                self.processes.apply(self.files.unzip(event, waiting)?.as_ref().unwrap_or(event));
+            }
         }
         Ok(())
     }

@@ -77,6 +77,7 @@ pub const ALL: &[Program] = &[
     Program::new("second.so", "$CC -shared -fPIC -fno-toplevel-reorder plugin.c -o $OUT \
         -DLOW=second_low -DMIDDLE=second_middle -DHIGH=second_high"),
     Program::new("overlay", "$CC overlay.c -o $OUT"),
+    Program::new("moved", "$CC moved.c -o $OUT"),
     Program::new("reload", "$CC reload.c -o $OUT"),
     Program::new("fork", "$CC fork.c -o $OUT"),
     Program::new("exec", "$CC -fno-pie -no-pie exec.c -o $OUT"),

@@ -16,6 +16,7 @@ mod inherited_uprobes;
 mod interpreters;
 mod kernel_names;
 mod locate;
+mod moved_code;
 mod notes;
 mod opener;
 pub mod options;
