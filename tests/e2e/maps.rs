@@ -1,5 +1,6 @@
 //! Each sample is resolved against the mappings that its own process had at that moment.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 use std::time::Duration;
@@ -11,10 +12,10 @@ use stackslice_tests::harness::Need::{self, Alone, Guest, Host, OncePerArch, Pri
 use stackslice_tests::harness::Test;
 use stackslice_tests::machine::Arch::X86_64;
 use stackslice_tests::process::{Process, wait_until};
-use stackslice_tests::profile::{Profile, describe};
+use stackslice_tests::profile::{Profile, Sample, describe};
 use stackslice_tests::profiler::{Recorder, Session};
 use stackslice_tests::target::Target;
-use stackslice_tests::{machine, odds, programs, test};
+use stackslice_tests::{machine, odds, offline, programs, test};
 use tempfile::TempDir;
 
 const PLUGINS: Need = Program("first.so");
@@ -23,6 +24,16 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(a_new_mapping_covers_the_middle_of_an_old_one, Privileges, OncePerArch, Program("overlay"), PLUGINS),
         test!(libraries_take_turns_at_one_address, Privileges, OncePerArch, Program("reload"), PLUGINS),
+        test!(code_that_moves_to_anonymous_memory_keeps_its_names, Privileges, Program("moved"), PLUGINS),
+        test!(
+            code_that_had_moved_before_the_recording_has_its_names,
+            Privileges,
+            OncePerArch,
+            Program("moved"),
+            PLUGINS
+        ),
+        test!(other_code_amid_moved_code_gets_no_name, Privileges, Host, Program("moved"), PLUGINS),
+        test!(other_code_in_the_place_of_a_closed_library_gets_no_name, Privileges, Host, Program("moved"), PLUGINS),
         test!(a_child_has_a_copy_and_a_thread_shares, Privileges, Program("fork"), PLUGINS),
         test!(exec_starts_afresh, Privileges, Program("exec")),
         test!(a_thread_other_than_the_main_one_execs, Privileges, Program("exec")),
@@ -52,6 +63,59 @@ fn libraries_take_turns_at_one_address() -> Result<()> {
     let profile = Recorder::new()?.attach(&mut with_plugins("reload")?)?.profile;
     let chains = &["MAIN use_first first_low", "MAIN use_second second_low"];
     Expected::chains(chains).on_the_way(&["MAIN load ..."]).check(&profile)
+}
+
+/// Also checks that a capture replays to the same stacks.
+fn record_moved(what: &str, when: &str) -> Result<Profile> {
+    let dir = TempDir::new()?;
+    let capture = dir.path().join("moved.slices");
+    let recorder = Recorder::new()?.args(["--also-capture".as_ref(), capture.as_os_str()]);
+    let live =
+        recorder.attach(programs::command("moved")?.args([what, when]).arg(programs::path("first.so")?))?.profile;
+    let (replayed, _) = offline::report(&capture, &[])?;
+    let whole_stacks = |profile: &Profile| -> BTreeSet<_> {
+        profile.samples.iter().filter(|sample| sample.end() == "complete").map(|it| it.names().join(";")).collect()
+    };
+    ensure!(whole_stacks(&replayed) == whole_stacks(&live), "the capture has:{}", describe(&replayed.samples));
+    Ok(live)
+}
+
+const WITH_MOVED_CALLER: Expected = Expected::chains(&["MAIN first_low", "MAIN first_middle", "MAIN first_high"])
+    .on_the_way(&["MAIN move_in_one_step ..."]);
+
+fn code_that_moves_to_anonymous_memory_keeps_its_names() -> Result<()> {
+    WITH_MOVED_CALLER.check(&record_moved("program", "during")?)
+}
+
+fn code_that_had_moved_before_the_recording_has_its_names() -> Result<()> {
+    WITH_MOVED_CALLER.check(&record_moved("program", "before")?)
+}
+
+fn is_in_anonymous_code(sample: &Sample) -> bool {
+    sample.user.last().is_some_and(|leaf| leaf.path() == "//anon")
+}
+
+/// The kernel reports the copy and the other code as one mapping. Each of the three functions has a third of the time.
+fn other_code_amid_moved_code_gets_no_name() -> Result<()> {
+    for when in ["before", "during"] {
+        let profile = record_moved("library", when)?;
+        let whole = |pattern| profile.count(|it| it.end() == "complete" && chain::matches(pattern, &it.names()));
+        let counts = [whole("MAIN first_low"), profile.count(is_in_anonymous_code), whole("MAIN first_high")];
+        let misnamed = profile.count(|sample| sample.names().contains(&"first_middle"));
+        let are_right = counts.iter().all(|&count| count > 0 && odds::at_least(0.2, count, profile.total()));
+        ensure!(are_right && misnamed == 0, "{when}:{}", describe(&profile.samples));
+    }
+    Ok(())
+}
+
+fn other_code_in_the_place_of_a_closed_library_gets_no_name() -> Result<()> {
+    let profile = record_moved("closed", "during")?;
+    let is_plugins = |name: &&str| ["first_low", "first_middle", "first_high"].contains(name);
+    let misnamed = profile.count(|sample| sample.names().iter().any(is_plugins));
+    let anonymous = profile.count(is_in_anonymous_code);
+    let is_right = misnamed == 0 && anonymous > 0 && odds::at_least(0.9, anonymous, profile.total());
+    ensure!(is_right, "{}", describe(&profile.samples));
+    Ok(())
 }
 
 fn a_child_has_a_copy_and_a_thread_shares() -> Result<()> {

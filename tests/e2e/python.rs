@@ -54,6 +54,7 @@ pub fn tests() -> Vec<Test> {
         test!(functions_that_were_forgotten_are_described_again, Privileges, debian),
         test!(a_stored_capture_keeps_its_python_and_jit_frames, Need::Host),
         test!(loading_a_second_interpreter_changes_nothing, Privileges, debian),
+        test!(an_interpreter_whose_code_had_moved_to_anonymous_memory_is_read, Privileges, Need::Host, debian),
         test!(a_cut_is_blamed_on_native_code, Privileges, debian, Need::Arch(machine::Arch::X86_64)),
         test!(stubs_for_perf_are_left_out, Privileges, Unpacked(VERSIONS[3])),
         test!(a_cut_native_stack_keeps_its_python_callers, Privileges, debian),
@@ -328,6 +329,10 @@ fn a_stored_capture_keeps_its_python_and_jit_frames() -> Result<()> {
 fn loading_a_second_interpreter_changes_nothing() -> Result<()> {
     let (recording, printed) = record(Recorder::new()?, &mut Known::new()?.command(DEBIAN, &["second_copy"]))?;
     check_each(&recording.profile, &printed, 1)
+}
+
+fn an_interpreter_whose_code_had_moved_to_anonymous_memory_is_read() -> Result<()> {
+    exact_chains(DEBIAN.as_ref(), &["moved", "calls"], 2).map(drop)
 }
 
 fn a_cut_is_blamed_on_native_code() -> Result<()> {

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 use std::{fmt, io};
 
-use super::CompiledCode;
+use super::{CompiledCode, Mapping};
 use crate::address::FileOffset;
 
 #[derive(Debug, Default)]
@@ -32,9 +32,17 @@ pub struct MappedFile {
     pub symbols: Option<Arc<RecordedSymbols>>,
     /// For memory that a JIT may fill, what the process has listed of its code.
     pub compiled: OnceLock<Arc<CompiledCode>>,
+    /// For anonymous memory in the place of a file's code, the parts that hold the file's own bytes. A live source
+    /// compares the two on another thread, and soon sets it.
+    pub copies: Option<Arc<OnceLock<Vec<Mapping>>>>,
 }
 
 impl MappedFile {
+    /// Its `copies`, if they are known by now.
+    pub fn known_copies(&self) -> &[Mapping] {
+        self.copies.as_ref().and_then(|copies| copies.get()).map_or(&[], Vec::as_slice)
+    }
+
     /// Whether this is memory that no file backs, such as a JIT's code.
     pub fn is_anonymous(&self) -> bool {
         let path = self.path.as_os_str().as_encoded_bytes();

@@ -86,6 +86,24 @@ pub enum EventKind<'a> {
     },
 }
 
+impl EventKind<'_> {
+    /// Returns once each of its mappings has its [`MappedFile::copies`].
+    pub fn wait_for_copies(&self, waiting: Waiting) -> Result<(), WouldWait> {
+        let mappings = match self {
+            Self::Map(mapping) => std::slice::from_ref(mapping),
+            Self::Snapshot(snapshot) => &snapshot.mappings,
+            _ => return Ok(()),
+        };
+        for copies in mappings.iter().filter_map(|mapping| mapping.file.copies.as_ref()) {
+            if waiting == Waiting::Forbidden && copies.get().is_none() {
+                return Err(WouldWait);
+            }
+            copies.wait();
+        }
+        Ok(())
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Sample<'a> {
     /// Which of the source's sampled events fired.

@@ -105,8 +105,14 @@ impl AddressSpace {
         self.is_partial
     }
 
-    /// Adds a mapping, which wins over whatever it covers.
+    /// Adds a mapping, which wins over whatever it covers. The parts of it that are copies of a file count as that file.
     pub fn insert(&mut self, new: Mapping) {
+        let copies = new.file.known_copies().to_vec();
+        self.overlay(new);
+        copies.into_iter().for_each(|copy| self.overlay(copy));
+    }
+
+    fn overlay(&mut self, new: Mapping) {
         if new.start >= new.end {
             return;
         }

@@ -175,6 +175,23 @@ def borrowed_subinterpreter():
     done.acquire()
 
 
+def move_code():
+    """Puts an anonymous copy in the place of the interpreter's code, as is done for huge pages."""
+    with open("/proc/self/maps") as maps:
+        start, end = (int(edge, 16) for edge in next(line for line in maps if " r-xp " in line).split()[0].split("-"))
+    copy = mmap.mmap(-1, end - start, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+    copy.write(ctypes.string_at(start, end - start))
+    remap = ctypes.CFUNCTYPE(*[ctypes.c_size_t] * 6)(("mremap", ctypes.CDLL(None)))
+    may_move_and_fixed = 3
+    source = ctypes.addressof(ctypes.c_char.from_buffer(copy))
+    assert remap(source, len(copy), len(copy), may_move_and_fixed, start) == start
+    return copy
+
+
+def moved():
+    spin()
+
+
 def extension():
     relay.call(lambda: read_zeros(os.open("/dev/zero", os.O_RDONLY)))
 
@@ -227,9 +244,11 @@ if "coroutines" in sys.argv:
     import asyncio
 
     LOOP = asyncio.new_event_loop()
-if {"second_copy", "without_tables"} & {*sys.argv}:
+if {"second_copy", "without_tables", "moved"} & {*sys.argv}:
     import ctypes
     import mmap
+if "moved" in sys.argv:
+    COPY = move_code()
 if {"threads", "borrowed_subinterpreter"} & {*sys.argv}:
     import zlib
 if "subinterpreter" in sys.argv:

@@ -98,7 +98,8 @@ impl Jits {
             // A recording has one file for all anonymous memory.
             if !file.opening {
                 let (path, inode, symbols) = (file.path.clone(), file.inode, file.symbols.clone());
-                *file = Arc::new(MappedFile { path, inode, symbols, ..MappedFile::default() });
+                let copies = file.copies.clone();
+                *file = Arc::new(MappedFile { path, inode, symbols, copies, ..MappedFile::default() });
             }
             file.compiled.get_or_init(|| code.clone());
         }

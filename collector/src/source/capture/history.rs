@@ -30,15 +30,22 @@ pub fn job(time: u64, event: &Event<'_>) -> Option<Job> {
     Some(Job::Record(time, Box::new(Record { time: 0, cpu, pid, tid, kind: Some(kind) })))
 }
 
-/// The record of a [`Job::Mapped`]. `id` gives each file's number.
-pub fn mapped(event: &Event<'_>, mut id: impl FnMut(&MappedFile) -> io::Result<u32>) -> io::Result<Record> {
-    let mut encode = |mapping: &Mapping| {
+/// A mapping, and then the copies of files within it, which are stored as mappings of those files.
+fn with_copies(mapping: &Mapping) -> impl Iterator<Item = &Mapping> {
+    std::iter::once(mapping).chain(mapping.file.known_copies())
+}
+
+/// The records of a [`Job::Mapped`]. `id` gives each file's number.
+pub fn mapped(event: &Event<'_>, mut id: impl FnMut(&MappedFile) -> io::Result<u32>) -> io::Result<Vec<Record>> {
+    let encode = |mapping: &Mapping| {
         let Mapping { start, end, pgoff, file } = mapping;
         Ok(messages::Mapping { start: start.0, len: end.0.saturating_sub(start.0), pgoff: pgoff.0, file: id(file)? })
     };
-    let kind = match &event.kind {
-        EventKind::Map(mapping) => Some(Kind::Map(encode(mapping)?)),
-        EventKind::Snapshot(snapshot) => Some(Kind::Snapshot(messages::Snapshot {
+    let kinds = match &event.kind {
+        EventKind::Map(mapping) => {
+            with_copies(mapping).map(encode).map(|it| it.map(Kind::Map)).collect::<io::Result<_>>()?
+        }
+        EventKind::Snapshot(snapshot) => vec![Kind::Snapshot(messages::Snapshot {
             name: snapshot.name.to_string(),
             threads: snapshot
                 .threads
@@ -47,11 +54,12 @@ pub fn mapped(event: &Event<'_>, mut id: impl FnMut(&MappedFile) -> io::Result<u
                 .collect(),
             parent: snapshot.parent,
             arguments: snapshot.arguments.to_vec(),
-            mappings: snapshot.mappings.iter().map(encode).collect::<io::Result<_>>()?,
-        })),
-        _ => None,
+            mappings: snapshot.mappings.iter().flat_map(with_copies).map(encode).collect::<io::Result<_>>()?,
+        })],
+        _ => Vec::new(),
     };
-    Ok(Record { time: 0, cpu: event.cpu, pid: event.pid, tid: event.tid, kind })
+    let record = |kind| Record { time: 0, cpu: event.cpu, pid: event.pid, tid: event.tid, kind: Some(kind) };
+    Ok(kinds.into_iter().map(record).collect())
 }
 
 /// `None` for a sample, and for a record that is no event.

@@ -86,6 +86,7 @@ pub struct CaptureSink {
 impl CaptureSink {
     /// The part of [`Sink::accept`] that can decline.
     pub fn prepare(&self, event: &Event<'_>, waiting: Waiting) -> Result<(), WouldWait> {
+        event.kind.wait_for_copies(waiting)?;
         // When a JIT's lists were read is all that dates their lines.
         if let EventKind::Sample(_) = event.kind
             && let Some(compiled) = self.sieve.compiled(event.pid)

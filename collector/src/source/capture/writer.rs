@@ -198,8 +198,9 @@ impl Worker {
             Job::Mapped(event) => {
                 self.catalog.trim();
                 let event = self.catalog.files.unzip(&event, Waiting::Allowed).ok().flatten().unwrap_or(*event);
-                let record = history::mapped(&event, |file| self.catalog.id(file, |kind| self.file.note(kind)))?;
-                self.file.event(event.time, record)?;
+                for record in history::mapped(&event, |file| self.catalog.id(file, |kind| self.file.note(kind)))? {
+                    self.file.event(event.time, record)?;
+                }
             }
             Job::Samples(place, records, in_kernel) => {
                 self.unnamed.extend(in_kernel.into_iter().map(RunAddress));

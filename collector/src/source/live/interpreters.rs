@@ -67,7 +67,7 @@ impl Findings {
         let file = &*mapping.file;
         let is_large = mapping.end.0.saturating_sub(mapping.start.0) >= LEAST_CODE;
         let is_native = || file.inode.and_then(|inode| self.native.get(&inode)) == Some(&file.path);
-        file.opening && (named_runtime(file).is_some() || is_large && !is_native())
+        file.copies.is_some() || file.opening && (named_runtime(file).is_some() || is_large && !is_native())
     }
 
     /// Jobs are done in the order of their numbers.
@@ -183,6 +183,9 @@ impl Examiner {
 
     fn plan(&mut self, mapping: &Mapping) -> Option<Plan> {
         let file = &*mapping.file;
+        if let Some(copies) = &file.copies {
+            return copies.wait().iter().find_map(|copy| self.plan(copy));
+        }
         let open = file.opened.wait().as_ref().ok()?;
         if !self.files.contains_key(&open.stamp) {
             let examined = self.examine(file, open).ok()?;

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,11 @@ use std::sync::Arc;
 use super::wire::MAX_ARGUMENTS;
 use super::workers::{Obstacle, waiting_on};
 use crate::address::{FileOffset, RunAddress};
-use crate::event::{Inode, Pid};
+use crate::event::{Inode, Pid, names_memory};
+
+/// The most by which a linker lets the address of a segment run ahead of its offset in the file.
+const MAX_SEGMENT_SHIFT: u64 = 8 << 20;
+const MAX_ENCLOSED: usize = 64;
 
 /// An executable mapping as the kernel reports it, before its file is opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +26,53 @@ pub struct Region {
     pub pgoff: FileOffset,
     pub inode: Inode,
     pub path: PathBuf,
+}
+
+impl Region {
+    pub fn range(&self) -> Range<RunAddress> {
+        self.start..self.end
+    }
+
+    /// Whether no file backs it. That also holds for the vDSO.
+    pub fn is_memory(&self) -> bool {
+        names_memory(self.path.as_os_str().as_bytes())
+    }
+}
+
+/// Anonymous code that lies among the segments of a file, as does code that was moved to huge pages.
+#[derive(Debug)]
+pub struct Enclosed {
+    pub range: Range<RunAddress>,
+    /// The mapping of that file which follows it. It need not be executable.
+    pub next: Region,
+}
+
+/// The executable part of an address space.
+#[derive(Debug, Default)]
+pub struct Code {
+    pub regions: Vec<Region>,
+    pub enclosed: Vec<Enclosed>,
+    /// The anonymous regions since the last mapping of a file.
+    unplaced: Vec<Range<RunAddress>>,
+}
+
+impl Code {
+    fn add_line(&mut self, line: &[u8]) {
+        if !self.unplaced.is_empty()
+            && let Some(next) = parse_mapping(line, |_| true).filter(|next| !next.is_memory())
+        {
+            let file_start = next.start.0.saturating_sub(next.pgoff.0).saturating_sub(MAX_SEGMENT_SHIFT);
+            let within = self.unplaced.drain(..).filter(|range| next.pgoff.0 != 0 && file_start < range.end.0);
+            let room = MAX_ENCLOSED - self.enclosed.len();
+            self.enclosed.extend(within.take(room).map(|range| Enclosed { range, next: next.clone() }));
+        }
+        if let Some(region) = parse_region(line) {
+            if region.is_memory() && region.path != Path::new("[vdso]") {
+                self.unplaced.push(region.range());
+            }
+            self.regions.push(region);
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -33,6 +85,7 @@ pub struct ProcessState {
     pub witness: Pid,
     /// The main program's first.
     pub regions: Vec<Region>,
+    pub enclosed: Vec<Enclosed>,
 }
 
 /// The kernel marks a path so whether or not that is also part of the file's name.
@@ -91,12 +144,14 @@ pub fn name_of(pid: Pid, tid: Pid) -> Option<Arc<str>> {
 /// `None` if the process is gone, or so stuck that its maps cannot be read.
 pub fn read_process(pid: Pid, with_lineage: bool) -> Option<ProcessState> {
     let threads: Vec<_> = threads(pid).filter_map(|tid| Some((tid, name_of(pid, tid)?))).collect();
-    let mut views = threads.iter().take(8).map(|&(tid, _)| Some((tid, regions(tid)?)));
-    let first_view = views.find(|view| view.as_ref().is_none_or(|(_, regions)| !regions.is_empty()));
-    let (witness, mut regions) = first_view.unwrap_or(Some((pid, Vec::new())))?;
+    let mut views = threads.iter().take(8).map(|&(tid, _)| Some((tid, code(tid)?)));
+    let first_view = views.find(|view| view.as_ref().is_none_or(|(_, code)| !code.regions.is_empty()));
+    let (witness, Code { mut regions, enclosed, .. }) = first_view.unwrap_or(Some((pid, Code::default())))?;
     if let Ok(Ok(program)) = waiting_on(Obstacle::AddressSpace, || fs::read_link(format!("/proc/{witness}/exe"))) {
         let program = mapped_path(program.as_os_str().as_bytes());
-        regions.sort_by_key(|region| region.path != program);
+        let is_within =
+            |region: &Region| enclosed.iter().any(|it| it.range == region.range() && it.next.path == program);
+        regions.sort_by_key(|region| region.path != program && !is_within(region));
     }
     let (mut parent, mut text) = (None, Vec::new());
     if with_lineage {
@@ -104,7 +159,7 @@ pub fn read_process(pid: Pid, with_lineage: bool) -> Option<ProcessState> {
         text = command_line(witness).unwrap_or_default();
     }
     let name = name_of(pid, pid)?;
-    Some(ProcessState { name, threads, parent, arguments: split_arguments(&text), witness, regions })
+    Some(ProcessState { name, threads, parent, arguments: split_arguments(&text), witness, regions, enclosed })
 }
 
 /// It is read from the process's own memory. `None` if the process is stuck.
@@ -120,18 +175,23 @@ pub fn split_arguments(text: &[u8]) -> Arc<[String]> {
 }
 
 /// Empty if the thread is gone, and `None` if its process is stuck.
-pub fn regions(tid: Pid) -> Option<Vec<Region>> {
+pub fn code(tid: Pid) -> Option<Code> {
     let opened = waiting_on(Obstacle::AddressSpace, || fs::File::open(format!("/proc/{tid}/maps"))).ok()?;
-    let Ok(maps) = opened else { return Some(Vec::new()) };
-    let mut regions = Vec::new();
+    let mut code = Code::default();
+    let Ok(maps) = opened else { return Some(code) };
     for line in BufReader::new(Maps(maps)).split(b'\n') {
         match line {
-            Ok(line) => regions.extend(parse_region(&line)),
+            Ok(line) => code.add_line(&line),
             Err(error) if error.kind() == io::ErrorKind::TimedOut => return None,
             Err(_) => break,
         }
     }
-    Some(regions)
+    Some(code)
+}
+
+/// Those of [`code`].
+pub fn regions(tid: Pid) -> Option<Vec<Region>> {
+    Some(code(tid)?.regions)
 }
 
 /// Each read is a call of its own, so that a long list is not taken for a stuck process.
@@ -145,11 +205,15 @@ impl Read for Maps {
 
 /// Reads `START-END PERMISSIONS OFFSET MAJOR:MINOR INODE PATH`, if it is executable.
 pub fn parse_region(line: &[u8]) -> Option<Region> {
+    parse_mapping(line, |permissions| permissions.contains('x'))
+}
+
+fn parse_mapping(line: &[u8], is_wanted: fn(&str) -> bool) -> Option<Region> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut text = || std::str::from_utf8(fields.next()?).ok();
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
     let (start, end) = text()?.split_once('-')?;
-    if !text()?.contains('x') {
+    if !is_wanted(text()?) {
         return None;
     }
     let (pgoff, (major, minor), number) = (hex(text()?)?, text()?.split_once(':')?, text()?.parse().ok()?);
@@ -229,6 +293,21 @@ mod tests {
         let (start, end, pgoff) = (RunAddress(0x7f10), RunAddress(0x7f2f), FileOffset(0x26000));
         assert_eq!(region, Region { start, end, pgoff, inode, path: "/usr/lib/libc.so.6".into() });
         assert_eq!(parse_region(b"7f10-7f2f rw-p 00026000 fe:00 1234      /usr/lib/libc.so.6"), None);
+    }
+
+    #[test]
+    fn anonymous_code_is_enclosed_only_if_a_later_part_of_a_file_follows_it_closely() {
+        let maps = "1000-2000 r--p 0 8:1 5 /app\n\
+                    2000-4000 r-xp 0 0:0 0 \n\
+                    4000-5000 r--p 3000 8:1 5 /app\n\
+                    6000-7000 rwxp 0 0:0 0 \n\
+                    7000-8000 r--p 0 8:1 6 /library\n\
+                    9000-a000 rwxp 0 0:0 0 \n\
+                    7f000000-7f001000 r--p 1000 8:1 7 /data";
+        let mut code = Code::default();
+        maps.lines().for_each(|line| code.add_line(line.as_bytes()));
+        let enclosed: Vec<_> = code.enclosed.iter().map(|it| (it.range.start.0, it.next.start.0)).collect();
+        assert_eq!((code.regions.len(), enclosed), (3, vec![(0x2000, 0x4000)]));
     }
 
     #[test]

@@ -7,7 +7,8 @@ use foldhash::HashMap;
 
 use super::inherited_uprobes::ThreadWatcher;
 use super::interpreters::Interpreters;
-use super::opener::Opener;
+use super::moved_code::FileCode;
+use super::opener::{Mapper, Opener};
 use super::perf::SideBandRing;
 use super::procfs::{ProcessState, Region};
 use super::resync::Resync;
@@ -40,6 +41,23 @@ struct Tracked {
     parent: Option<Pid>,
     /// When it last forked into being, began a program or mapped a file.
     changed: u64,
+    code: FileCode,
+}
+
+impl Tracked {
+    /// Has the region's file opened, or its bytes compared with a file's if it `may_be_moved` code.
+    fn open(&mut self, opener: &Opener, region: Region, mapper: Mapper, may_be_moved: bool) -> Mapping {
+        let Region { start, end, pgoff, .. } = region;
+        if may_be_moved || !region.is_memory() {
+            self.code.add(start..end);
+        }
+        if !may_be_moved {
+            return Mapping { start, end, pgoff, file: opener.request(region, mapper) };
+        }
+        let mapping = Mapping { start, end, pgoff, file: opener.request_copies(region, mapper) };
+        self.code.note_comparison(&mapping, mapper.time);
+        mapping
+    }
 }
 
 /// Does no I/O, so the threads that drain the rings may use it.
@@ -195,6 +213,15 @@ impl Tracker {
         Some(kind)
     }
 
+    fn add_child(&mut self, parent: Pid, child: Pid, time: u64) {
+        let inherited = self.tracked.get(&parent).map(|parent| &parent.code);
+        if inherited.is_some_and(|code| code.is_in_doubt(time)) {
+            self.resync.process(child);
+        }
+        let code = inherited.map(FileCode::fork).unwrap_or_default();
+        self.tracked.insert(child, Tracked { parent: Some(parent), changed: time, code });
+    }
+
     fn translate(&mut self, Report { time, pid, tid, news, .. }: Report) -> Option<EventKind<'static>> {
         match news {
             News::Plain(kind @ (EventKind::MapsLost | EventKind::Lost { .. } | EventKind::Throttle { .. })) => {
@@ -209,7 +236,7 @@ impl Tracker {
                     || self.interest == Interest::AdoptedAndChildren && self.tracked.contains_key(&parent_pid)
                     || parent_pid == std::process::id() && self.tracked.contains_key(&pid)
                 {
-                    self.tracked.insert(pid, Tracked { parent: Some(parent_pid), changed: time });
+                    self.add_child(parent_pid, pid, time);
                 } else {
                     return self.tracked.remove(&pid).map(|_| EventKind::Gone);
                 }
@@ -220,18 +247,16 @@ impl Tracker {
             _ => {}
         }
         let process = self.tracked.get_mut(&pid)?;
-        let parent = process.parent;
-        let open = |region: Region, tid| Mapping {
-            start: region.start,
-            end: region.end,
-            pgoff: region.pgoff,
-            file: self.opener.request(region, pid, tid, parent, time),
-        };
+        let mapper = Mapper { pid, tid, parent: process.parent, time };
         match news {
             // What has happened since must not be undone. If need be, the process is read again.
             News::State(_) | News::Plain(EventKind::Gone) if process.changed > time => None,
             News::State(state) => {
-                let mappings = state.regions.into_iter().map(|region| open(region, state.witness)).collect();
+                let open = |region: Region| {
+                    let may_be_moved = state.enclosed.iter().any(|enclosed| enclosed.range == region.range());
+                    process.open(&self.opener, region, Mapper { tid: state.witness, ..mapper }, may_be_moved)
+                };
+                let mappings = state.regions.into_iter().map(open).collect();
                 Some(EventKind::Snapshot(Arc::new(Snapshot {
                     name: state.name,
                     threads: state.threads,
@@ -244,11 +269,15 @@ impl Tracker {
                 if region.inode.number != 0 {
                     process.changed = time;
                 }
-                Some(EventKind::Map(open(region, tid)))
+                let may_be_moved = region.is_memory() && process.code.may_have_moved_to(&region.range());
+                Some(EventKind::Map(process.open(&self.opener, region, mapper, may_be_moved)))
             }
             News::Plain(kind) => {
                 match kind {
-                    EventKind::Exec { .. } => process.changed = time,
+                    EventKind::Exec { .. } => {
+                        process.changed = time;
+                        process.code = FileCode::default();
+                    }
                     EventKind::Gone => drop(self.tracked.remove(&pid)),
                     _ => {}
                 }
