@@ -11,7 +11,7 @@ use stackslice_tests::cases::CHAIN;
 use stackslice_tests::chain;
 use stackslice_tests::harness::Need::{self, Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
-use stackslice_tests::process::shell;
+use stackslice_tests::process::{Process, shell};
 use stackslice_tests::profile::{Profile, describe};
 use stackslice_tests::profiler::{self, Recorder, wrapped};
 use stackslice_tests::target::Target;
@@ -33,6 +33,13 @@ pub fn tests() -> Vec<Test> {
         test!(another_file_at_that_path_outside_the_mount_namespace, Privileges, Host, PROGRAMS),
         test!(on_overlayfs, Privileges, PROGRAMS),
         test!(in_two_snapshots_of_one_btrfs_image, Privileges, Tool("mkfs.btrfs"), Tool("btrfs"), PROGRAMS),
+        test!(
+            an_ended_process_gets_no_names_from_another_snapshot,
+            Privileges,
+            Tool("mkfs.btrfs"),
+            Tool("btrfs"),
+            PROGRAMS
+        ),
         test!(replaced_from_another_layer_of_overlayfs, Privileges, Tool("mkfs.btrfs"), Tool("btrfs"), PROGRAMS),
         test!(copied_up_on_overlayfs_while_mapped, Privileges, Host, Need::Arch(machine::Arch::X86_64), PROGRAMS),
         test!(in_a_pid_namespace, Privileges, PROGRAMS),
@@ -193,6 +200,29 @@ fn check_on_btrfs(script: &str) -> Result<()> {
 
 fn in_two_snapshots_of_one_btrfs_image() -> Result<()> {
     check_on_btrfs(r#"for snapshot in one two; do mount --bind $snapshot "$3/run"; "$3/run/app"; done"#)
+}
+
+/// The profiler is stopped while two programs run in the snapshot `two`. It can then only look at the parent's `one`,
+/// where `same` is the file that ran and `rewritten` is not.
+fn an_ended_process_gets_no_names_from_another_snapshot() -> Result<()> {
+    let dir = TempDir::new()?;
+    let script = r#"cd "$3"; truncate -s 128M disk; mkfs.btrfs -q disk; mkdir top run; mount -o loop disk top; cd top
+        btrfs subvolume create one; cp "$1" one/same; cp "$2" one/rewritten
+        btrfs subvolume snapshot one two; cat "$1" >two/rewritten
+        mount --bind one "$3/run"; echo ready; read -r line
+        mount --bind two "$3/run"; "$3/run/same"; "$3/run/rewritten"; umount "$3/run"; echo done; read -r line"#;
+    let inside = shell(script, &[&programs::path("chain")?, &programs::path("impostor")?, dir.path()]);
+    let mut target = Target { process: Process::spawn(&mut wrapped(&["unshare", "-m"], &inside))? };
+    target.process.wait_for("ready\n")?;
+    let mut session = Recorder::new()?.pid(target.pid()).start()?;
+    session.process.signal(libc::SIGSTOP)?;
+    target.work()?;
+    session.process.signal(libc::SIGCONT)?;
+    let profile = session.interrupt()?.profile;
+    let (rewritten, others) = profile.partition(|sample| sample.label("process") == "rewritten");
+    let misnamed = rewritten.count(|sample| sample.names().contains(&"impostor"));
+    ensure!(rewritten.total() > 0 && misnamed == 0, "{}", describe(&profile.samples));
+    check_one_run(&others, "leaf")
 }
 
 fn replaced_from_another_layer_of_overlayfs() -> Result<()> {

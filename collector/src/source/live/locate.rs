@@ -1,6 +1,7 @@
 //! Finds the very file that a process mapped, whatever is at its path now and whichever mounts it sees.
 
 mod copy_up;
+mod snapshots;
 
 use std::fs::{File, Metadata};
 use std::io::{self, Write};
@@ -56,6 +57,8 @@ struct Known {
     /// By what the kernel reported with its mapping. An open file's inode number cannot be given to a new file.
     recent: HashMap<(Inode, PathBuf), (Arc<OpenFile>, Numbering, Instant)>,
     open: HashMap<FileStamp, Weak<OpenFile>>,
+    /// Whether all snapshots had the same version of a file, and when they were asked.
+    agreement: HashMap<FileStamp, (bool, u64)>,
     /// By mount id and inode number.
     roots: HashMap<(u64, u64), Weak<OwnedFd>>,
 }
@@ -152,7 +155,7 @@ impl Locator {
                 return Err(failure);
             }
             let is_final = |outcome: &Outcome| matches!(outcome, Ok(_) | Err(NO_DESCRIPTOR));
-            let by_path = views.map(|viewer| self.through_root(path, inode, viewer, wanted.time)).find(is_final);
+            let by_path = views.map(|viewer| self.through_root(path, inode, viewer, wanted)).find(is_final);
             // The mapping may have been split since it was reported.
             let is_part = |region: &procfs::Region| Inode { generation: inode.generation, ..region.inode } == inode;
             let by_part = || {
@@ -183,12 +186,33 @@ impl Locator {
         waiting_on(device, || self.keep(&found, &metadata, inode, root))?
     }
 
-    fn through_root(&self, path: &Path, inode: Inode, viewer: Pid, mapped_at: u64) -> Outcome {
+    fn through_root(&self, path: &Path, inode: Inode, viewer: Pid, wanted: &Wanted) -> Outcome {
         let root = waiting_on(Obstacle::Path, || handle(&format!("/proc/{viewer}/root")))??;
         let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
         let look_up = || rustix::fs::openat2(&root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined);
         let found = File::from(waiting_on(Obstacle::Path, look_up)?.map_err(failure)?);
-        waiting_on(device_of(&found)?, || self.keep_if_same(&found, inode, mapped_at, root))?
+        let device = device_of(&found)?;
+        let open = waiting_on(device, || self.keep_if_same(&found, inode, wanted.time, root))??;
+        // Another process may see another snapshot at that path.
+        let is_certain =
+            || Numbering::of(&found) != Numbering::PerSnapshot || self.snapshots_agree(&open, inode, wanted);
+        if viewer == wanted.tid || waiting_on(device, is_certain)? { Ok(open) } else { Err(OpenFailure::Gone) }
+    }
+
+    /// One answer serves for all that was mapped before it, so a crowd of ended processes costs few.
+    fn snapshots_agree(&self, open: &OpenFile, inode: Inode, wanted: &Wanted) -> bool {
+        // `/proc` tells no generation, so any file of that number might be meant.
+        if inode.generation == 0 {
+            return false;
+        }
+        let known = lock(&self.known).agreement.get(&open.stamp).copied();
+        if let Some((agree, _)) = known.filter(|&(_, asked)| asked > wanted.time) {
+            return agree;
+        }
+        let asked = now();
+        let agree = snapshots::all_agree(&open.file, inode);
+        lock(&self.known).agreement.insert(open.stamp, (agree, asked));
+        agree
     }
 
     /// For a file that was found by its path, and so may be another than the one that was mapped.
@@ -278,6 +302,7 @@ impl Locator {
         let mut known = lock(&self.known);
         let released: Vec<_> = known.recent.extract_if(|_, (.., used)| used.elapsed() > LINGER).collect();
         known.open.retain(|_, file| file.strong_count() > 0);
+        known.agreement.clear();
         known.roots.retain(|_, root| root.strong_count() > 0);
         // Closing a file can wait for its file system.
         drop(known);
