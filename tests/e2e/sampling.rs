@@ -10,7 +10,7 @@ use stackslice_tests::chain::Expected;
 use stackslice_tests::harness::Need::{Alone, Cgroups, Host, Privileges, Program};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Process, shell};
-use stackslice_tests::profile::describe;
+use stackslice_tests::profile::{Profile, describe};
 use stackslice_tests::profiler::Recorder;
 use stackslice_tests::target::Target;
 use stackslice_tests::{machine, odds, programs, test};
@@ -19,6 +19,8 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(a_split_of_three_to_one_comes_out, Privileges, Host, Program("split")),
         test!(samples_times_period_is_the_cpu_time, Privileges, Host, Alone, Program("chain")),
+        test!(halves_of_a_cycle_at_the_rate_of_sampling_get_half_each, Privileges, Host, Alone, Program("periodic")),
+        test!(a_sixth_of_a_cycle_at_the_rate_of_sampling_gets_its_share, Privileges, Program("periodic")),
         test!(threads_that_start_later_are_seen, Privileges, Program("threads")),
         test!(shards_add_up_to_one_profile, Privileges, Host, Program("threads")),
         test!(thousands_of_threads_are_followed, Privileges, Alone, Host, Program("threads")),
@@ -44,11 +46,8 @@ const THREADS: Expected = Expected::chains(&["THREAD early leaf", "THREAD late l
 fn a_split_of_three_to_one_comes_out() -> Result<()> {
     let profile = Recorder::new()?.attach(programs::command("split")?.env("PACE_MS", "2000"))?.profile;
     ensure!(profile.total() > 1500, "only {} samples", profile.total());
-    for (name, share) in [("heavy", 0.75), ("light", 0.25)] {
-        let count = profile.count(|sample| sample.names().contains(&name));
-        ensure!(odds::at_least(share, count, profile.total()), "{name} has {count} of {}", profile.total());
-    }
-    Ok(())
+    ensure_share(&profile, "heavy", 0.75)?;
+    ensure_share(&profile, "light", 0.25)
 }
 
 fn samples_times_period_is_the_cpu_time() -> Result<()> {
@@ -62,6 +61,34 @@ fn samples_times_period_is_the_cpu_time() -> Result<()> {
         ensure!((seen.div_duration_f64(used) - 1.0).abs() <= 0.05, "{seen:?} in the profile, {used:?} used");
     }
     Ok(())
+}
+
+/// Records a program whose cycle is just the period of sampling, and one of whose equal `parts` is spent in `first`.
+fn sample_in_step(rate: u32, parts: u32, cpu_milliseconds: u32) -> Result<Profile> {
+    let mut command = programs::command("periodic")?;
+    command.args([1_000_000 / rate, parts].map(|number| number.to_string()));
+    Ok(Recorder::new()?.rate(rate).attach(command.env("PACE_MS", cpu_milliseconds.to_string()))?.profile)
+}
+
+fn ensure_share(profile: &Profile, name: &str, least: f64) -> Result<()> {
+    let count = profile.count(|sample| sample.names().contains(&name));
+    ensure!(odds::at_least(least, count, profile.total()), "{name} has {count} of {}", profile.total());
+    Ok(())
+}
+
+// The next two state less than the true shares. Samples between two draws of the clock's periods are not independent,
+// and the scheduler, whose tick is in step with the program too, may favour some part of the cycle.
+
+fn halves_of_a_cycle_at_the_rate_of_sampling_get_half_each() -> Result<()> {
+    let profile = sample_in_step(100, 2, 2000)?;
+    ensure_share(&profile, "first", 0.3)?;
+    ensure_share(&profile, "rest", 0.3)
+}
+
+fn a_sixth_of_a_cycle_at_the_rate_of_sampling_gets_its_share() -> Result<()> {
+    let profile = sample_in_step(1000, 6, 1000)?;
+    ensure_share(&profile, "first", 0.1)?;
+    ensure_share(&profile, "rest", 0.75)
 }
 
 fn threads_that_start_later_are_seen() -> Result<()> {

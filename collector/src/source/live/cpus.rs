@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use perf_event_open_sys::bindings as perf;
 
+use super::clock::Clock;
 use super::error::failed;
 use super::perf::{PerfEvent, SideBandRing, attributes};
 use super::program::Programs;
@@ -17,22 +18,31 @@ pub fn online() -> Result<Vec<u32>, LiveError> {
     aya::util::online_cpus().map_err(|(_, error)| failed("reading the online CPUs")(error))
 }
 
-/// An event that every CPU gets.
-struct Recipe {
-    attributes: perf::perf_event_attr,
+/// What an event does when it fires.
+struct Action {
     program: OwnedFd,
     cookie: Cookie,
 }
 
 struct Cpu {
-    events: Vec<PerfEvent>,
+    clocks: Vec<Clock>,
+    counters: Vec<PerfEvent>,
     /// Going offline stops a CPU's events for good, and nothing tells of that but their time standing still.
     pulse: PerfEvent,
     last_beat: Option<u64>,
 }
 
+impl Cpu {
+    fn events(&self) -> impl Iterator<Item = &PerfEvent> {
+        self.clocks.iter().flat_map(Clock::timers).chain(&self.counters)
+    }
+}
+
 pub struct Cpus {
-    recipes: Vec<Recipe>,
+    /// Every CPU gets each of these clocks and counters.
+    clocks: Vec<Action>,
+    counters: Vec<(perf::perf_event_attr, Action)>,
+    clock_period: u64,
     cgroup: Option<Cgroup>,
     open: BTreeMap<u32, Cpu>,
     sampling: bool,
@@ -40,29 +50,28 @@ pub struct Cpus {
 
 impl Cpus {
     pub fn new(options: &Options, programs: &mut Programs, cgroup: Option<Cgroup>) -> Result<Self, LiveError> {
-        let mut recipes = Vec::new();
+        let (mut clocks, mut counters) = (Vec::new(), Vec::new());
+        let clock_period = options.period();
         for (index, trigger) in options.events.iter().enumerate() {
-            let (attributes, period) = match *trigger {
+            let mut sampling = |cookie| programs.loaded("on_sample").map(|program| Action { program, cookie });
+            match *trigger {
                 Trigger::CpuClock | Trigger::Wall => {
-                    let mut clock = every(options.period(), perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK);
-                    clock.set_exclude_idle(1);
-                    (clock, options.period())
+                    clocks.push(sampling(Cookie::new(index as u8, false, clock_period))?);
                 }
                 Trigger::Counter { kind, config, .. } => {
                     let (counter, period) = paced(trigger.pace(options.frequency), kind, config);
                     check_counter(trigger, counter)?;
-                    (counter, period)
+                    let cookie = Cookie::new(index as u8, kind == perf::PERF_TYPE_HARDWARE, period);
+                    counters.push((counter, sampling(cookie)?));
                 }
-                Trigger::OffCpu | Trigger::Uprobe { .. } | Trigger::Tracepoint { .. } => continue,
-            };
-            let cookie = Cookie::new(index as u8, attributes.type_ == perf::PERF_TYPE_HARDWARE, period);
-            recipes.push(Recipe { attributes, program: programs.loaded("on_sample")?, cookie });
+                Trigger::OffCpu | Trigger::Uprobe { .. } | Trigger::Tracepoint { .. } => {}
+            }
         }
         if options.counts_waits() {
-            let attributes = every(1, perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CONTEXT_SWITCHES);
-            recipes.push(Recipe { attributes, program: programs.loaded("on_leave")?, cookie: Cookie(0) });
+            let switches = every(1, perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CONTEXT_SWITCHES);
+            counters.push((switches, Action { program: programs.loaded("on_leave")?, cookie: Cookie(0) }));
         }
-        Ok(Self { recipes, cgroup, open: BTreeMap::new(), sampling: false })
+        Ok(Self { clocks, counters, clock_period, cgroup, open: BTreeMap::new(), sampling: false })
     }
 
     pub fn cgroup(&self) -> Option<&Cgroup> {
@@ -76,15 +85,31 @@ impl Cpus {
         pulse.set_disabled(0);
         let pulse = PerfEvent::open(pulse, cpu, None)?;
         let ring = SideBandRing::open(cpu, self.cgroup())?;
-        let open = |recipe: &Recipe| {
-            let mut event = PerfEvent::open(recipe.attributes, cpu, self.cgroup())?;
-            event.run(recipe.program.as_fd(), recipe.cookie)?;
+        let open = |attributes, action: &Action| {
+            let mut event = PerfEvent::open(attributes, cpu, self.cgroup())?;
+            event.run(action.program.as_fd(), action.cookie)?;
             event.report_to(&ring)?;
-            if self.sampling { event.enable().map(|()| event) } else { Ok(event) }
+            Ok(event)
         };
-        let events = self.recipes.iter().map(open).collect::<Result<_, _>>()?;
-        self.open.insert(cpu, Cpu { events, pulse, last_beat: None });
+        let clock = |action: &Action| Clock::open(self.clock_period, |period| open(timer(period), action));
+        let clocks = self.clocks.iter().map(clock).collect::<Result<_, _>>()?;
+        let counters =
+            self.counters.iter().map(|(counter, action)| open(*counter, action)).collect::<Result<_, _>>()?;
+        let opened = Cpu { clocks, counters, pulse, last_beat: None };
+        if self.sampling {
+            opened.events().try_for_each(PerfEvent::enable)?;
+        }
+        self.open.insert(cpu, opened);
         Ok(ring)
+    }
+
+    /// See [`Clock::vary`].
+    pub fn vary_clocks(&mut self) {
+        for (cpu, Cpu { clocks, .. }) in &mut self.open {
+            if let Err(error) = clocks.iter_mut().try_for_each(Clock::vary) {
+                log::debug!("cannot vary the clock of CPU {cpu}: {error}");
+            }
+        }
     }
 
     /// Opens the CPUs that have come online since the last call, and returns their rings.
@@ -115,7 +140,7 @@ impl Cpus {
     }
 
     fn events(&self) -> impl Iterator<Item = &PerfEvent> {
-        self.open.values().flat_map(|cpu| &cpu.events)
+        self.open.values().flat_map(Cpu::events)
     }
 }
 
@@ -123,6 +148,13 @@ fn every(period: u64, kind: u32, config: u32) -> perf::perf_event_attr {
     let mut event = attributes(kind, config.into());
     event.__bindgen_anon_1.sample_period = period;
     event
+}
+
+/// One of a clock's two.
+fn timer(period: u64) -> perf::perf_event_attr {
+    let mut timer = every(period, perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK);
+    timer.set_exclude_idle(1);
+    timer
 }
 
 /// A counter, and its period if that is fixed.

@@ -6,6 +6,7 @@
 mod backlog;
 pub mod btf;
 mod cgroups;
+mod clock;
 mod cpus;
 mod delta;
 mod descriptors;
@@ -43,7 +44,7 @@ pub mod workers;
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -111,6 +112,7 @@ pub struct Sampler {
     targets: Arc<TargetSet>,
     shared: Arc<Shared>,
     latency: Duration,
+    clock_period: u64,
     ring_bytes: usize,
     drains: Vec<Drain>,
     side_band: Wakeups,
@@ -212,6 +214,7 @@ impl Sampler {
             targets: Arc::new(targets),
             shared,
             latency: options.latency,
+            clock_period: options.period(),
             ring_bytes,
             drains,
             side_band,
@@ -233,10 +236,20 @@ impl Sampler {
         mut sink: impl FnMut(Resync) -> S,
         launch: impl FnOnce(Arc<TargetSet>) -> Result<Option<Pid>, E>,
     ) -> Result<Session<S>, E> {
+        let clock_period = self.clock_period;
         let Self { programs, probes, waits, targets, shared, latency, drains, side_band, requests, alarm, .. } = self;
         let probes = Arc::new(Mutex::new(probes));
-        let mut session =
-            Session { programs, probes, waits, shared: shared.clone(), alarm, shards: Vec::new(), threads: Vec::new() };
+        let (alive, ended) = mpsc::channel();
+        let mut session = Session {
+            programs,
+            probes,
+            waits,
+            shared: shared.clone(),
+            alarm,
+            shards: Vec::new(),
+            threads: Vec::new(),
+            alive: Some(alive),
+        };
         // Until we know the command's pid, its records must stay in the rings.
         let mut tracker = lock(&shared.tracker);
         let started = (|| {
@@ -254,6 +267,11 @@ impl Sampler {
             session.spawn("side-band", move |shared| drain::follow_side_band(shared, &side_band, pace))?;
             // Never joined: it closes files, which can wait for their file system.
             session.spawn("resync", move |shared| resync::serve(shared, &requests, pace))?;
+            session.spawn("vary-clocks", move |shared| {
+                while ended.recv_timeout(clock::pause(clock_period)) == Err(RecvTimeoutError::Timeout) {
+                    lock(&shared.cpus).vary_clocks();
+                }
+            })?;
             lock(&shared.cpus).start()?;
             lock(&session.probes).start()?;
             session.waits.iter_mut().for_each(Waits::start);
@@ -278,6 +296,8 @@ pub struct Session<S: Sink> {
     alarm: OwnedFd,
     shards: Vec<Arc<Backlog<S>>>,
     threads: Vec<JoinHandle<()>>,
+    /// Dropping it ends the thread that varies the clocks.
+    alive: Option<Sender<()>>,
 }
 
 impl<S: Sink> Session<S> {
@@ -349,6 +369,7 @@ impl<S: Sink> Session<S> {
 
     /// Stops sampling, and returns once every sample has reached its sink or been counted as lost.
     pub fn stop(&mut self) -> Result<Counts, LiveError> {
+        self.alive = None;
         let disabled = lock(&self.shared.cpus).stop();
         let disabled = disabled.and(self.waits.take().map_or(Ok(()), |waits| waits.stop(&self.shared.readers)));
         self.remove_probes();

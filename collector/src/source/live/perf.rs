@@ -109,6 +109,20 @@ impl PerfEvent {
         Some(count_and_time[1])
     }
 
+    /// Of an event with no `read_format`. For a clock, it is the nanoseconds that it has run.
+    pub fn count(&self) -> Result<u64, LiveError> {
+        let mut count = [0; 8];
+        rustix::io::read(&self.fd, &mut count).map_err(failed("reading a perf event"))?;
+        Ok(u64::from_ne_bytes(count))
+    }
+
+    /// The event starts over, so its next sample comes after the whole of `period`.
+    pub fn set_period(&self, period: u64) -> Result<(), LiveError> {
+        // SAFETY: the request reads one `u64` through the pointer. `ioctls::PERIOD` would pass it by value.
+        let status = unsafe { libc::ioctl(self.fd.as_raw_fd(), perf::PERIOD as _, &raw const period) };
+        check("PERF_EVENT_IOC_PERIOD", status)
+    }
+
     pub fn enable(&self) -> Result<(), LiveError> {
         // SAFETY: the request takes no pointer.
         check("PERF_EVENT_IOC_ENABLE", unsafe { ioctls::ENABLE(self.fd.as_raw_fd(), 0) })
