@@ -19,7 +19,6 @@ impl Finished {
             lost: lost.map(|(cause, count)| (cause.into(), count)).collect(),
             stack_bytes: tally.stack_bytes,
             resyncs: counts.resyncs,
-            short_waits: counts.short_waits,
             throttled: tally.throttled,
             notes: counts.notes.clone(),
             frames,

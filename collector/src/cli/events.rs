@@ -18,7 +18,7 @@ pub struct EventArgs {
     /// Calls: uprobe:FILE:SYMBOL or tracepoint:GROUP:NAME.
     #[arg(short, long = "event", value_name = "NAME")]
     events: Vec<Trigger>,
-    /// The shortest wait that off-cpu and wall count [default: 50us]
+    /// Every wait this long is sampled; of shorter ones, some are and stand for the rest [default: 50us]
     #[arg(long, value_name = "TIME", value_parser = quantity::moment)]
     min_wait: Option<Duration>,
 }

@@ -4,7 +4,6 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use super::text::sum;
 use crate::binary::Unusable;
@@ -15,7 +14,6 @@ use crate::unwind::EndReason;
 /// How many files are named for each kind of trouble.
 const BLAMED_FILES: usize = 3;
 const OTHER_BUILDS: usize = 20;
-const NOTABLE_WAITS: Duration = Duration::from_millis(10);
 
 /// Rounded down, so that only all of them is 100%.
 pub fn share(part: u64, whole: u64) -> String {
@@ -47,7 +45,6 @@ pub fn has_trouble(accounts: &Accounts) -> bool {
     accounts.total_lost() > 0
         || cut > accounts.samples() / 100
         || accounts.throttled
-        || accounts.short_waits >= NOTABLE_WAITS
         || !accounts.notes.is_empty()
         || !unnamed_frames(accounts).is_empty()
         || !doubtful_files(accounts).is_empty()
@@ -69,10 +66,6 @@ pub fn counts(profile: &Profile) -> Vec<String> {
         lines.push(format!("  {} cut short: {}{}", share(count, samples), printable(end), remedy(end)));
     }
     lines.extend(accounts.lost.iter().map(|(cause, &count)| loss(cause, count)));
-    if accounts.short_waits >= NOTABLE_WAITS {
-        lines
-            .push(format!("  {:.0?} of waits below the minimum are left out (lower --min-wait)", accounts.short_waits));
-    }
     if accounts.throttled {
         lines.push("  The kernel throttled sampling, so totals are too low; lower -F.".into());
     }
