@@ -1,7 +1,7 @@
 //! Time off the CPU. A switch only notes the time. The stack is copied when the wait ends, and its length is known.
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_task_stack, bpf_ktime_get_ns};
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_prandom_u32, bpf_get_task_stack, bpf_ktime_get_ns};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 
@@ -82,21 +82,33 @@ fn noted(tid: u32) -> Option<Wait> {
     WAITS.get_ptr(tid).map(|wait| unsafe { wait.read() })
 }
 
-/// `None` for a wait that is too short to be worth its stack.
+/// The time that a wait's sample stands for, or `None` if it gets no sample.
+///
+/// One that is shorter than the minimum is kept by chance, in proportion to its length, and then stands for the
+/// minimum. So each stack's total is right on average, and a thread gets one sample at most for each minimum it waits.
+#[inline(always)]
+fn weight(length: u64) -> Option<u64> {
+    let minimum = events!(min_wait);
+    if length >= minimum {
+        return Some(length);
+    }
+    // SAFETY: the helper has no preconditions.
+    let random = unsafe { u64::from(bpf_get_prandom_u32()) << 32 | u64::from(bpf_get_prandom_u32()) };
+    (random.checked_rem(minimum)? < length).then_some(minimum)
+}
+
+/// `None` for a wait that gets no sample.
 #[inline(always)]
 fn prepare(memory: impl Memory, task: u64, tid: u32, wait: Wait) -> Option<&'static mut Scratch> {
     // SAFETY: the helper has no preconditions.
     let length = unsafe { bpf_ktime_get_ns() }.saturating_sub(wait.since);
-    if length < events!(min_wait) {
-        count(|counters| &mut counters.short_wait_time, length);
-        return None;
-    }
+    let weight = weight(length)?;
     let Some(scratch) = Scratch::claim(false) else {
         account(None);
         return None;
     };
     let header = &mut scratch.header;
-    (header.pid, header.tid, header.cgroup, header.period) = (wait.pid, tid, 0, length);
+    (header.pid, header.tid, header.cgroup, header.period) = (wait.pid, tid, 0, weight);
     describe_user(memory, task, scratch);
     Some(scratch)
 }

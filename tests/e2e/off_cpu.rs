@@ -1,6 +1,6 @@
 //! Time off the CPU goes to the stack that waited.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::cgroup::Cgroup;
@@ -9,20 +9,23 @@ use stackslice_tests::harness::Test;
 use stackslice_tests::profile::{Profile, describe};
 use stackslice_tests::profiler::Recorder;
 use stackslice_tests::target::Target;
-use stackslice_tests::{programs, test};
+use stackslice_tests::{odds, programs, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
         test!(wall_time_is_shared_between_work_sleep_and_a_lock, Privileges, Alone, Program("waiter")),
         test!(threads_that_never_wake_count_for_the_whole_run, Privileges, Alone, Program("waiter")),
         test!(each_event_has_a_column_of_its_own, Privileges, Alone, Host, Program("waiter")),
-        test!(waits_below_the_minimum_are_not_copied, Privileges, Host, Program("counted")),
+        test!(without_a_minimum_every_wait_is_sampled, Privileges, Host, Program("counted")),
+        test!(some_waits_below_the_minimum_stand_for_the_rest, Privileges, Program("counted")),
+        test!(a_second_of_short_waits_is_a_second_of_wall_time, Privileges, Alone, Host, Program("short-waits")),
         test!(a_cgroup_has_its_own_waits_and_no_others, Privileges, Alone, Host, Cgroups, Program("waiter")),
     ]
 }
 
 const COMPUTE: &str = "MAIN compute ...";
 const SLEEP: &str = "MAIN doze *nanosleep* ...";
+const NAPS: &str = "MAIN napper ...";
 const LOCK: &str = "MAIN contend *clocklock*|libc.so.6+* ...";
 
 fn record(args: &[&str]) -> Result<Profile> {
@@ -72,17 +75,39 @@ fn each_event_has_a_column_of_its_own() -> Result<()> {
     ensure_shares(&profile, 3, [0.25, 0.5, 0.25])
 }
 
-fn waits_below_the_minimum_are_not_copied() -> Result<()> {
-    let naps = |minimum| -> Result<_> {
-        let recorder = Recorder::new()?.args(["-e", "off-cpu", "--min-wait", minimum]);
-        let recording = recorder.attach(&mut programs::command("counted")?)?;
-        Ok((recording.profile.sum_under("MAIN napper ...", 0), recording))
-    };
-    let (all, _) = naps("0")?;
-    ensure!((295..=305).contains(&all), "{all} of 300 sleeps");
-    let (long, recording) = naps("1m")?;
-    ensure!((long, recording.stats.taken, recording.stats.stack_bytes) == (0, 0, 0), "{}", recording.stats.json);
-    ensure!(recording.stderr.contains("--min-wait"), "{}", recording.stderr);
+fn without_a_minimum_every_wait_is_sampled() -> Result<()> {
+    let recorder = Recorder::new()?.args(["-e", "off-cpu", "--min-wait", "0"]);
+    let naps = recorder.attach(&mut programs::command("counted")?)?.profile.sum_under(NAPS, 0);
+    ensure!((295..=305).contains(&naps), "{naps} of 300 sleeps");
+    Ok(())
+}
+
+/// Each of 300 sleeps of a little over 1 ms has a chance of a fifth, or more if a busy machine prolongs it.
+fn some_waits_below_the_minimum_stand_for_the_rest() -> Result<()> {
+    const MINIMUM: Duration = Duration::from_millis(5);
+    let mut target = Target::start(&mut programs::command("counted")?)?;
+    let session = Recorder::new()?.pid(target.pid()).args(["-e", "off-cpu", "--min-wait", "5ms"]).start()?;
+    let began = Instant::now();
+    target.work()?;
+    let elapsed = began.elapsed();
+    let profile = session.interrupt()?.profile;
+    let (kept, time) = (profile.sum_under(NAPS, 0), Duration::from_nanos(profile.sum_under(NAPS, 1)));
+    let highest_chance = elapsed.div_duration_f64(300 * MINIMUM).min(1.0);
+    let is_likely = odds::at_least(0.18, kept, 300) && odds::at_most(highest_chance, kept, 300);
+    ensure!(is_likely, "{kept} of 300 sleeps in {elapsed:?}");
+    // A sleep that was prolonged past the minimum stands for its own length.
+    let least = MINIMUM * kept as u32;
+    ensure!((least..least + elapsed - 300 * Duration::from_micros(900)).contains(&time), "{kept} stand for {time:?}");
+    Ok(())
+}
+
+fn a_second_of_short_waits_is_a_second_of_wall_time() -> Result<()> {
+    let recorder = Recorder::new()?.args(["-e", "wall"]);
+    let profile = recorder.attach(programs::command("short-waits")?.env("PACE_MS", "1000"))?.profile;
+    for chain in ["MAIN waits ...", "MAIN works ..."] {
+        let time = Duration::from_nanos(profile.sum_under(chain, 1));
+        ensure!((0.7..1.3).contains(&time.as_secs_f64()), "{chain} took 1 s, not {time:?}");
+    }
     Ok(())
 }
 

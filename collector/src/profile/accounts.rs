@@ -31,8 +31,6 @@ pub struct Accounts {
     pub lost: BTreeMap<String, u64>,
     pub stack_bytes: u64,
     pub resyncs: u64,
-    /// The total of the waits that were too short to be taken.
-    pub short_waits: Duration,
     pub throttled: bool,
     /// Why some frames or samples are missing, a line for each.
     pub notes: BTreeSet<String>,
@@ -76,7 +74,6 @@ impl Accounts {
         add_each(&mut self.ends, other.ends);
         add_each(&mut self.lost, other.lost);
         self.duration = self.duration.saturating_add(other.duration);
-        self.short_waits = self.short_waits.saturating_add(other.short_waits);
         self.throttled |= other.throttled;
         self.notes.extend(other.notes.into_iter().take(MAX_KINDS.saturating_sub(self.notes.len())));
         self.unchecked.extend(other.unchecked.into_iter().take(MAX_FILES.saturating_sub(self.unchecked.len())));

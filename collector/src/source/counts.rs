@@ -1,7 +1,6 @@
 //! The counts that every source keeps of its samples.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 /// What became of the samples before they reached a sink.
 #[derive(Clone, Debug, Default)]
@@ -12,8 +11,6 @@ pub struct Counts {
     pub resyncs: u64,
     /// Not taken, because the kernel was told to leave that work out.
     pub excluded: u64,
-    /// The total of the waits that were too short to be taken.
-    pub short_waits: Duration,
     /// Why some frames or samples are missing, a line for each.
     pub notes: BTreeSet<String>,
 }

@@ -319,9 +319,8 @@ impl<S: Sink> Session<S> {
         ];
         let lost = lost.into_iter().filter(|&(_, count)| count != 0).collect();
         let resyncs = self.shared.resyncs.load(Ordering::Relaxed);
-        let short_waits = Duration::from_nanos(counters.short_wait_time);
         let notes = self.notes();
-        Ok(Counts { taken: counters.taken, lost, resyncs, excluded: counters.excluded, short_waits, notes })
+        Ok(Counts { taken: counters.taken, lost, resyncs, excluded: counters.excluded, notes })
     }
 
     /// Those of [`Counts`].

@@ -28,7 +28,7 @@ pub struct Options {
     pub target: Target,
     /// Each gets a column of its own, in this order.
     pub events: Vec<Trigger>,
-    /// Shorter waits are not sampled.
+    /// Of shorter waits only some are sampled, and each of those stands for this long.
     pub min_wait: Duration,
     /// Samples a second, on each busy CPU.
     pub frequency: u64,

@@ -173,7 +173,6 @@ impl Programs {
             reentered: sum(|c| c.reentered),
             excluded: sum(|c| c.excluded),
             too_many_waits: sum(|c| c.too_many_waits),
-            short_wait_time: sum(|c| c.short_wait_time),
         })
     }
 

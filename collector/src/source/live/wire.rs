@@ -262,7 +262,5 @@ plain! {
         pub reentered: u64,
         pub excluded: u64,
         pub too_many_waits: u64,
-        /// The nanoseconds of all waits below the minimum.
-        pub short_wait_time: u64,
     }
 }
