@@ -23,6 +23,7 @@ mod cgroup;
 mod copy;
 mod goroutine;
 mod memory;
+mod multiplex;
 mod notice;
 mod python;
 mod record;
@@ -72,6 +73,8 @@ fn on_sample(context: PerfEventContext) -> u32 {
     // SAFETY: that is the type of the context, and it begins with the interrupted registers.
     unsafe {
         let period = if cookie.period() == 0 { (*data).sample_period } else { cookie.period() };
+        // Of the events that run this program, only hardware counters must run alone.
+        let period = if cookie.alone() { multiplex::scale(&context, cookie.event(), period) } else { period };
         let ip = data.cast::<i64>().add(arch::IP).read();
         sample::take(&context, cookie, period, || ip < 0);
     }

@@ -184,3 +184,35 @@ fn check_counter(trigger: &Trigger, counter: perf::perf_event_attr) -> Result<()
     };
     Err(LiveError::Event { name: trigger.name(), reason: reason.into(), cure })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::wire::CounterReading;
+
+    /// What a million occurrences stand for between two readings, each of milliseconds enabled and running.
+    fn scaled(readings: [(u64, u64); 2]) -> u64 {
+        let reading = |(enabled, running)| CounterReading {
+            count: 0,
+            enabled: enabled * 1_000_000,
+            running: running * 1_000_000,
+        };
+        let [earlier, now] = readings.map(reading);
+        now.scale(&earlier, 1_000_000)
+    }
+
+    #[test]
+    fn a_counter_is_scaled_by_the_share_of_time_that_it_ran_since_its_last_sample() {
+        assert_eq!(scaled([(0, 0), (10, 10)]), 1_000_000);
+        assert_eq!(scaled([(0, 0), (10, 4)]), 2_500_000);
+        // Another tool takes half of the counter's time after an hour, and later gives it back.
+        assert_eq!(scaled([(3_600_000, 3_600_000), (3_600_020, 3_600_010)]), 2_000_000);
+        assert_eq!(scaled([(7_200_000, 5_400_000), (7_200_010, 5_400_010)]), 1_000_000);
+        assert_eq!(scaled([(0, 0), (86_400_000, 21_600_000)]), 4_000_000);
+    }
+
+    #[test]
+    fn a_failed_reading_or_a_new_counter_leaves_the_count_as_it_is() {
+        assert_eq!(scaled([(50, 20), (0, 0)]), 1_000_000);
+        assert_eq!(scaled([(50, 20), (60, 10)]), 1_000_000);
+    }
+}

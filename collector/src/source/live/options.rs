@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use super::target::Target;
 use super::trigger::{Pace, Trigger};
-use super::wire::{Header, MAX_KERNEL_FRAMES, MAX_RANGES, MAX_SHARDS, RECORD_SLACK};
+use super::wire::{Header, MAX_EVENTS, MAX_KERNEL_FRAMES, MAX_RANGES, MAX_SHARDS, RECORD_SLACK};
 use super::{LiveError, host};
 use crate::runtime::wire::{Link, MAX_LINKS, MAX_TABLE};
 use crate::source::Facts;
@@ -21,7 +21,6 @@ const RING_BYTES_PER_HERTZ: u64 = 1600;
 /// The same for the room that is left when a reader is woken late: 100 ms of stacks of 256 KiB, as a compiler's are.
 const SPARE_BYTES_PER_HERTZ: u64 = 16 * RING_BYTES_PER_HERTZ;
 const LARGEST_DEFAULT_RING: u64 = 64 << 20;
-const MAX_EVENTS: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Options {

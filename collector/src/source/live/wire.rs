@@ -13,6 +13,7 @@ macro_rules! plain {
     )*};
 }
 
+pub const MAX_EVENTS: usize = 32;
 pub const MAX_SHARDS: u32 = 16;
 pub const MAX_RANGES: usize = 3;
 /// The default of `kernel.perf_event_max_stack`.
@@ -255,6 +256,14 @@ plain! {
         pub value: u32,
     }
 
+    /// `struct bpf_perf_event_value`
+    pub struct CounterReading {
+        pub count: u64,
+        /// The nanoseconds for which it was meant to count, and those for which it did.
+        pub enabled: u64,
+        pub running: u64,
+    }
+
     /// One for each CPU.
     pub struct Counters {
         pub taken: u64,
@@ -262,5 +271,21 @@ plain! {
         pub reentered: u64,
         pub excluded: u64,
         pub too_many_waits: u64,
+    }
+}
+
+#[cfg(any(target_arch = "bpf", test))]
+impl CounterReading {
+    /// How many occurrences there were since `earlier`, of which the counter saw `counted`.
+    #[inline(always)]
+    pub fn scale(&self, earlier: &Self, counted: u64) -> u64 {
+        // BPF has neither floating point nor a wider product.
+        const FRACTION_BITS: u32 = 12;
+        // Times start again from zero when a CPU's events are opened anew.
+        let enabled = self.enabled.saturating_sub(earlier.enabled);
+        let running = self.running.saturating_sub(earlier.running);
+        let missed = enabled.saturating_sub(running);
+        let missed_per_running = (missed << FRACTION_BITS).checked_div(running).unwrap_or(0);
+        counted.wrapping_add(counted.wrapping_mul(missed_per_running) >> FRACTION_BITS)
     }
 }
