@@ -22,6 +22,8 @@ const PF_KTHREAD: u32 = 0x20_0000;
 pub enum Delivery {
     Done,
     RingFull,
+    /// The ring had room, but was locked.
+    RingBusy,
     /// The thread ran while it was being copied.
     Withdrawn,
 }
@@ -96,7 +98,7 @@ pub fn deliver(memory: impl Memory, scratch: &mut Scratch, holds: impl FnOnce(&H
     unsafe {
         if bpf_ringbuf_reserve_dynptr(ring, size, 0, record) != 0 {
             bpf_ringbuf_discard_dynptr(record, BPF_RB_NO_WAKEUP.into());
-            return Delivery::RingFull;
+            return if ring::was_full(ring, queued, size) { Delivery::RingFull } else { Delivery::RingBusy };
         }
         // Read after reserving: a reader that has emptied the ring knows that no earlier sample can follow.
         scratch.header.time = bpf_ktime_get_ns();

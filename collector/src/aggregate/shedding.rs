@@ -124,7 +124,7 @@ impl Aggregate {
     /// Adds the samples of those of `other`'s origins whose indices are chosen, within `limit` if there is one.
     /// Returns how their stacks now end, and how many found no room.
     pub fn add_from(&mut self, other: &Self, is_chosen: impl Fn(usize) -> bool, limit: Option<usize>) -> Tally {
-        let mut tally = Tally::default();
+        let mut tally = Tally { throttled: other.tally.throttled, ..Tally::default() };
         let mut imported: Vec<Option<LocationId>> = vec![None; other.sites.sites.len()];
         let site = |location: LocationId| other.sites.sites[location as usize];
         let mut frames = Vec::new();

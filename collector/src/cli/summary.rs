@@ -23,6 +23,7 @@ pub fn write_stats(accounts: &Accounts, out: &mut dyn Write) -> io::Result<()> {
         "lost": accounts.lost,
         "stack_bytes": accounts.stack_bytes,
         "resyncs": accounts.resyncs,
+        "throttled": accounts.throttled,
     });
     writeln!(out, "{stats:#}")
 }
@@ -66,6 +67,9 @@ pub fn print_captured(counts: &Counts, duration: Duration, bytes: u64) {
     );
     for (cause, &count) in &counts.lost {
         say!("{}", summary::loss(cause, count));
+    }
+    if counts.throttles > 0 {
+        say!("{}", summary::THROTTLED);
     }
     for note in &counts.notes {
         say!("  {}", printable(note));

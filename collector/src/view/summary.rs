@@ -14,6 +14,7 @@ use crate::unwind::EndReason;
 /// How many files are named for each kind of trouble.
 const BLAMED_FILES: usize = 3;
 const OTHER_BUILDS: usize = 20;
+pub const THROTTLED: &str = "  The kernel throttled sampling, so totals are too low; lower -F.";
 
 /// Rounded down, so that only all of them is 100%.
 pub fn share(part: u64, whole: u64) -> String {
@@ -67,7 +68,7 @@ pub fn counts(profile: &Profile) -> Vec<String> {
     }
     lines.extend(accounts.lost.iter().map(|(cause, &count)| loss(cause, count)));
     if accounts.throttled {
-        lines.push("  The kernel throttled sampling, so totals are too low; lower -F.".into());
+        lines.push(THROTTLED.into());
     }
     lines.extend(accounts.notes.iter().map(|note| format!("  {}", printable(note))));
     lines
@@ -183,6 +184,7 @@ fn remedy(name: &str) -> &'static str {
     match name {
         "stack-limit" => " (raise --max-stack, or the size in perf's --call-graph dwarf,SIZE)",
         "ring-pressure" | "ring-full" => " (raise --ring-size, or lower -F)",
+        "ring-busy" => " (CPUs sampled at the same moment; lower -F)",
         "backlog-full" => " (unwinding fell behind; lower -F)",
         "recorder-dropped" => " (raise perf's -m, or lower its -F)",
         "profile-full" => " (record for less time, or lower -F)",

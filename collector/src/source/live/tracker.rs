@@ -79,6 +79,8 @@ pub struct Tracker {
     /// `None` if only native frames are wanted.
     pub runtimes: Option<(Interpreters, Jits)>,
     pub uprobes: Option<ThreadWatcher>,
+    /// How often the kernel has paused an event.
+    pub throttles: u64,
 }
 
 impl Tracker {
@@ -105,6 +107,7 @@ impl Tracker {
             resync,
             runtimes: None,
             uprobes: None,
+            throttles: 0,
         }
     }
 
@@ -227,6 +230,7 @@ impl Tracker {
             News::Plain(kind @ (EventKind::MapsLost | EventKind::Lost { .. } | EventKind::Throttle { .. })) => {
                 // A ring can also overflow while it is being read, and then only the kernel's own count tells.
                 self.stale |= matches!(kind, EventKind::MapsLost | EventKind::Lost { .. });
+                self.throttles += u64::from(matches!(kind, EventKind::Throttle { paused: true }));
                 return Some(kind);
             }
             // Outside our pid namespace, or already reaped.
