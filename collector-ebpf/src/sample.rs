@@ -36,6 +36,7 @@ pub fn account(delivery: Option<Delivery>) {
         Some(Delivery::Withdrawn) => return,
         Some(Delivery::Done) => {}
         Some(Delivery::RingFull) => count(|counters| &mut counters.ring_full, 1),
+        Some(Delivery::RingBusy) => count(|counters| &mut counters.ring_busy, 1),
         None => count(|counters| &mut counters.reentered, 1),
     }
     count(|counters| &mut counters.taken, 1);

@@ -40,6 +40,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_low_memlock_limit_does_not_matter_or_is_named, Guest, X86_64, Alone, PROGRAM),
         test!(a_ring_beyond_the_memory_limit_is_named, Guest, X86_64, Alone, PROGRAM),
         test!(a_rate_above_the_limit_is_refused_and_throttling_is_told, Guest, X86_64, Alone, PROGRAM),
+        test!(the_agent_counts_throttling, Guest, X86_64, Alone, Cgroups, PROGRAM),
         test!(cpus_come_and_go, Need::SpareCpu, Alone, PROGRAM),
         test!(times_stay_ordered_across_clock_steps_and_a_freeze, Guest, X86_64, Alone, PROGRAM),
         test!(lockdown_allows_sampling_or_is_named, Last, X86_64, Alone, PROGRAM),
@@ -220,7 +221,19 @@ fn a_rate_above_the_limit_is_refused_and_throttling_is_told() -> Result<()> {
     target.work()?;
     let recording = session.interrupt()?;
     ensure!(recording.stderr.contains("throttled"), "{}", recording.stderr);
+    ensure!(recording.stats.json["throttled"] == true, "{}", recording.stats.json);
     CHAIN.check_at_least(&recording.profile, machine::least_samples(machine::run_time(), 100))
+}
+
+fn the_agent_counts_throttling() -> Result<()> {
+    let cgroup = Cgroup::new()?;
+    let mut target = Target::start(&mut cgroup.command("plain", &programs::command("chain")?)?)?;
+    let agent = Agent::start(agent::command(&cgroup).arg("--interval=1s"))?;
+    ensure!(agent.metric("stackslice_throttles_total")? == 0.0);
+    let _lowered = Setting::change("/proc/sys/kernel/perf_event_max_sample_rate", "100")?;
+    target.work()?;
+    agent.wait_for_metric("stackslice_throttles_total", |throttles| throttles > 0.0)?;
+    agent.stop().map(drop)
 }
 
 fn cpus_come_and_go() -> Result<()> {

@@ -189,6 +189,7 @@ fn a_full_ring_is_counted_as_loss() -> Result<()> {
     let stats = &recording.stats;
     let least = machine::least_samples(machine::run_time(), machine::rate());
     ensure!(stats.taken >= least && stats.samples > 0 && stats.total_lost() > 0, "{}", stats.json);
+    ensure!(stats.lost.keys().eq(["ring-full"]) && stats.json["throttled"] == false, "{}", stats.json);
     ensure!(recording.stderr.contains("lost"), "the summary does not tell of the loss:\n{}", recording.stderr);
     let (whole, cut) = recording.profile.partition(|sample| sample.end() == "complete");
     ensure!(cut.samples.iter().all(|sample| sample.end() == "ring-pressure"), "{}", describe(&cut.samples));

@@ -32,6 +32,7 @@ pub struct Metrics {
     pub waiting: Gauge,
     memory_limit_hits: By<Counter>,
     resyncs: Counter,
+    throttles: Counter,
     pub intervals: Counter,
     pub prolonged: Counter,
     pub requests: Family<[(&'static str, u16); 1], Counter>,
@@ -74,6 +75,7 @@ impl Metrics {
             waiting: register(ours, "samples_waiting", "Samples that wait for a label that the rules need"),
             memory_limit_hits: register(ours, "memory_limit_hits", "Times that detail was left out to save memory"),
             resyncs: register(ours, "resyncs", "Readings of /proc that made up for missing records"),
+            throttles: register(ours, "throttles", "Times that the kernel paused sampling because it came too often"),
             intervals: register(ours, "intervals", "Intervals whose profile was finished"),
             prolonged: register(ours, "intervals_prolonged", "Intervals that ran on for slow symbols or a slow disk"),
             requests: register(ours, "profile_requests", "Answers of the profile routes"),
@@ -109,6 +111,7 @@ impl Metrics {
     pub fn follow(&self, counts: &Counts) {
         set(&self.taken, counts.taken);
         set(&self.resyncs, counts.resyncs);
+        set(&self.throttles, counts.throttles);
         set(&self.excluded.get_or_create(&[("by", "kernel")]), counts.excluded);
         counts.lost.iter().for_each(|(&cause, &total)| set(&self.lost.get_or_create(&[("cause", cause)]), total));
     }

@@ -9,6 +9,8 @@ pub struct Counts {
     pub lost: BTreeMap<&'static str, u64>,
     /// How often `/proc` was read to make up for missing side-band records.
     pub resyncs: u64,
+    /// How often the kernel paused an event that fired too often. Only a live source counts this.
+    pub throttles: u64,
     /// Not taken, because the kernel was told to leave that work out.
     pub excluded: u64,
     /// Why some frames or samples are missing, a line for each.

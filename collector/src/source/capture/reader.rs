@@ -16,7 +16,7 @@ const MAX_EVENTS: usize = 255;
 const MAX_LATENESS: u64 = 1_000_000_000;
 const MAX_NOTES: usize = 16;
 /// Those of a later version count as `other`.
-const CAUSES_OF_LOSS: [&str; 4] = ["ring-full", "reentered", "backlog-full", "too-many-waits"];
+const CAUSES_OF_LOSS: [&str; 5] = ["ring-full", "ring-busy", "reentered", "backlog-full", "too-many-waits"];
 
 pub struct Reader<R> {
     merge: Merge<R>,

@@ -313,14 +313,16 @@ impl<S: Sink> Session<S> {
         let dropped = self.shards.iter().map(|shard| shard.dropped.load(Ordering::Relaxed)).sum();
         let lost = [
             ("ring-full", counters.ring_full),
+            ("ring-busy", counters.ring_busy),
             ("reentered", counters.reentered),
             ("backlog-full", dropped),
             ("too-many-waits", counters.too_many_waits),
         ];
         let lost = lost.into_iter().filter(|&(_, count)| count != 0).collect();
         let resyncs = self.shared.resyncs.load(Ordering::Relaxed);
+        let throttles = lock(&self.shared.tracker).throttles;
         let notes = self.notes();
-        Ok(Counts { taken: counters.taken, lost, resyncs, excluded: counters.excluded, notes })
+        Ok(Counts { taken: counters.taken, lost, resyncs, throttles, excluded: counters.excluded, notes })
     }
 
     /// Those of [`Counts`].

@@ -170,6 +170,7 @@ impl Programs {
         Ok(Counters {
             taken: sum(|c| c.taken),
             ring_full: sum(|c| c.ring_full),
+            ring_busy: sum(|c| c.ring_busy),
             reentered: sum(|c| c.reentered),
             excluded: sum(|c| c.excluded),
             too_many_waits: sum(|c| c.too_many_waits),

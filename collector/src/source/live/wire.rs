@@ -268,6 +268,7 @@ plain! {
     pub struct Counters {
         pub taken: u64,
         pub ring_full: u64,
+        pub ring_busy: u64,
         pub reentered: u64,
         pub excluded: u64,
         pub too_many_waits: u64,
