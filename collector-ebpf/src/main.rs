@@ -22,6 +22,7 @@ mod arch;
 mod cgroup;
 mod copy;
 mod goroutine;
+mod idle;
 mod memory;
 mod multiplex;
 mod notice;
@@ -76,7 +77,8 @@ fn on_sample(context: PerfEventContext) -> u32 {
         // Of the events that run this program, only hardware counters must run alone.
         let period = if cookie.alone() { multiplex::scale(&context, cookie.event(), period) } else { period };
         let ip = data.cast::<i64>().add(arch::IP).read();
-        sample::take(&context, cookie, period, || ip < 0);
+        let sp = data.cast::<u64>().add(arch::SP).read();
+        sample::take(&context, cookie, period, || ip < 0, |task| idle::serves_interrupt(task, sp));
     }
     0
 }
@@ -84,7 +86,7 @@ fn on_sample(context: PerfEventContext) -> u32 {
 #[uprobe]
 fn on_uprobe(context: ProbeContext) -> u32 {
     if target::is_in_cgroup() {
-        sample::take(&context, cookie(&context), 1, || false);
+        sample::take(&context, cookie(&context), 1, || false, |_| false);
     }
     0
 }
@@ -92,7 +94,7 @@ fn on_uprobe(context: ProbeContext) -> u32 {
 #[tracepoint]
 fn on_tracepoint(context: TracePointContext) -> u32 {
     if target::is_in_cgroup() {
-        sample::take(&context, cookie(&context), 1, || true);
+        sample::take(&context, cookie(&context), 1, || true, |_| true);
     }
     // The verdict holds for every other tool's events on this tracepoint too.
     1

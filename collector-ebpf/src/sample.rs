@@ -10,8 +10,8 @@ use crate::cgroup::Cgroup;
 use crate::memory::{Own, kernel};
 use crate::record::{Delivery, PF_EXITING, deliver, describe_native, describe_user, record_size};
 use crate::scratch::Scratch;
-use crate::target;
-use crate::wire::{Cookie, Counters, context};
+use crate::wire::{Cookie, Counters, IDLE_TASK, context};
+use crate::{idle, target};
 
 const SIGNAL_GROUP_EXIT: u32 = 0x4;
 /// A larger stack is not copied ahead of an exec or an exit.
@@ -42,11 +42,24 @@ pub fn account(delivery: Option<Delivery>) {
     count(|counters| &mut counters.taken, 1);
 }
 
+/// If the current task is the idle one, `counts_when_idle` is given it and decides.
 #[inline(always)]
-pub fn take(program: &impl EbpfContext, cookie: Cookie, period: u64, in_kernel: impl FnOnce() -> bool) -> Option<()> {
+pub fn take(
+    program: &impl EbpfContext,
+    cookie: Cookie,
+    period: u64,
+    in_kernel: impl FnOnce() -> bool,
+    counts_when_idle: impl FnOnce(u64) -> bool,
+) -> Option<()> {
     // SAFETY: the helper has no preconditions.
     let task = unsafe { bpf_get_current_task() };
-    let (pid, tid) = target::current(task)?;
+    let (pid, tid) = if idle::is_current() {
+        counts_when_idle(task).then_some((IDLE_TASK, IDLE_TASK))?
+    } else if cookie.is_for_idle_task() {
+        return None;
+    } else {
+        target::current(task)?
+    };
     let cgroup = Cgroup::of(task);
     if cgroup.excludes(task) {
         count(|counters| &mut counters.excluded, 1);

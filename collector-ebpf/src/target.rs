@@ -19,7 +19,7 @@ const MAX_PID_NAMESPACE_LEVEL: u32 = 32;
 const MAX_CGROUP_LEVEL: u32 = 64;
 const PF_FORKNOEXEC: u32 = 0x40;
 
-/// The current process and thread, if they are to be sampled. The idle task never is.
+/// The current process and thread, if they are to be sampled. The idle task is left to `idle`.
 #[inline(always)]
 pub fn current(task: u64) -> Option<(u32, u32)> {
     let (pid, tid) = if config!(pid_namespace) == 0 {

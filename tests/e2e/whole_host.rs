@@ -8,7 +8,7 @@ use stackslice_tests::cases::CHAIN;
 use stackslice_tests::chain::Expected;
 use stackslice_tests::harness::Need::{Alone, Guest, Privileges, Program};
 use stackslice_tests::harness::Test;
-use stackslice_tests::profile::{Sample, describe};
+use stackslice_tests::profile::{Profile, Sample, describe};
 use stackslice_tests::profiler::Recorder;
 use stackslice_tests::target::Target;
 use stackslice_tests::{programs, test};
@@ -16,6 +16,7 @@ use stackslice_tests::{programs, test};
 pub fn tests() -> Vec<Test> {
     vec![
         test!(all_sees_old_and_new_processes_and_leaves_idle_out, Guest, Alone, Privileges, Program("chain")),
+        test!(all_sees_the_interrupts_that_an_idle_cpu_serves, Guest, Alone, Privileges, Program("paced-packets")),
         test!(kernel_threads_have_kernel_frames_alone, Guest, Alone, Privileges, Program("spawner")),
         test!(a_reused_pid_is_another_process, Guest, Alone, Privileges, Program("chain")),
         test!(hidden_kernel_addresses_get_one_warning, Guest, Alone, Privileges, Program("system-call")),
@@ -38,9 +39,29 @@ fn all_sees_old_and_new_processes_and_leaves_idle_out() -> Result<()> {
     CHAIN.check(&own)?;
     let (new, _) = rest.partition(|sample| has_leaf(sample, "impostor"));
     Expected::chains(&["MAIN outer middle impostor"]).check(&new)?;
-    let (idle, _) =
-        rest.partition(|sample| sample.label("pid") == "0" || sample.label("process").starts_with("swapper"));
-    ensure!(idle.total() == 0, "the idle task was sampled:{}", describe(&idle.samples));
+    idle_task(&rest).map(drop)
+}
+
+fn has_kernel_frame(sample: &Sample, part_of_name: &str) -> bool {
+    sample.kernel.iter().any(|frame| frame.name().contains(part_of_name))
+}
+
+/// The idle task's samples, all of which must be from within an interrupt.
+fn idle_task(profile: &Profile) -> Result<Profile> {
+    let (idle, _) = profile.partition(|sample| sample.label("process") == "swapper");
+    let (_, idling) =
+        idle.partition(|sample| has_kernel_frame(sample, "softirq") || has_kernel_frame(sample, "irq_exit"));
+    ensure!(idling.total() == 0, "idle time was sampled:{}", describe(&idling.samples));
+    Ok(idle)
+}
+
+fn all_sees_the_interrupts_that_an_idle_cpu_serves() -> Result<()> {
+    let mut target = Target::start(&mut programs::command("paced-packets")?)?;
+    let recording = Recorder::new()?.args(["--all"]).during(|| target.work())?;
+    let idle = idle_task(&recording.profile)?;
+    // Each of 2,000 packets takes a guest over 20 microseconds, which makes 40 samples or more.
+    ensure!(idle.count(|sample| has_kernel_frame(sample, "tcp_")) >= 5, "{}", describe(&recording.profile.samples));
+    ensure!(recording.stats.json["throttled"] == false, "{}", recording.stats.json);
     Ok(())
 }
 

@@ -52,6 +52,7 @@ fn offsets_in(btf: &Btf<'_>, cgroups: bool) -> Result<(Offsets, CgroupOffsets), 
     let thread_pointer = if Arch::HOST == Arch::Aarch64 { "thread.uw.tp_value" } else { "thread.fsbase" };
     let offsets = Offsets {
         task_flags: at(task, "flags")?,
+        task_stack: at(task, "stack")?,
         task_mm: at(task, "mm")?,
         task_pid: at(task, "pid")?,
         task_tgid: at(task, "tgid")?,

@@ -12,7 +12,7 @@ use super::program::Programs;
 use super::target::Cgroup;
 use super::trigger::{Pace, Trigger};
 use super::wire::Cookie;
-use super::{LiveError, Options};
+use super::{LiveError, Options, Target, host};
 
 pub fn online() -> Result<Vec<u32>, LiveError> {
     aya::util::online_cpus().map_err(|(_, error)| failed("reading the online CPUs")(error))
@@ -41,6 +41,11 @@ impl Cpu {
 pub struct Cpus {
     /// Every CPU gets each of these clocks and counters.
     clocks: Vec<Action>,
+    /// Samples the interrupts that idle CPUs serve, if the target is the whole host.
+    ///
+    /// The kernel throttles an event that fires too often between two ticks of the scheduler, and an idle CPU may have
+    /// no ticks. So the other clocks leave the idle task out, lest they be paused when the CPU has work again.
+    idle_clock: Option<Action>,
     counters: Vec<(perf::perf_event_attr, Action)>,
     clock_period: u64,
     cgroup: Option<Cgroup>,
@@ -67,11 +72,19 @@ impl Cpus {
                 Trigger::OffCpu | Trigger::Uprobe { .. } | Trigger::Tracepoint { .. } => {}
             }
         }
+        let mut idle_clock = None;
+        if let Some(index) = options.events.iter().position(|event| *event == Trigger::CpuClock)
+            && matches!(options.target, Target::All)
+            && host::pid_namespace()?.is_none()
+        {
+            let cookie = Cookie::new(index as u8, false, clock_period).for_idle_task();
+            idle_clock = Some(Action { program: programs.loaded("on_sample")?, cookie });
+        }
         if options.counts_waits() {
             let switches = every(1, perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CONTEXT_SWITCHES);
             counters.push((switches, Action { program: programs.loaded("on_leave")?, cookie: Cookie(0) }));
         }
-        Ok(Self { clocks, counters, clock_period, cgroup, open: BTreeMap::new(), sampling: false })
+        Ok(Self { clocks, idle_clock, counters, clock_period, cgroup, open: BTreeMap::new(), sampling: false })
     }
 
     pub fn cgroup(&self) -> Option<&Cgroup> {
@@ -85,14 +98,23 @@ impl Cpus {
         pulse.set_disabled(0);
         let pulse = PerfEvent::open(pulse, cpu, None)?;
         let ring = SideBandRing::open(cpu, self.cgroup())?;
-        let open = |attributes, action: &Action| {
+        let open_unreported = |attributes, action: &Action| {
             let mut event = PerfEvent::open(attributes, cpu, self.cgroup())?;
             event.run(action.program.as_fd(), action.cookie)?;
-            event.report_to(&ring)?;
-            Ok(event)
+            Ok::<_, LiveError>(event)
         };
-        let clock = |action: &Action| Clock::open(self.clock_period, |period| open(timer(period), action));
-        let clocks = self.clocks.iter().map(clock).collect::<Result<_, _>>()?;
+        let open = |attributes, action: &Action| {
+            let event = open_unreported(attributes, action)?;
+            event.report_to(&ring).map(|()| event)
+        };
+        let mut clocks = Vec::new();
+        for action in &self.clocks {
+            clocks.push(Clock::open(self.clock_period, |period| open(busy_timer(period), action))?);
+        }
+        if let Some(action) = &self.idle_clock {
+            // Its throttling tells only that the CPU has long had nothing to do, and the next draw ends it.
+            clocks.push(Clock::open(self.clock_period, |period| open_unreported(timer(period), action))?);
+        }
         let counters =
             self.counters.iter().map(|(counter, action)| open(*counter, action)).collect::<Result<_, _>>()?;
         let opened = Cpu { clocks, counters, pulse, last_beat: None };
@@ -152,7 +174,12 @@ fn every(period: u64, kind: u32, config: u32) -> perf::perf_event_attr {
 
 /// One of a clock's two.
 fn timer(period: u64) -> perf::perf_event_attr {
-    let mut timer = every(period, perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK);
+    every(period, perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK)
+}
+
+/// The same, but it takes no samples of the idle task.
+fn busy_timer(period: u64) -> perf::perf_event_attr {
+    let mut timer = timer(period);
     timer.set_exclude_idle(1);
     timer
 }

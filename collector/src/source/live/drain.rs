@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -15,9 +16,9 @@ use super::record::Record;
 use super::sample_ring::{Next, SampleRing};
 use super::scripts::Scripts;
 use super::tracker::USUAL_QUEUE;
-use super::wire::Header;
+use super::wire::{Header, IDLE_TASK};
 use super::{LiveError, Shared, lock, now};
-use crate::event::{Event, EventKind, Pid, Sink, StackSlice};
+use crate::event::{Event, EventKind, Pid, Sink, Snapshot, StackSlice};
 
 /// Side-band records come in bursts. A pause of this part of the latency gathers one, and is short beside the life
 /// of most processes.
@@ -83,6 +84,13 @@ pub fn follow_side_band(shared: &Shared, wakeups: &Wakeups, latency: Duration) {
             }
         }
     }
+}
+
+/// Names the idle task as the kernel and perf do. `/proc` does not list it.
+fn idle_task(time: u64) -> Event<'static> {
+    let name: Arc<str> = "swapper".into();
+    let snapshot = Snapshot { threads: vec![(IDLE_TASK, name.clone())], name, ..Snapshot::default() };
+    Event { time, cpu: 0, pid: IDLE_TASK, tid: IDLE_TASK, kind: EventKind::Snapshot(Arc::new(snapshot)) }
 }
 
 /// What a shard must remember of the events that it has delivered.
@@ -197,7 +205,10 @@ impl Drain {
                         if let Some(sample) = self.seen.partings.complete(record) {
                             let Header { pid, time, .. } = *sample.header;
                             if self.seen.processes.insert(pid) {
-                                batch.wait_for(shared.resync.newcomer(pid, time));
+                                match pid {
+                                    IDLE_TASK => batch.other(idle_task(time)),
+                                    _ => batch.wait_for(shared.resync.newcomer(pid, time)),
+                                }
                             }
                             batch.sample(sample.with(self.scripts.resolve(sample.links)));
                         }

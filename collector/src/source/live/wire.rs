@@ -36,6 +36,9 @@ pub const MAX_ARGUMENTS: usize = 4095;
 /// How many bytes of a cgroup's path are kept.
 pub const CGROUP_PATH: usize = 768;
 
+/// The process and thread id of every CPU's idle task.
+pub const IDLE_TASK: u32 = 0;
+
 /// In place of the index of an event that was not asked for.
 pub const NO_EVENT: u32 = u32::MAX;
 
@@ -47,7 +50,12 @@ pub struct Cookie(pub u64);
 impl Cookie {
     /// `alone` is for an event that can fire while the ring is locked. `period` is zero where the kernel chooses it.
     pub fn new(event: u8, alone: bool, period: u64) -> Self {
-        Self(period << 9 | u64::from(alone) << 8 | u64::from(event))
+        Self(period << 10 | u64::from(alone) << 8 | u64::from(event))
+    }
+
+    /// For an event that samples no other task.
+    pub fn for_idle_task(self) -> Self {
+        Self(self.0 | 1 << 9)
     }
 }
 
@@ -61,8 +69,12 @@ impl Cookie {
         self.0 >> 8 & 1 != 0
     }
 
+    pub fn is_for_idle_task(self) -> bool {
+        self.0 >> 9 & 1 != 0
+    }
+
     pub fn period(self) -> u64 {
-        self.0 >> 9
+        self.0 >> 10
     }
 }
 
@@ -175,6 +187,7 @@ plain! {
     /// Where fields lie in the running kernel's structures.
     pub struct Offsets {
         pub task_flags: u32,
+        pub task_stack: u32,
         pub task_mm: u32,
         pub task_pid: u32,
         pub task_tgid: u32,
