@@ -113,7 +113,7 @@ fn a_second_of_short_waits_is_a_second_of_wall_time() -> Result<()> {
 
 fn a_cgroup_has_its_own_waits_and_no_others() -> Result<()> {
     let cgroup = Cgroup::new()?;
-    let mut inside = Target::start(&mut cgroup.command("inner", &programs::command("waiter")?)?)?;
+    let mut inside = Target::start(cgroup.command("inner", &programs::command("waiter")?)?.env("PACE_MS", "2000"))?;
     let mut outside = Target::start(&mut programs::command("waiter")?)?;
     let recorder = Recorder::new()?.args(["-e", "off-cpu", "--cgroup"]).args([&cgroup.0]);
     let profile = recorder.during(|| inside.work().and(outside.work()))?.profile;
