@@ -57,7 +57,7 @@ pub fn end(program: &impl EbpfContext) -> Option<()> {
     Some(())
 }
 
-/// Sampling is over, and this thread may still be waiting.
+/// An interval or the whole run is over. If this thread is still waiting, the rest of its wait starts now.
 #[inline(always)]
 pub fn cut_short(memory: Of) -> Option<()> {
     let task = memory.task() as u64;
@@ -66,14 +66,27 @@ pub fn cut_short(memory: Of) -> Option<()> {
     if kernel::<u32>(task, events!(task_on_cpu)) as u8 != 0 {
         return None;
     }
-    let scratch = prepare(memory, task, tid, wait)?;
+    // SAFETY: the helper has no preconditions.
+    let cut = unsafe { bpf_ktime_get_ns() };
+    report_so_far(memory, tid, wait);
+    // SAFETY: the pointer is into the map, and any bytes are a valid value.
+    let since = unsafe { &mut (*WAITS.get_ptr_mut(tid)?).since };
+    if *since == wait.since {
+        *since = cut;
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn report_so_far(memory: Of, tid: u32, wait: Wait) -> Option<()> {
+    let scratch = prepare(memory, memory.task() as u64, tid, wait)?;
     let frames = &mut scratch.kernel_frames;
     // SAFETY: the buffer is as long as stated.
     let bytes = unsafe { bpf_get_task_stack(memory.task(), frames.as_mut_ptr().cast(), size_of_val(frames) as u32, 0) };
     (scratch.header.kernel_frames, scratch.header.kernel_skip) = (bytes.max(0) as u32 / 8, 0);
     // If it has woken meanwhile, it has reported the wait itself.
-    report(memory, scratch, wait, |header| noted(header.tid).is_some());
-    WAITS.remove(tid).ok()
+    report(memory, scratch, wait, |header| noted(header.tid).is_some_and(|now| now.since == wait.since));
+    Some(())
 }
 
 #[inline(always)]

@@ -134,8 +134,10 @@ impl Programs {
 
     pub fn task_iterator(&mut self, name: &str) -> Result<IterLink, LiveError> {
         let iterator: &mut Iter = program(&mut self.loaded, name)?.try_into().map_err(refused)?;
-        let types = aya::Btf::from_sys_fs().map_err(|error| LiveError::Btf(error.to_string()))?;
-        iterator.load("task", &types).map_err(refused)?;
+        if iterator.fd().is_err() {
+            let types = aya::Btf::from_sys_fs().map_err(|error| LiveError::Btf(error.to_string()))?;
+            iterator.load("task", &types).map_err(refused)?;
+        }
         let link = iterator.attach().map_err(refused)?;
         iterator.take_link(link).map_err(refused)
     }

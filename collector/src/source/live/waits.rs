@@ -25,6 +25,7 @@ use crate::event::Pid;
 pub const MAX_WAITS: u32 = 1 << 17;
 /// Reading another's stack can wait for a disk, or for ever for a file system.
 const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(20);
+const BPF_NOEXIST: u64 = 1;
 
 // SAFETY: it is plain data, as its `bytemuck::Pod` shows.
 unsafe impl aya::Pod for Wait {}
@@ -111,7 +112,6 @@ impl Waits {
 
     /// Threads that are asleep already have been waiting since now. Switches must be watched by this time.
     pub fn start(&mut self) {
-        const BPF_NOEXIST: u64 = 1;
         let since = now();
         for pid in std::mem::take(&mut self.processes) {
             for tid in procfs::threads(pid).filter(|tid| self.threads.is_empty() || self.threads.contains(tid)) {
@@ -126,11 +126,12 @@ impl Waits {
     }
 
     /// The iterator would wait at the first thread of a process that is stuck on its mmap lock, and miss all after it.
-    fn forget_stuck_processes(&mut self, readers: &Pool) {
-        let waiting: Vec<(Pid, Pid)> = self.map.iter().flatten().map(|(tid, wait)| (wait.pid, tid)).collect();
+    /// Returns their waits, by thread.
+    fn forget_stuck_processes(&mut self, readers: &Pool) -> Vec<(Pid, Wait)> {
+        let mut waiting: Vec<(Pid, Wait)> = self.map.iter().flatten().collect();
         let stuck = Arc::<Mutex<BTreeSet<Pid>>>::default();
         // One thread stands for each process.
-        for (pid, tid) in BTreeMap::from_iter(waiting.iter().copied()) {
+        for (pid, tid) in BTreeMap::from_iter(waiting.iter().map(|&(tid, wait)| (wait.pid, tid))) {
             let stuck = stuck.clone();
             readers.add(pid, move || {
                 if procfs::command_line(tid).is_none() {
@@ -140,28 +141,44 @@ impl Waits {
         }
         readers.settle();
         let stuck = lock(&stuck);
-        for (_, tid) in waiting.iter().filter(|(pid, _)| stuck.contains(pid)) {
-            let _ = self.map.remove(tid);
+        waiting.retain(|(tid, wait)| stuck.contains(&wait.pid) && self.map.remove(tid).is_ok());
+        waiting
+    }
+
+    /// Reports the waits that are going on, as far as they have come. The rest of each is reported later.
+    pub fn cut(&mut self, programs: &mut Programs, readers: &Pool) -> Result<(), LiveError> {
+        let iterator = programs.task_iterator("on_each_task")?;
+        let stuck = self.forget_stuck_processes(readers);
+        let visited = visit_all(iterator);
+        for (tid, wait) in stuck {
+            let _ = self.map.insert(tid, wait, BPF_NOEXIST);
         }
+        visited
     }
 
     /// Reports the waits that are still going on. On return, no more samples come.
     pub fn stop(mut self, readers: &Pool) -> Result<(), LiveError> {
         self.forget_stuck_processes(readers);
         let Self { hook, iterator, .. } = self;
-        let (done, result) = std::sync::mpsc::channel();
-        let visit_all = move || {
-            let file = iterator.into_file().map_err(io::Error::other);
-            done.send(file.and_then(|mut file| file.read_to_end(&mut Vec::new())))
-        };
-        std::thread::Builder::new().name("snapshot".into()).spawn(visit_all).map_err(failed("starting a thread"))?;
-        let result = result.recv_timeout(SNAPSHOT_PATIENCE).unwrap_or_else(|error| Err(io::Error::other(error)));
-        if let Err(error) = result {
-            log::warn!("some threads that are still waiting were left out: {error}");
-        }
+        visit_all(iterator)?;
         drop(hook);
         // A program may be running after its link is gone. This waits for a grace period.
         let _ = rustix::thread::membarrier(MembarrierCommand::Global);
         Ok(())
     }
+}
+
+/// Runs the iterator over every thread.
+fn visit_all(iterator: IterLink) -> Result<(), LiveError> {
+    let (done, result) = std::sync::mpsc::channel();
+    let visit = move || {
+        let file = iterator.into_file().map_err(io::Error::other);
+        done.send(file.and_then(|mut file| file.read_to_end(&mut Vec::new())))
+    };
+    std::thread::Builder::new().name("snapshot".into()).spawn(visit).map_err(failed("starting a thread"))?;
+    let result = result.recv_timeout(SNAPSHOT_PATIENCE).unwrap_or_else(|error| Err(io::Error::other(error)));
+    if let Err(error) = result {
+        log::warn!("some threads that are still waiting were left out: {error}");
+    }
+    Ok(())
 }
