@@ -86,7 +86,8 @@ fn on_sample(context: PerfEventContext) -> u32 {
 #[uprobe]
 fn on_uprobe(context: ProbeContext) -> u32 {
     if target::is_in_cgroup() {
-        sample::take(&context, cookie(&context), 1, || false, |_| false);
+        let cookie = cookie(&context);
+        sample::take(&context, cookie, cookie.period(), || false, |_| false);
     }
     0
 }

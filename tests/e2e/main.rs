@@ -21,6 +21,7 @@ mod go;
 mod host_faults;
 mod hostile_files;
 mod hostile_names;
+mod inlined_calls;
 mod inspect;
 mod jit;
 mod kubernetes;
@@ -42,6 +43,7 @@ mod symbols;
 mod top;
 mod views;
 mod whole_host;
+mod windows;
 mod workloads;
 
 fn main() -> std::process::ExitCode {
@@ -68,6 +70,7 @@ fn main() -> std::process::ExitCode {
         host_faults::tests(),
         hostile_files::tests(),
         hostile_names::tests(),
+        inlined_calls::tests(),
         inspect::tests(),
         jit::tests(),
         kubernetes::tests(),
@@ -89,6 +92,7 @@ fn main() -> std::process::ExitCode {
         top::tests(),
         views::tests(),
         whole_host::tests(),
+        windows::tests(),
         workloads::tests(),
     ];
     stackslice_tests::harness::run(topics.into_iter().flatten())

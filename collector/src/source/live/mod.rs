@@ -37,6 +37,7 @@ mod target;
 mod tracefs;
 mod tracker;
 mod trigger;
+mod uprobe_trial;
 mod waits;
 pub mod wire;
 pub mod workers;
@@ -71,7 +72,7 @@ use scripts::Scripts;
 use target::Cgroup;
 pub use target::{Target, TargetSet};
 use tracker::{Interest, Tracker};
-pub use trigger::Trigger;
+pub use trigger::{Entries, Trigger};
 use waits::{Scheduler, Waits};
 pub use wire::Work;
 use workers::Pool;
@@ -336,6 +337,11 @@ impl<S: Sink> Session<S> {
 
     pub fn cgroups(&mut self) -> &mut Cgroups {
         &mut self.programs.cgroups
+    }
+
+    /// Takes a sample of each wait that is going on, for its part so far, so that an interval can end here.
+    pub fn cut_waits(&mut self) -> Result<(), LiveError> {
+        self.waits.as_mut().map_or(Ok(()), |waits| waits.cut(&mut self.programs, &self.shared.readers))
     }
 
     /// Waits until the samples so far have reached their sinks, for `patience` at most.
