@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Process, run, wait_until};
+use stackslice_tests::target::Target;
 use stackslice_tests::{profiler, programs, test};
 use tempfile::TempDir;
 
@@ -16,6 +18,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(keys_sort_filter_pause_and_open_callers, Privileges, Tool("tmux"), Program("split")),
         test!(each_event_has_a_view_of_its_own, Privileges, Tool("tmux"), Tool("bash")),
+        test!(a_wait_counts_in_each_window_as_far_as_it_lies_there, Privileges, Tool("tmux"), Program("waiter")),
         test!(a_launched_command_keeps_off_the_screen_and_ends_with_it, Privileges, Tool("tmux"), Program("split")),
         test!(the_terminal_is_given_back_however_it_ends, Privileges, Tool("tmux")),
         test!(it_ends_with_its_terminal_even_under_nohup, Privileges, Tool("tmux")),
@@ -85,7 +88,10 @@ impl Terminal {
         let screen = self.until("the answer", |screen| screen.contains("end=2"))?;
         let modes = self.tmux(&["display-message", "-p", "#{alternate_on} #{cursor_flag}"])?;
         ensure!(screen.contains("\nsame=yes") && modes == "0 1\n", "{modes}{screen}");
-        let status = screen.lines().find_map(|line| line.strip_prefix("status=")).map(String::from);
+        let status = screen
+            .lines()
+            .find_map(|line| line.trim_start_matches("prompt:").strip_prefix("status="))
+            .map(String::from);
         self.keys(&["clear", "Enter"])?;
         self.until("a clear screen", |screen| !screen.contains("end=2"))?;
         status.context(screen)
@@ -168,6 +174,27 @@ fn each_event_has_a_view_of_its_own() -> Result<()> {
     terminal.until("CPU time", |screen| screen.contains("cpu (1/2)") && rows(screen).len() > 10 && !waits(screen))?;
     terminal.keys(&["e"])?;
     terminal.until("the waits", |screen| screen.contains("off-cpu (2/2)") && waits(screen)).map(drop)
+}
+
+/// The seconds of the event in the window, and the window's own.
+fn seconds(screen: &str) -> Option<(f64, f64)> {
+    let (before, after) = screen.split_once(" s in the last ")?;
+    Some((before.rsplit(' ').next()?.parse().ok()?, after.split(' ').next()?.parse().ok()?))
+}
+
+/// Both threads are blocked from before the start, so there are two seconds of waiting in each second.
+fn a_wait_counts_in_each_window_as_far_as_it_lies_there() -> Result<()> {
+    let target = Target::start(&mut programs::command("waiter")?)?;
+    target.wait_until_asleep()?;
+    let terminal = Terminal::open()?;
+    terminal.start_top(&target.process, "-e off-cpu --window 1s")?;
+    let is_right = |screen: &str| {
+        seconds(screen).is_some_and(|(waited, window)| window >= 0.9 && (waited / window - 2.0).abs() < 0.2)
+    };
+    terminal.until("both waits", is_right)?;
+    // By then the waits are longer than the window.
+    std::thread::sleep(Duration::from_millis(500));
+    terminal.until("the same part of them", is_right).map(drop)
 }
 
 fn a_launched_command_keeps_off_the_screen_and_ends_with_it() -> Result<()> {

@@ -21,12 +21,14 @@ pub fn scramble(number: u64) -> u64 {
     (mixed ^ mixed >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93) >> 32
 }
 
+const ATTRIBUTE: u64 = 64;
+const USER_CONTEXT: u64 = -512i64 as u64;
+
 /// perf.data in the form of a pipe, of `cpu-clock` with call chains. Its records have no times, so keep their order.
 pub struct PerfPipe(pub Vec<u8>);
 
 impl Default for PerfPipe {
     fn default() -> Self {
-        const ATTRIBUTE: u64 = 64;
         const IP_TID_AND_CHAIN: u64 = 0x23;
         let mut pipe = Self([*b"PERFILE2", 16u64.to_le_bytes()].concat());
         pipe.record(ATTRIBUTE, &[pair(1, 64), 0, 1_000_000, IP_TID_AND_CHAIN, 0, 0, 0, 0, 1]);
@@ -35,6 +37,26 @@ impl Default for PerfPipe {
 }
 
 impl PerfPipe {
+    /// As from `perf record --off-cpu`. It takes nothing but [`Self::wait`].
+    pub fn of_waits() -> Self {
+        const BPF_OUTPUT: u64 = 10;
+        const IP_TID_TIME_CHAIN_AND_PERIOD: u64 = 0x127;
+        const SAMPLE_ID_ALL: u64 = 1 << 18;
+        const EVENT_UPDATE: u64 = 78;
+        const NAME: u64 = 2;
+        let mut pipe = Self([*b"PERFILE2", 16u64.to_le_bytes()].concat());
+        pipe.record(ATTRIBUTE, &[pair(1, 64), BPF_OUTPUT, 1, IP_TID_TIME_CHAIN_AND_PERIOD, 0, SAMPLE_ID_ALL, 0, 0, 1]);
+        let name = [*b"offcpu-t", *b"ime\0\0\0\0\0"].map(u64::from_le_bytes);
+        pipe.record(EVENT_UPDATE, &[NAME, 1, name[0], name[1]]);
+        pipe
+    }
+
+    /// Without an end, it is a sum of waits.
+    pub fn wait(&mut self, pid: u32, end: Option<u64>, length: u64) {
+        const CODE: u64 = 0x1000;
+        self.record(9, &[CODE, pair(pid, pid), end.unwrap_or(u64::MAX << 32), length, 2, USER_CONTEXT, CODE]);
+    }
+
     /// Maps a page of a file that does not exist, and gives its address.
     pub fn map(&mut self, pid: u32, page: u64) -> u64 {
         self.map_file(pid, page, *b"/no/lib\0")
@@ -53,7 +75,6 @@ impl PerfPipe {
 
     /// The innermost address comes first.
     pub fn sample(&mut self, pid: u32, chain: &[u64]) {
-        const USER_CONTEXT: u64 = -512i64 as u64;
         self.record(9, &[&[chain[0], pair(pid, pid), chain.len() as u64 + 1, USER_CONTEXT], chain].concat());
     }
 

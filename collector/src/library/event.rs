@@ -38,7 +38,7 @@ pub enum EventKind {
     Sample {
         /// What was being sampled, such as `cpu-clock`.
         event: Arc<str>,
-        /// How much of that the sample stands for.
+        /// How much of that the sample stands for. For a wait, it is the nanoseconds up to the event's time.
         period: u64,
         /// The instruction's address; zero if there is none.
         ip: u64,

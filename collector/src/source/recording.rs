@@ -50,6 +50,8 @@ pub struct PerfFields {
     pub stream_id: u64,
     /// The parent's pid and tid, for a fork or an exit.
     pub parent: Option<(Pid, Pid)>,
+    /// The record has no time, as perf's sums of waits have none. The event then has that of the one before it.
+    pub lacks_time: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -67,6 +69,16 @@ pub struct SampledEvent {
 impl SampledEvent {
     pub fn cpu_clock(period: u64) -> Self {
         Self { name: "cpu-clock".into(), column: "cpu".into(), unit: "nanoseconds".into(), period }
+    }
+
+    /// Whether a sample of this weight stands for that many nanoseconds up to its time, and not for a moment.
+    pub fn is_wait(&self, weight: u64) -> bool {
+        match &*self.name {
+            "off-cpu" | "offcpu-time" => weight > 0,
+            // The ticks of its clock have the usual weight.
+            "wall" => weight > 0 && weight != self.period,
+            _ => false,
+        }
     }
 }
 

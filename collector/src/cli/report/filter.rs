@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use super::views::pattern;
-use crate::event::{Event, EventKind, Pid};
+use super::window::Window;
+use crate::event::{Event, EventKind, Pid, Sample};
 use crate::process::ProcessTable;
 use crate::profile::{Label, LabelValue, Profile};
 use crate::quantity;
@@ -45,6 +46,14 @@ pub struct FilterArgs {
     to: Option<Duration>,
 }
 
+/// What the filters make of an event.
+pub enum Choice {
+    Kept,
+    LeftOut,
+    /// A sum of waits that has no place in time, and so none in a window, with its nanoseconds.
+    Untimed(u64),
+}
+
 fn allows<T: PartialEq>(chosen: &[T], value: T) -> bool {
     chosen.is_empty() || chosen.contains(&value)
 }
@@ -75,23 +84,41 @@ impl FilterArgs {
         }
     }
 
-    /// Whether an event is to be passed on. `names` is kept up to date if it is needed.
-    pub fn passes(&self, event: &Event<'_>, facts: &Facts, names: &mut ProcessTable) -> bool {
-        let EventKind::Sample(sample) = &event.kind else {
+    fn window(&self) -> Window {
+        Window { from: self.from.unwrap_or_default(), to: self.to }
+    }
+
+    /// Cuts a wait down to its part within `--from` and `--to`. `names` is kept up to date if it is needed.
+    pub fn choose(&self, event: &mut Event<'_>, facts: &Facts, names: &mut ProcessTable) -> Choice {
+        let EventKind::Sample(sample) = &mut event.kind else {
             if !(self.process.is_empty() && self.thread.is_empty()) {
                 names.apply(event);
             }
-            return true;
+            return Choice::Kept;
         };
-        let time = Duration::from_nanos(event.time.saturating_sub(facts.origin));
         let process = names.get(event.pid);
-        allows(&self.pid, event.pid)
+        let is_allowed = allows(&self.pid, event.pid)
             && allows(&self.tid, event.tid)
             && allows_name(&self.process, process.map_or("", |process| &process.name))
             && allows_name(&self.thread, process.map_or("", |process| process.thread_name(event.tid)))
-            && facts.events.get(sample.event).is_some_and(|event| self.allows_event(&event.name, &event.column))
-            && self.from.is_none_or(|from| from <= time)
-            && self.to.is_none_or(|to| time < to)
+            && facts.events.get(sample.event).is_some_and(|event| self.allows_event(&event.name, &event.column));
+        if is_allowed { self.clip(sample, event.time, facts) } else { Choice::LeftOut }
+    }
+
+    fn clip(&self, sample: &mut Sample<'_>, time: u64, facts: &Facts) -> Choice {
+        let window = self.window();
+        let time = Duration::from_nanos(time.saturating_sub(facts.origin));
+        if window.is_whole() {
+            return Choice::Kept;
+        }
+        if !facts.events[sample.event].is_wait(sample.period) {
+            return if window.contains(time) { Choice::Kept } else { Choice::LeftOut };
+        }
+        if facts.latest.lacks_time {
+            return Choice::Untimed(sample.period);
+        }
+        sample.period = window.overlap(time, Duration::from_nanos(sample.period)).as_nanos() as u64;
+        if sample.period > 0 { Choice::Kept } else { Choice::LeftOut }
     }
 
     /// `-e cycles` also means `cycles:u`.
@@ -112,16 +139,7 @@ impl FilterArgs {
             bail!(no_such_event(facts.events.iter().map(|event| &*event.name)));
         }
         keep_columns(profile, &[&[true], &chosen[..]].concat());
-        let end = self.to.map_or(profile.duration, |to| to.min(profile.duration));
-        let from = self.from.unwrap_or_default().min(end);
-        if end - from < profile.duration {
-            profile.accounts.whole_runs = 0;
-        }
-        profile.duration = end - from;
-        if !profile.start.is_zero() {
-            profile.start = profile.start.saturating_add(from);
-        }
-        profile.timeline.iter_mut().for_each(|moment| moment.time = moment.time.saturating_sub(from.as_nanos() as u64));
+        self.window().frame(profile);
         Ok(())
     }
 

@@ -4,6 +4,7 @@ mod filter;
 mod read;
 mod source_text;
 mod views;
+mod window;
 
 use std::path::PathBuf;
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::filter::FilterArgs;
+use super::filter::{Choice, FilterArgs};
 use crate::aggregate::{Collector, outline};
 use crate::binary::Files;
 use crate::cli::output::SymbolArgs;
@@ -19,7 +19,7 @@ use crate::process::ProcessTable;
 use crate::profile::Profile;
 use crate::source::{self, Input, Opened, Recording};
 use crate::symbol::{SymbolLevel, Symbolizer};
-use crate::text::printable;
+use crate::text::{amount, printable};
 
 #[derive(clap::Args)]
 pub struct ReadArgs {
@@ -101,14 +101,15 @@ impl<'a> Reader<'a> {
         let input = Input::open(path)?;
         self.totals.owners.extend(input.owner);
         let (profile, warnings) = match source::open(input)? {
-            Opened::Recording(mut recording) => (self.replay(&mut *recording)?, recording.facts().warnings.clone()),
+            Opened::Recording(mut recording) => self.replay(&mut *recording)?,
             Opened::Other(input) => (self.import(input)?, Vec::new()),
         };
         self.merger.add(profile)?;
         Ok(warnings)
     }
 
-    fn replay(&mut self, recording: &mut dyn Recording) -> Result<Profile> {
+    /// Also returns what was wrong with the recording.
+    fn replay(&mut self, recording: &mut dyn Recording) -> Result<(Profile, Vec<String>)> {
         let filter = &self.args.filter;
         let mut collector = Collector::new(self.files.clone(), |_| ());
         if self.args.native_only {
@@ -117,16 +118,19 @@ impl<'a> Reader<'a> {
         if self.args.join_stacks {
             collector.join_stacks();
         }
-        let (mut names, mut filtered_out) = (ProcessTable::default(), 0);
-        while let Some((event, facts)) = recording.next_event()? {
+        let (mut names, mut filtered_out, mut untimed) = (ProcessTable::default(), 0, 0);
+        while let Some((mut event, facts)) = recording.next_event()? {
             if self.format.shows_time() {
                 collector.keep_timeline(facts.origin);
             }
-            if filter.passes(&event, facts, &mut names) {
+            match filter.choose(&mut event, facts, &mut names) {
                 // It never declines to wait when it may.
-                let _ = collector.accept(&event, Waiting::Allowed);
-            } else {
-                filtered_out += 1;
+                Choice::Kept => _ = collector.accept(&event, Waiting::Allowed),
+                Choice::LeftOut => filtered_out += 1,
+                Choice::Untimed(nanoseconds) => {
+                    filtered_out += 1;
+                    untimed += u128::from(nanoseconds);
+                }
             }
         }
         let facts = recording.facts();
@@ -141,7 +145,15 @@ impl<'a> Reader<'a> {
         if self.args.native_only {
             counts.notes.clear();
         }
-        Ok(finished.with_accounts(&counts))
+        let mut warnings = facts.warnings.clone();
+        if untimed > 0 {
+            let untimed = amount(untimed, "nanoseconds");
+            warnings.push(format!(
+                "{untimed} of its waits are sums without times, which --from and --to leave out; \
+                 record with `stackslice -e off-cpu` to keep the times"
+            ));
+        }
+        Ok((finished.with_accounts(&counts), warnings))
     }
 
     fn import(&mut self, input: Input) -> Result<Profile> {

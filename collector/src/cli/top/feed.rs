@@ -101,6 +101,9 @@ impl Feed {
         let counts = if is_last {
             self.session.stop()
         } else {
+            if let Err(error) = self.session.cut_waits() {
+                log::debug!("waits that go on are left to a later interval: {error}");
+            }
             self.session.catch_up(CATCH_UP);
             self.session.counts()
         };

@@ -202,7 +202,7 @@ impl PerfData {
             }
         };
         let Stamp { ip, address, id, stream_id, time, .. } = self.stamp;
-        self.facts.latest = PerfFields { ip, address, id, stream_id, ..fields };
+        self.facts.latest = PerfFields { ip, address, id, stream_id, lacks_time: time == 0, ..fields };
         self.advance_clock(time);
         Some(turn)
     }
