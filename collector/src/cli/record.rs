@@ -28,7 +28,7 @@ use crate::privileges::{self, Role};
 use crate::quantity;
 use crate::source::capture::Writer;
 use crate::source::live::{Cue, Presence, Sampler, Session, Target};
-use crate::symbol::Symbolizer;
+use crate::symbol::{Symbolizer, locate_uprobes};
 use crate::text::printable;
 use crate::users::Users;
 
@@ -85,6 +85,7 @@ async fn record(args: Args) -> Result<u8> {
         args.capture.apply(&mut options);
     }
     let files = Arc::new(Files::new(args.symbols.search()?));
+    locate_uprobes(&mut options.events, files.search())?;
     let open_files = super::open_files::raise_limit();
     let presence = Presence::of(&options.target)?;
 

@@ -2,6 +2,7 @@
 
 pub mod advice;
 mod dwarf;
+mod entries;
 mod go;
 mod index;
 mod kernel;
@@ -20,6 +21,7 @@ mod wanted;
 
 use std::sync::Arc;
 
+pub use self::entries::locate_uprobes;
 use self::lookup::Settings;
 use self::memory::Memory;
 use self::name_bytes::NameBytes;

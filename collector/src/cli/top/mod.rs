@@ -26,6 +26,7 @@ use crate::binary::Files;
 use crate::privileges::{self, Role};
 use crate::quantity;
 use crate::source::live::Target;
+use crate::symbol::locate_uprobes;
 use crate::text::printable;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
@@ -79,8 +80,9 @@ async fn show(args: Args) -> Result<u8> {
     let target = args.target.target().or(to_launch).unwrap_or(Target::All);
     let title = command.map_or_else(|| title(&target), |_| args.launch.join(" ".as_ref()).to_string_lossy().into());
     let mut browser = Browser::new(printable(&title).into());
-    let options = args.events.apply(args.limits.options(target, args.frequency));
+    let mut options = args.events.apply(args.limits.options(target, args.frequency));
     let files = Arc::new(Files::new(args.symbols.search()?));
+    locate_uprobes(&mut options.events, files.search())?;
     let open_files = super::open_files::raise_limit();
 
     // From here on, no signal that can be caught may leave the terminal as we set it, or a command running unseen.

@@ -1,36 +1,40 @@
 //! Uprobes, tracepoints and kprobes, each of which runs its program on every CPU through one perf event.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, CString};
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use object::elf::{SHN_UNDEF, STT_FUNC, STT_GNU_IFUNC};
 use perf_event_open_sys::bindings as perf;
 
 use super::error::failed;
 use super::inherited_uprobes::{self, InheritedUprobes, ThreadWatcher};
-use super::notes::Notes;
+use super::notes::{Notes, Topic};
 use super::perf::{PerfEvent, attributes};
 use super::program::Programs;
 use super::target::{Cgroup, Target, TargetSet};
 use super::tracefs::{Definition, Tracefs};
-use super::trigger::Trigger;
+use super::trigger::{Entries, Trigger};
 use super::wire::Cookie;
-use super::{LiveError, Options, cpus, lock};
-use crate::address::{FileOffset, LinkAddress};
-use crate::binary::{self, Contents, Demangler, Elf, SymbolTable, Unusable};
+use super::{LiveError, Options, cpus, lock, uprobe_trial};
+use crate::address::FileOffset;
+use crate::binary;
 use crate::event::OpenFile;
 
-/// Overloads, instances of a generic function and local functions can share a name.
-const MAX_NAMESAKES: usize = 256;
+/// Closing an event takes tens of milliseconds, so more places than this share one, by way of tracefs.
+const MAX_SINGLE_PLACES: usize = 4;
 
 /// Dropping it takes the probes out, and waits until none of their programs is running.
 #[derive(Default)]
 pub struct Probes {
     linked: Vec<(PerfEvent, OwnedFd, Cookie)>,
+    /// Each puts the breakpoints of one of `definitions` into one process, or into all.
+    covers: Vec<PerfEvent>,
+    /// With their ids. They are dropped after their events.
+    definitions: Vec<(u64, Definition)>,
     inherited: Option<InheritedUprobes>,
 }
 
@@ -41,31 +45,57 @@ impl Probes {
         targets: &mut TargetSet,
         notes: &Notes,
     ) -> Result<Self, LiveError> {
-        // Declared first, so that after an error the definitions are dropped after their events.
-        let mut definitions = Vec::new();
-        let mut linked = Vec::new();
+        let mut probes = Self::default();
+        let scopes = fixed_scopes(&options.target);
         for (index, trigger) in options.events.iter().enumerate() {
-            let (events, program) = match trigger {
-                Trigger::Uprobe { file, symbol } => {
-                    (uprobes(file, symbol, &options.target, &mut definitions), "on_uprobe")
+            let refused = |refusal| refused(trigger.name(), refusal);
+            match trigger {
+                Trigger::Uprobe { file, symbol, entries } => {
+                    let file = reopen(file, entries).map_err(refused)?;
+                    for (calls, offsets) in by_calls(&file.file, symbol, entries, notes) {
+                        let events = probes.uprobe(&file.file, &offsets, scopes.as_ref());
+                        for event in events.map_err(refusal).map_err(refused)? {
+                            let cookie = Cookie::new(index as u8, false, calls);
+                            probes.linked.push((event, programs.loaded("on_uprobe")?, cookie));
+                        }
+                    }
                 }
                 Trigger::Tracepoint { group, name } => {
-                    (tracepoint(group, name).map(|event| vec![event]), "on_tracepoint")
+                    let event = tracepoint(group, name).map_err(refused)?;
+                    // Some tracepoints fire within the ring's own lock, or in an NMI.
+                    probes.linked.push((event, programs.loaded("on_tracepoint")?, Cookie::new(index as u8, true, 1)));
                 }
-                _ => continue,
-            };
-            // Some tracepoints fire within the ring's own lock, or in an NMI.
-            let alone = matches!(trigger, Trigger::Tracepoint { .. });
-            for event in events.map_err(|refusal| refused(trigger.name(), refusal))? {
-                linked.push((event, programs.loaded(program)?, Cookie::new(index as u8, alone, 1)));
+                _ => {}
             }
         }
-        if definitions.is_empty() {
-            return Ok(Self { linked, inherited: None });
+        if scopes.is_none() && !probes.definitions.is_empty() {
+            let definitions = std::mem::take(&mut probes.definitions);
+            let inherited = InheritedUprobes::start(definitions, &options.target, targets, notes.clone());
+            probes.inherited = Some(inherited.map_err(|error| refused("a uprobe".into(), refusal(error)))?);
         }
-        let inherited = InheritedUprobes::start(definitions, &options.target, targets, notes.clone());
-        let inherited = inherited.map_err(|error| refused("a uprobe".into(), refusal(error)))?;
-        Ok(Self { linked, inherited: Some(inherited) })
+        Ok(probes)
+    }
+
+    /// Returns the events to link the program to. Without `scopes`, new threads must inherit the uprobe.
+    fn uprobe(&mut self, file: &File, offsets: &[FileOffset], scopes: Option<&Scopes>) -> io::Result<Vec<PerfEvent>> {
+        let singly = |scopes: &Scopes| {
+            let name = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap_or_default();
+            let places = offsets.iter().flat_map(|offset| scopes.iter().map(move |&pid| (offset.0, pid)));
+            places.map(|(offset, pid)| breakpoint("uprobe", &name, offset, pid)).collect()
+        };
+        if let Some(scopes) = scopes.filter(|_| offsets.len() <= MAX_SINGLE_PLACES) {
+            return singly(scopes);
+        }
+        let hold = |id| Ok((id, inherited_uprobes::anchor(id)?));
+        let (definition, (id, anchor)) = match Tracefs::define_uprobe(file, offsets, hold) {
+            Ok(defined) => defined,
+            Err(error) => return scopes.map_or(Err(error), singly),
+        };
+        self.definitions.push((id, definition));
+        for &pid in scopes.into_iter().flatten() {
+            self.covers.push(open(attributes(perf::PERF_TYPE_TRACEPOINT, id), pid)?);
+        }
+        Ok(vec![anchor])
     }
 
     pub fn thread_watcher(&self) -> Option<ThreadWatcher> {
@@ -132,83 +162,44 @@ pub fn breakpoint(kind: &str, within: &CStr, offset: u64, pid: Option<u32>) -> i
     open(probe, pid)
 }
 
-/// Returns the events to link the program to. A uprobe that new threads must inherit is added to `definitions`.
-fn uprobes(
-    path: &Path,
-    symbol: &str,
-    target: &Target,
-    definitions: &mut Vec<(u64, Definition)>,
-) -> Result<Vec<PerfEvent>, Refusal> {
-    let unusable = |error| (format!("cannot use the file: {error}"), "give the path of a program or a library");
-    let file = binary::regular_file(None, path).map_err(unusable)?;
-    let Some(offsets) = find_function(&file, symbol).map_err(unusable)? else {
-        let reason = "that function's code is chosen when a program is loaded".into();
-        return Err((reason, "probe a function that calls it"));
-    };
-    match offsets.len() {
-        0 if is_stripped(&file) => {
-            let reason = "the file is stripped, and exports no function of that name".into();
-            return Err((reason, "probe an unstripped build, or one of the functions that `nm -D` lists"));
+/// Processes, where `None` is all of them.
+type Scopes = BTreeSet<Option<u32>>;
+
+/// Those that get the breakpoints, unless they are yet to come.
+fn fixed_scopes(target: &Target) -> Option<Scopes> {
+    match target {
+        Target::All => Some([None].into()),
+        Target::Processes { pids, children: false } if !pids.is_empty() => {
+            Some(pids.iter().copied().map(Some).collect())
         }
-        0 => {
-            return Err(("the file defines no function of that name".into(), "`nm -C` or `nm -D` lists its functions"));
-        }
-        1..=MAX_NAMESAKES => {}
-        count => return Err((format!("{count} functions have that name"), "give one as `nm` spells it")),
+        Target::Threads { .. } => Some(target.named_processes().unwrap_or_default().into_iter().map(Some).collect()),
+        Target::Processes { .. } | Target::Cgroup(_) => None,
     }
-    let scopes: BTreeSet<_> = match target {
-        Target::All => [None].into(),
-        Target::Processes { pids, children: false } if !pids.is_empty() => pids.iter().copied().map(Some).collect(),
-        Target::Threads { .. } => target.named_processes().unwrap_or_default().into_iter().map(Some).collect(),
-        Target::Processes { .. } | Target::Cgroup(_) => {
-            let define = |tracefs: Tracefs| {
-                let hold = |id| Ok((id, inherited_uprobes::anchor(id)?));
-                tracefs.define_uprobe(&file.file, offsets.iter().copied(), hold)
-            };
-            // A container may have the usual mount read-only.
-            let defined = Tracefs::open().and_then(define).or_else(|_| Tracefs::mount_privately().and_then(define));
-            let (definition, (id, anchor)) = defined.map_err(refusal)?;
-            definitions.push((id, definition));
-            return Ok(vec![anchor]);
-        }
-    };
-    // The very file that was searched: a breakpoint at another's offset would break its code.
-    let name = CString::new(format!("/proc/self/fd/{}", file.file.as_raw_fd())).unwrap_or_default();
-    let places = offsets.iter().flat_map(|offset| scopes.iter().map(move |&pid| (offset.0, pid)));
-    places.map(|(offset, pid)| breakpoint("uprobe", &name, offset, pid).map_err(refusal)).collect()
 }
 
-/// Where the functions start that the linker or a profile calls `wanted`. `None` if one only chooses another.
-fn find_function(file: &Arc<OpenFile>, wanted: &str) -> Result<Option<BTreeSet<FileOffset>>, Unusable> {
-    let elf = Elf::parse(Contents::from(file.clone()))?;
-    let (mut found, mut is_indirect, mut demangler) = (BTreeSet::new(), false, Demangler::default());
-    for table in [SymbolTable::full(&elf)?, SymbolTable::dynamic(&elf)?].into_iter().flatten() {
-        table.for_each(|symbol| {
-            let is_defined = matches!(symbol.kind, STT_FUNC | STT_GNU_IFUNC) && symbol.section != SHN_UNDEF;
-            let Some(name) = is_defined.then(|| table.name(&symbol)).flatten().map(Arc::<str>::from) else { return };
-            if &*name == wanted || is_entry_of(wanted, &demangler.demangle(&name)) {
-                is_indirect |= symbol.kind == STT_GNU_IFUNC;
-                found.extend(elf.file_offset(LinkAddress(symbol.address)));
-            }
-        })?;
+/// The very file that was searched: a breakpoint at another's offset would break its code.
+fn reopen(path: &Path, entries: &Entries) -> Result<Arc<OpenFile>, Refusal> {
+    let file = binary::regular_file(None, path).ok().filter(|file| Some(file.stamp) == entries.stamp);
+    file.ok_or(("the file has just changed".into(), "try again"))
+}
+
+/// The places that can be probed, by how many calls a hit stands for.
+fn by_calls(file: &File, symbol: &str, entries: &Entries, notes: &Notes) -> BTreeMap<u64, Vec<FileOffset>> {
+    let all: Vec<_> = entries.calls.keys().copied().collect();
+    let accepted = uprobe_trial::accepted(file, &all);
+    if accepted.len() < all.len() {
+        let (refused, all) = (all.len() - accepted.len(), all.len());
+        let cause = format!("the kernel cannot probe the instruction at {refused} of their {all} places");
+        notes.add(Topic::Uprobes, format!("Some calls of {symbol} may be missing: {cause}"));
     }
-    Ok((!is_indirect).then_some(found))
-}
-
-fn is_stripped(file: &Arc<OpenFile>) -> bool {
-    Elf::parse(Contents::from(file.clone())).is_ok_and(|elf| matches!(SymbolTable::full(&elf), Ok(None)))
-}
-
-/// Parameters may be left out. A lambda within the function, or a part that was split from it, is not its entry.
-fn is_entry_of(wanted: &str, readable: &str) -> bool {
-    let Some(rest) = readable.strip_prefix(wanted) else { return false };
-    let mut depth = 0;
-    let outside_parameters = rest.chars().filter(|&c| {
-        depth += i32::from(c == '(') - i32::from(c == ')');
-        depth == 0
-    });
-    let after: String = outside_parameters.collect();
-    rest.is_empty() || rest.starts_with('(') && !["::", ".cold", ".part"].iter().any(|mark| after.contains(mark))
+    for doubt in &entries.doubts {
+        notes.add(Topic::Uprobes, doubt.clone());
+    }
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for offset in accepted {
+        groups.entry(entries.calls[&offset]).or_default().push(offset);
+    }
+    groups
 }
 
 fn tracepoint(group: &str, name: &str) -> Result<PerfEvent, Refusal> {
@@ -224,17 +215,4 @@ fn tracepoint(group: &str, name: &str) -> Result<PerfEvent, Refusal> {
         id => id.map_err(refusal)?,
     };
     open(attributes(perf::PERF_TYPE_TRACEPOINT, id), None).map_err(refusal)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_function_is_known_without_its_parameters_and_apart_from_its_pieces() {
-        for entry in ["a::f", "a::f(std::string, void (*)(b::c)) const", "a::f(int) [clone .isra.0]"] {
-            assert!(super::is_entry_of("a::f", entry), "{entry}");
-        }
-        for other in ["a::fun", "a::f::g()", "a::f()::{lambda()#1}::operator()() const", "a::f(int) [clone .cold]"] {
-            assert!(!super::is_entry_of("a::f", other), "{other}");
-        }
-    }
 }

@@ -25,7 +25,7 @@ impl Tracefs {
     }
 
     /// A mount that no one else sees, and that ends with its descriptor.
-    pub fn mount_privately() -> io::Result<Self> {
+    fn mount_privately() -> io::Result<Self> {
         const CLOEXEC: libc::c_long = 1;
         const FSCONFIG_CMD_CREATE: libc::c_long = 6;
         const NONE: libc::c_long = 0;
@@ -52,10 +52,20 @@ impl Tracefs {
     /// Defines one tracepoint for all these places in a file. `hold` gets its id and must open an event for it, as
     /// the next run removes each of our definitions that has none.
     pub fn define_uprobe<T>(
+        file: &File,
+        offsets: &[FileOffset],
+        hold: impl Fn(u64) -> io::Result<T>,
+    ) -> io::Result<(Definition, T)> {
+        let define = |tracefs: Self| tracefs.define_here(file, offsets, &hold);
+        // A container may have the usual mount read-only.
+        Self::open().and_then(define).or_else(|_| Self::mount_privately().and_then(define))
+    }
+
+    fn define_here<T>(
         &self,
         file: &File,
-        offsets: impl IntoIterator<Item = FileOffset>,
-        hold: impl FnOnce(u64) -> io::Result<T>,
+        offsets: &[FileOffset],
+        hold: impl Fn(u64) -> io::Result<T>,
     ) -> io::Result<(Definition, T)> {
         // Truncating this file would remove the definitions of every other tool.
         let control = self.file("uprobe_events", OFlags::RDWR | OFlags::APPEND)?;

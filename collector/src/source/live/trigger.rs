@@ -1,10 +1,13 @@
 //! The events that can be sampled, by the names that users give them.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use perf_event_open_sys::bindings as perf;
 
+use crate::address::FileOffset;
+use crate::event::FileStamp;
 use crate::source::SampledEvent;
 
 /// Perf's names, each with its type and its configuration.
@@ -37,11 +40,24 @@ pub enum Trigger {
     Uprobe {
         file: PathBuf,
         symbol: String,
+        /// Empty until `symbol::locate_uprobes` has filled them in.
+        entries: Entries,
     },
     Tracepoint {
         group: String,
         name: String,
     },
+}
+
+/// The places in a file where calls of a function begin.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Entries {
+    /// Of the file that was searched.
+    pub stamp: Option<FileStamp>,
+    /// How many begin at each. Inlined calls can share their first instruction.
+    pub calls: BTreeMap<FileOffset, u64>,
+    /// Why these may not be all, a line for each.
+    pub doubts: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +90,7 @@ impl FromStr for Trigger {
         let text = text.trim();
         if let Some(place) = text.strip_prefix("uprobe:") {
             let (file, symbol) = two_parts(place).ok_or(BadTrigger::Form("uprobe:FILE:SYMBOL"))?;
-            return Ok(Self::Uprobe { file: file.into(), symbol: symbol.into() });
+            return Ok(Self::Uprobe { file: file.into(), symbol: symbol.into(), entries: Entries::default() });
         }
         if let Some(place) = text.strip_prefix("tracepoint:") {
             let is_name = |part: &str| part.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
@@ -115,7 +131,7 @@ impl Trigger {
             Self::OffCpu => "off-cpu".into(),
             Self::Wall => "wall".into(),
             Self::Counter { name, .. } => (*name).into(),
-            Self::Uprobe { file, symbol } => format!("uprobe:{}:{symbol}", file.display()),
+            Self::Uprobe { file, symbol, .. } => format!("uprobe:{}:{symbol}", file.display()),
             Self::Tracepoint { group, name } => format!("tracepoint:{group}:{name}"),
         }
     }
@@ -159,7 +175,7 @@ mod tests {
 
     #[test]
     fn a_symbol_may_hold_colons() {
-        let probe = Trigger::Uprobe { file: "./app".into(), symbol: "app::parse".into() };
+        let probe = Trigger::Uprobe { file: "./app".into(), symbol: "app::parse".into(), entries: Entries::default() };
         assert_eq!("uprobe:./app:app::parse".parse(), Ok(probe));
     }
 

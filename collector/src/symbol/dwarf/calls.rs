@@ -1,12 +1,13 @@
 //! Finds the function and the inlined calls around each wanted address, in one pass over a unit's entries.
 
-use std::rc::Rc;
 use std::sync::Arc;
 
-use gimli::{AttributeValue, Reader as _, Result, UnitOffset};
+use gimli::{AttributeValue, DebuggingInformationEntry, Reader as _, Result, UnitOffset, UnitRef};
 
+use super::OpenUnit;
 use super::coverage::Extent;
 use super::file::{Unit, Units};
+use super::reader::Reader;
 use crate::symbol::wanted::Wanted;
 
 const MAX_INLINE_DEPTH: usize = 256;
@@ -89,24 +90,43 @@ impl Calls {
 }
 
 /// The linker's name of the function that an entry stands for, or else its plain name.
-pub fn name<'a, 'u>(
-    mut units: &'u Units<'a>,
-    supplement: Option<&'u Units<'a>>,
-    unit: &Rc<Unit<'a>>,
+pub fn name(open: OpenUnit<'_, '_>, offset: UnitOffset) -> Result<Option<Arc<str>>> {
+    let (mut linked, mut plain) = (None, None);
+    follow(open, offset, |unit, entry| {
+        let text = |name| unit.attr_string(entry.attr_value(name)?).ok();
+        linked = text(gimli::DW_AT_linkage_name).or_else(|| text(gimli::DW_AT_MIPS_linkage_name));
+        plain = plain.or_else(|| text(gimli::DW_AT_name));
+        linked.is_some()
+    })?;
+    linked.or(plain).map(|name| Ok(name.to_string_lossy()?.into())).transpose()
+}
+
+/// The line and the column at which that function is defined. Each is zero if it is unknown.
+pub fn definition(open: OpenUnit<'_, '_>, offset: UnitOffset) -> Result<(u64, u64)> {
+    let (mut line, mut column) = (None, None);
+    follow(open, offset, |_, entry| {
+        line = line.or_else(|| entry.attr_value(gimli::DW_AT_decl_line)?.udata_value());
+        column = column.or_else(|| entry.attr_value(gimli::DW_AT_decl_column)?.udata_value());
+        line.is_some() && column.is_some()
+    })?;
+    Ok((line.unwrap_or(0), column.unwrap_or(0)))
+}
+
+/// Visits an entry and then those that it completes, until `is_enough`.
+fn follow<'a>(
+    open: OpenUnit<'_, 'a>,
     mut offset: UnitOffset,
-) -> Result<Option<Arc<str>>> {
-    let mut unit = unit.clone();
-    let mut plain = None;
+    mut is_enough: impl FnMut(UnitRef<'_, Reader<'a>>, &DebuggingInformationEntry<Reader<'a>>) -> bool,
+) -> Result<()> {
+    let (mut units, mut unit) = (open.owners, open.owner.clone());
     for _ in 0..MAX_REFERENCES {
         let entry = unit.inner.entry(offset)?;
-        let text = |name| units.with(&unit).attr_string(entry.attr_value(name)?).ok();
-        if let Some(linked) = text(gimli::DW_AT_linkage_name).or_else(|| text(gimli::DW_AT_MIPS_linkage_name)) {
-            return Ok(Some(linked.to_string_lossy()?.into()));
+        if is_enough(units.with(&unit), &entry) {
+            break;
         }
-        plain = plain.or_else(|| text(gimli::DW_AT_name));
         let origin =
             entry.attr_value(gimli::DW_AT_abstract_origin).or_else(|| entry.attr_value(gimli::DW_AT_specification));
-        match (origin, supplement) {
+        match (origin, open.supplement) {
             (Some(AttributeValue::UnitRef(next)), _) => offset = next,
             (Some(AttributeValue::DebugInfoRef(next)), _) => (unit, offset) = units.containing(next)?,
             (Some(AttributeValue::DebugInfoRefSup(next)), Some(supplement)) => {
@@ -116,5 +136,5 @@ pub fn name<'a, 'u>(
             _ => break,
         }
     }
-    plain.map(|plain| Ok(plain.to_string_lossy()?.into())).transpose()
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use gimli::{AttributeValue, IncompleteLineProgram, LineRows, Reader as _, Result, UnitRef};
+use gimli::{AttributeValue, ColumnType, IncompleteLineProgram, LineRows, Reader as _, Result, UnitRef};
 use hashbrown::HashMap;
 
 use super::coverage::is_linked;
@@ -55,6 +55,23 @@ impl<'u, 'a> Lines<'u, 'a> {
             }
         }
         Ok(positions)
+    }
+
+    /// Visits each row that begins a statement, with its address, its file, and its line and column.
+    pub fn for_each_statement(&mut self, mut visit: impl FnMut(u64, u64, (u64, u64))) -> Result<()> {
+        let mut sequence_start = None;
+        while let Some(rows) = &mut self.rows
+            && let Some((_, row)) = rows.next_row()?
+        {
+            let is_linked = is_linked(*sequence_start.get_or_insert(row.address()));
+            if row.end_sequence() {
+                sequence_start = None;
+            } else if is_linked && row.is_stmt() {
+                let column = if let ColumnType::Column(column) = row.column() { column.get() } else { 0 };
+                visit(row.address(), row.file_index(), (row.line().map_or(0, |line| line.get()), column));
+            }
+        }
+        Ok(())
     }
 
     pub fn path(&mut self, file: u64) -> Option<Arc<str>> {

@@ -3,9 +3,11 @@
 //! Only the units that cover a wanted address are read, each once, and nothing of them is kept. Indexing every unit
 //! first, as general libraries do, would cost more than the rest of a short profile.
 
+mod bodies;
 mod calls;
 mod coverage;
 mod file;
+pub mod inlined;
 mod lines;
 mod reader;
 mod split;
@@ -18,7 +20,7 @@ use hashbrown::{HashMap, HashSet};
 
 use self::calls::Calls;
 use self::coverage::Claims;
-use self::file::{DwarfFile, UnitIndex, Units};
+use self::file::{DwarfFile, Unit, UnitIndex, Units};
 use self::lines::Lines;
 use self::reader::Budget;
 use super::wanted::Wanted;
@@ -54,13 +56,7 @@ pub fn resolve(
     wanted: &Wanted,
 ) -> Result<Answers, Unusable> {
     let budget = Budget::new();
-    let mut batch = Batch {
-        main: DwarfFile::new(elf, &budget)?,
-        supplement: supplement.map(|elf| DwarfFile::new(elf, &budget)).transpose()?,
-        package: OnceCell::new(),
-        budget: &budget,
-        wanted,
-    };
+    let mut batch = Batch::new(elf, supplement, &budget)?;
     let mut answers = Answers { frames: vec![Vec::new(); wanted.len()], ..Answers::default() };
     let mut claims = Claims::new(wanted);
     let mut outcome = claims.gather(&mut batch.main, &budget);
@@ -71,18 +67,14 @@ pub fn resolve(
             |&&(_, index): &&(usize, usize)| answers.frames[index].last().is_none_or(|frame| frame.name.is_none());
         let local = Wanted::new(pairs.iter().filter(is_open).map(|&(_, index)| wanted.addresses()[index]));
         if !local.is_empty() {
-            outcome = outcome.and(batch.read_unit(pairs[0].0, &local, finder, &mut answers));
+            outcome = outcome.and(batch.read(pairs[0].0, finder, |unit| answers.add(unit, &local, wanted)));
         }
         if FILE_NAMES.is_exceeded_by(answers.bytes) {
             return Err(Unusable::TooLarge);
         }
-        if budget.loaded() > MAX_IDLE_PAGES {
-            let others = batch.supplement.iter_mut().chain(batch.package.get_mut().into_iter().flatten());
-            others.chain([&mut batch.main]).for_each(DwarfFile::forget_pages);
-        }
+        batch.trim();
     }
-    let malformed = outcome.inspect_err(|error| log::debug!("DWARF: {error}")).err();
-    answers.fault = budget.fault.get().or(malformed.map(|_| Unusable::Malformed("its DWARF is malformed")));
+    answers.fault = batch.fault(outcome);
     Ok(answers)
 }
 
@@ -92,16 +84,49 @@ struct Batch<'b> {
     /// Looked for when the first skeleton is met.
     package: OnceCell<Option<DwarfFile<'b>>>,
     budget: &'b Budget,
-    wanted: &'b Wanted,
 }
 
-impl Batch<'_> {
-    fn read_unit(
+/// A unit of the main file, with all that it refers to.
+#[derive(Clone, Copy)]
+struct OpenUnit<'u, 'a> {
+    units: &'u Units<'a>,
+    /// It has the line program.
+    unit: &'u Unit<'a>,
+    owners: &'u Units<'a>,
+    /// It has the entries: the same unit, or the split one that a skeleton stands for.
+    owner: &'u Rc<Unit<'a>>,
+    supplement: Option<&'u Units<'a>>,
+    lacks_split_unit: bool,
+}
+
+impl<'b> Batch<'b> {
+    fn new(elf: &Elf, supplement: Option<&Elf>, budget: &'b Budget) -> Result<Self, Unusable> {
+        Ok(Self {
+            main: DwarfFile::new(elf, budget)?,
+            supplement: supplement.map(|elf| DwarfFile::new(elf, budget)).transpose()?,
+            package: OnceCell::new(),
+            budget,
+        })
+    }
+
+    fn trim(&mut self) {
+        if self.budget.loaded() > MAX_IDLE_PAGES {
+            let others = self.supplement.iter_mut().chain(self.package.get_mut().into_iter().flatten());
+            others.chain([&mut self.main]).for_each(DwarfFile::forget_pages);
+        }
+    }
+
+    /// The first thing that could not be read.
+    fn fault(&self, outcome: gimli::Result<()>) -> Option<Unusable> {
+        let malformed = outcome.inspect_err(|error| log::debug!("DWARF: {error}")).err();
+        self.budget.fault.get().or(malformed.map(|_| Unusable::Malformed("its DWARF is malformed")))
+    }
+
+    fn read(
         &self,
         start: usize,
-        local: &Wanted,
         finder: &mut DebugFinder<'_>,
-        answers: &mut Answers,
+        visit: impl FnOnce(OpenUnit<'_, '_>) -> gimli::Result<()>,
     ) -> gimli::Result<()> {
         let (split_file, split_index);
         let mut units = self.main.units()?;
@@ -122,11 +147,18 @@ impl Batch<'_> {
             }
         }
         let rest = rest.and_then(|rest| Some((Rc::new(split::unit(&rest, &unit)?), rest)));
-        answers.lacks_split_units |= unit.inner.dwo_id.is_some() && rest.is_none();
+        let lacks_split_unit = unit.inner.dwo_id.is_some() && rest.is_none();
         let (owner, owners): (_, &Units<'_>) = rest.as_ref().map_or((&unit, &units), |(unit, units)| (unit, units));
+        visit(OpenUnit { units: &units, unit: &unit, owners, owner, supplement: supplement.as_ref(), lacks_split_unit })
+    }
+}
 
-        let calls = Calls::find(owners, owner, local)?;
-        let mut lines = Lines::new(&units, &unit)?;
+impl Answers {
+    /// `local` are those of the wanted addresses that the unit covers.
+    fn add(&mut self, open: OpenUnit<'_, '_>, local: &Wanted, wanted: &Wanted) -> gimli::Result<()> {
+        self.lacks_split_units |= open.lacks_split_unit;
+        let calls = Calls::find(open.owners, open.owner, local)?;
+        let mut lines = Lines::new(open.units, open.unit)?;
         let positions = lines.positions(local)?;
         let mut names = HashMap::<_, _, foldhash::fast::RandomState>::default();
         for (index, (&address, position)) in local.addresses().iter().zip(positions).enumerate() {
@@ -138,27 +170,25 @@ impl Batch<'_> {
             // Each scope is at the line where it calls the one before.
             let mut next = position.unwrap_or_default();
             for scope in calls.around(index) {
-                let name = names.entry(scope.entry).or_insert_with(|| {
-                    calls::name(owners, supplement.as_ref(), owner, scope.entry).map(|name| answers.share(name))
-                });
-                add(name.clone()?, next, answers);
+                let name = names
+                    .entry(scope.entry)
+                    .or_insert_with(|| calls::name(open, scope.entry).map(|name| self.share(name)));
+                add(name.clone()?, next, self);
                 next = (scope.call_file, scope.call_line);
             }
             if calls.around(index).next().is_none() && position.is_some() {
-                add(None, next, answers);
+                add(None, next, self);
             }
-            if FILE_NAMES.is_exceeded_by(answers.bytes) {
+            if FILE_NAMES.is_exceeded_by(self.bytes) {
                 break;
             }
             if !frames.is_empty() {
-                answers.frames[self.wanted.first_from(address)] = frames;
+                self.frames[wanted.first_from(address)] = frames;
             }
         }
         Ok(())
     }
-}
 
-impl Answers {
     /// Many units name the same headers and inlined functions.
     fn share(&mut self, text: Option<Arc<str>>) -> Option<Arc<str>> {
         let text = text?;

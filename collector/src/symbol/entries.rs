@@ -1,0 +1,177 @@
+//! Finds every place where a call of a function begins, for a uprobe: its symbols, its clones and its inlined calls.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use object::elf::{PF_X, SHN_UNDEF, STT_FUNC, STT_GNU_IFUNC};
+
+use super::dwarf::inlined::{self, Inlined};
+use crate::address::LinkAddress;
+use crate::binary::{self, Contents, DebugFinder, DebugSearch, Demangler, Elf, Located, Symbol, SymbolTable, Unusable};
+use crate::source::live::{Entries, LiveError, Trigger};
+
+/// Overloads, instances of a generic function and local functions can share a name.
+const MAX_NAMESAKES: usize = 256;
+const MAX_PLACES: usize = 4096;
+/// What compilers append, after a dot, to the name of a whole copy of a function, which some of its calls go to.
+const CLONE_SUFFIXES: [&str; 7] = ["constprop", "isra", "lto_priv", "llvm", "specialized", "argprom", "__uniq"];
+/// The same for a part of a function, which is reached only from within a call.
+const PART_SUFFIXES: [&str; 2] = ["cold", "part"];
+
+/// The cause, and the cure.
+type Refusal = (String, &'static str);
+
+/// Fills in the entries of each uprobe, as sampling needs them.
+pub fn locate_uprobes(events: &mut [Trigger], search: &DebugSearch) -> Result<(), LiveError> {
+    for event in events {
+        let name = event.name();
+        if let Trigger::Uprobe { file, symbol, entries } = event {
+            *entries = find(file, symbol, search).map_err(|(reason, cure)| LiveError::Event { name, reason, cure })?;
+        }
+    }
+    Ok(())
+}
+
+fn unusable(error: Unusable) -> Refusal {
+    (format!("cannot use the file: {error}"), "give the path of a program or a library")
+}
+
+fn find(path: &Path, wanted: &str, search: &DebugSearch) -> Result<Entries, Refusal> {
+    let file = binary::regular_file(None, path).map_err(unusable)?;
+    let elf = Arc::new(Elf::parse(Contents::from(file.clone())).map_err(unusable)?);
+    let binary = Located { elf: elf.clone(), path: std::path::absolute(path).unwrap_or_else(|_| path.into()) };
+    let mut finder = DebugFinder::new(&binary, search);
+    let debug_file = (!elf.has_dwarf()).then(|| finder.separate()).flatten();
+    let files = || [&binary].into_iter().chain(&debug_file);
+
+    let symbols = functions(files(), |_, name| is_named(wanted, name)).map_err(unusable)?;
+    if symbols.iter().any(|symbol| symbol.kind == STT_GNU_IFUNC) {
+        let reason = "that function's code is chosen when a program is loaded".into();
+        return Err((reason, "probe a function that calls it"));
+    }
+    let mut starts: BTreeSet<_> = symbols.iter().map(|symbol| symbol.address).collect();
+    if starts.len() > MAX_NAMESAKES {
+        return Err((format!("{} functions have that name", starts.len()), "give one as `nm` spells it"));
+    }
+
+    // Whoever names a clone or a part wants just that.
+    let means_all = !has_suffix(wanted, &CLONE_SUFFIXES) && !has_suffix(wanted, &PART_SUFFIXES);
+    let holder = files().find(|file| means_all && file.elf.has_dwarf());
+    let inlined = holder.map(|holder| inlined_calls(holder, &mut finder, &starts, wanted)).unwrap_or_default();
+    if !inlined.bodies.is_subset(&starts) {
+        let is_whole_body =
+            |address, name: &str| inlined.bodies.contains(&address) && !has_suffix(name, &PART_SUFFIXES);
+        starts.extend(functions(files(), is_whole_body).map_err(unusable)?.iter().map(|symbol| symbol.address));
+    }
+
+    let mut calls = BTreeMap::new();
+    let doubts = doubts(&inlined, wanted);
+    for (address, count) in starts.into_iter().map(|start| (start, 1)).chain(inlined.calls) {
+        let is_code = elf.load_at(LinkAddress(address)).is_some_and(|segment| segment.flags & PF_X != 0);
+        if let Some(offset) = elf.file_offset(LinkAddress(address)).filter(|_| is_code) {
+            *calls.entry(offset).or_default() += count;
+        }
+    }
+    match calls.len() {
+        0 if files().all(|file| matches!(SymbolTable::full(&file.elf), Ok(None))) => {
+            let reason = "the file is stripped, and exports no function of that name".into();
+            Err((reason, "probe an unstripped build, or one of the functions that `nm -D` lists"))
+        }
+        0 => Err(("the file defines no function of that name".into(), "`nm -C` or `nm -D` lists its functions")),
+        1..=MAX_PLACES => Ok(Entries { stamp: Some(file.stamp), calls, doubts }),
+        count => Err((format!("it was inlined at {count} places"), "probe a function that calls it")),
+    }
+}
+
+/// The functions in the files' symbol tables that are chosen, by their addresses and names.
+fn functions<'a>(
+    files: impl Iterator<Item = &'a Located>,
+    is_chosen: impl Fn(u64, &str) -> bool,
+) -> Result<Vec<Symbol>, Unusable> {
+    let mut found = Vec::new();
+    for (index, Located { elf, .. }) in files.enumerate() {
+        // A debug file keeps only the header of the dynamic table.
+        let dynamic = if index == 0 { SymbolTable::dynamic(elf)? } else { None };
+        for table in SymbolTable::full(elf)?.into_iter().chain(dynamic) {
+            table.for_each(|symbol| {
+                let is_defined = matches!(symbol.kind, STT_FUNC | STT_GNU_IFUNC) && symbol.section != SHN_UNDEF;
+                if is_defined && table.name(&symbol).is_some_and(|name| is_chosen(symbol.address, &name)) {
+                    found.push(symbol);
+                }
+            })?;
+        }
+    }
+    Ok(found)
+}
+
+fn inlined_calls(holder: &Located, finder: &mut DebugFinder<'_>, starts: &BTreeSet<u64>, wanted: &str) -> Inlined {
+    let supplement = finder.supplement(holder);
+    if supplement.is_none() && holder.supplement_link().is_some() {
+        return Inlined { fault: Some(Unusable::Malformed("its dwz file was not found")), ..Inlined::default() };
+    }
+    let supplement = supplement.as_ref().map(|file| &*file.elf);
+    let found = inlined::find(&holder.elf, supplement, finder, starts, |name| is_named(wanted, name));
+    found.unwrap_or_else(|fault| Inlined { fault: Some(fault), ..Inlined::default() })
+}
+
+fn doubts(inlined: &Inlined, wanted: &str) -> Vec<String> {
+    let mut doubts = Vec::new();
+    if let Some(fault) = inlined.fault {
+        doubts.push(format!("Inlined calls of {wanted} may be missing: {fault}"));
+    }
+    if inlined.lacks_split_units {
+        doubts.push(format!("Inlined calls of {wanted} may be missing: pass the .dwo or .dwp files with --debug-dir"));
+    }
+    if !inlined.calls.is_empty() {
+        doubts.push(format!(
+            "Inlined calls of {wanted} are counted where DWARF says that they begin, which misses any that the \
+             compiler merged or left unmarked; build it as noinline to be sure"
+        ));
+    }
+    doubts
+}
+
+fn has_suffix(name: &str, suffixes: &[&str]) -> bool {
+    name.split(['.', ']']).skip(1).any(|word| suffixes.contains(&word))
+}
+
+/// Whether the linker or a profile calls this symbol `wanted`.
+fn is_named(wanted: &str, symbol: &str) -> bool {
+    is_entry_of(wanted, symbol) || is_entry_of(wanted, &Demangler::default().demangle(&symbol.into()))
+}
+
+/// Parameters may be left out. A lambda within the function, or a part that was split from it, is not its entry.
+fn is_entry_of(wanted: &str, readable: &str) -> bool {
+    let Some(rest) = readable.strip_prefix(wanted) else { return false };
+    let mut depth = 0;
+    let outside_parameters = rest.chars().filter(|&c| {
+        depth += i32::from(c == '(') - i32::from(c == ')');
+        depth == 0
+    });
+    let after: String = outside_parameters.collect();
+    let is_clone =
+        rest.starts_with(" [clone ") || CLONE_SUFFIXES.iter().any(|suffix| rest.starts_with(&format!(".{suffix}.")));
+    rest.is_empty()
+        || (rest.starts_with('(') || is_clone) && !after.contains("::") && !has_suffix(&after, &PART_SUFFIXES)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_entry_of;
+
+    #[test]
+    fn a_function_is_known_without_its_parameters_and_apart_from_its_pieces() {
+        for entry in
+            ["a::f", "a::f(std::string, void (*)(b::c)) const", "a::f(int) [clone .isra.0]", "a::f.constprop.0"]
+        {
+            assert!(is_entry_of("a::f", entry), "{entry}");
+        }
+        for other in ["a::fun", "a::f::g()", "a::f()::{lambda()#1}::operator()() const", "a::f(int) [clone .cold]"] {
+            assert!(!is_entry_of("a::f", other), "{other}");
+        }
+        for other in ["f.part.0", "f.constprop.0.cold", "f.func1", "f.0"] {
+            assert!(!is_entry_of("f", other), "{other}");
+        }
+    }
+}
