@@ -21,6 +21,7 @@ pub fn tests() -> Vec<Test> {
         test!(the_table_the_graph_the_json_and_the_status_agree, Host),
         test!(the_gate_heeds_its_limit_the_noise_and_the_least_share, Host),
         test!(folders_of_runs_allow_for_a_function_that_varies, Host),
+        test!(functions_of_one_name_are_compared_file_by_file, Host),
         test!(a_capture_is_no_different_from_its_own_profile_in_any_format, Host),
         test!(a_flame_graph_is_written_beside_the_table_even_when_the_gate_fails, Host),
         test!(errors_have_a_status_of_their_own, Host),
@@ -53,6 +54,7 @@ impl Outcome {
 }
 
 /// A pprof file of ten seconds, with one sample for each millisecond that a function has under `main`.
+/// A function's source file may follow its name, after a space.
 fn pprof(milliseconds: &[(&str, u64)]) -> Vec<u8> {
     let numbers = |fields: &[(u32, u64)]| {
         let mut message = Vec::new();
@@ -66,15 +68,17 @@ fn pprof(milliseconds: &[(&str, u64)]) -> Vec<u8> {
     for text in ["", "samples", "count", "cpu", "nanoseconds"] {
         add(6, text.into());
     }
-    // A function and its location have the index of its name as their id.
+    // A function and its location have the index of its name as their id. Its file is the next string.
     const MAIN: u64 = 5;
-    for (id, &(name, time)) in (MAIN..).zip([("main", 0)].iter().chain(milliseconds)) {
+    for (id, &(name, time)) in (MAIN..).step_by(2).zip([("main", 0)].iter().chain(milliseconds)) {
         let mut location = numbers(&[(1, id)]);
         bytes::encode(4, &numbers(&[(1, id)]), &mut location);
         add(2, numbers(&[(1, id), (1, MAIN), (2, time), (2, time * 1_000_000)]));
         add(4, location);
-        add(5, numbers(&[(1, id), (2, id)]));
+        add(5, numbers(&[(1, id), (2, id), (4, id + 1)]));
+        let (name, file) = name.split_once(' ').unwrap_or((name, ""));
         add(6, name.into());
+        add(6, file.into());
     }
     file
 }
@@ -209,6 +213,28 @@ fn folders_of_runs_allow_for_a_function_that_varies() -> Result<()> {
     ensure!(single.status == 1 && single.table.contains("several runs"), "{single:?}");
     let several = diff(before.path(), after.path(), &["--fail-above", "10"])?;
     ensure!(several.status == 0 && several.table.contains("samples: 25600, in 3 runs"), "{several:?}");
+    Ok(())
+}
+
+fn functions_of_one_name_are_compared_file_by_file() -> Result<()> {
+    let compare = |before: &[(&str, u64)], after: &[(&str, u64)]| {
+        let outcome = diff_contents(pprof(before), pprof(after), &["--fail-above", "20", "--json"])?;
+        let compared = outcome.json()?;
+        let functions = compared["functions"].as_array().context("no functions")?;
+        let mut names: Vec<_> = functions.iter().filter_map(|function| function["name"].as_str()).collect();
+        names.sort_unstable();
+        anyhow::Ok((names.join(", "), compared["verdict"]["at_fault"][0]["name"].clone()))
+    };
+    // The two builds lie in different folders. Together, the two functions grow by less than the limit.
+    let before = [("work /old/a.c", 4000), ("work /old/b.c", 500), ("rest /old/b.c", 500)];
+    let found = compare(&before, &[("work /new/a.c", 4000), ("work /new/b.c", 1000), ("rest /new/b.c", 500)])?;
+    ensure!(found == ("main, rest, work (a.c), work (b.c)".into(), json!("work (b.c)")), "{found:?}");
+    // One side has sampled only one of them.
+    let found = compare(&before, &[("work /new/a.c", 4000), ("rest /new/b.c", 500)])?;
+    ensure!(found == ("main, rest, work (a.c), work (b.c)".into(), Value::Null), "{found:?}");
+    // One side knows no files.
+    let found = compare(&before, &[("work", 4500), ("rest", 500)])?;
+    ensure!(found == ("main, rest, work".into(), Value::Null), "{found:?}");
     Ok(())
 }
 

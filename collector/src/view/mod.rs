@@ -14,6 +14,7 @@ pub mod text;
 pub use call_graph::{CallGraph, FunctionCost};
 pub use focus::{Focus, Pattern};
 pub use lines::native_without_lines;
+pub use stacks::Namesakes;
 
 /// Zero of nothing is 0%.
 pub fn percent(part: u128, whole: u128) -> f64 {

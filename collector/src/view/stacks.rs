@@ -13,10 +13,7 @@ impl Weight for f64 {}
 
 /// The names by which the views of one profile know functions. Different functions of one name are told apart.
 pub fn names(profile: &Profile) -> FrameNames {
-    let definitions = profile.locations.iter().flat_map(|location| {
-        (0..location.lines.len()).filter_map(move |depth| Definition::at(profile, location, depth))
-    });
-    let namesakes = Namesakes::among(definitions);
+    let namesakes = Namesakes::among(Definition::all(profile));
     FrameNames::by_depth(profile, |name, location, depth| match Definition::at(profile, location, depth) {
         Some(definition) => namesakes.label(&definition),
         None => plain_name(name, location),

@@ -9,13 +9,14 @@ use crate::cli::summary;
 use crate::export::Format;
 use crate::import::Merger;
 use crate::profile::Profile;
+use crate::view::Namesakes;
 use crate::view::comparison::{Run, Runs};
 
 /// Each is weighed in a pass of its own over the stacks of all.
 const MAX_RUNS: usize = 100;
 
-/// `work` is empty, or has a count for each run.
-pub fn read(path: &Path, work: &[f64], args: &ReadArgs) -> Result<Runs> {
+/// `work` is empty, or has a count for each run. `namesakes` learns from each run.
+pub fn read(path: &Path, work: &[f64], args: &ReadArgs, namesakes: &mut Namesakes) -> Result<Runs> {
     let files = files(path)?;
     ensure!(
         work.is_empty() || work.len() == files.len(),
@@ -27,6 +28,7 @@ pub fn read(path: &Path, work: &[f64], args: &ReadArgs) -> Result<Runs> {
     let (mut merger, mut runs) = (Merger::default(), Vec::new());
     for (index, file) in files.iter().enumerate() {
         let (mut profile, _) = Reader::new(args, Format::Table)?.read_all(std::slice::from_ref(file))?;
+        namesakes.learn(&profile);
         runs.push(Run { work: work.get(index).copied(), ..Run::mark(&mut profile, index) });
         merger.add(profile).with_context(|| format!("cannot add {}", file.display()))?;
     }

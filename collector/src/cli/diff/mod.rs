@@ -15,7 +15,7 @@ use crate::destination::Destination;
 use crate::export::{Format, flame};
 use crate::text::printable;
 use crate::view::comparison::{self, Basis, Comparison, Gate, Per, Runs, Verdict};
-use crate::view::text;
+use crate::view::{Namesakes, text};
 
 /// As with diff(1).
 const REGRESSION: u8 = 1;
@@ -79,9 +79,10 @@ pub fn run(args: Args) -> Result<u8> {
     let inputs = [args.before.clone(), args.after.clone()];
     args.read.check(&inputs)?;
     let outputs = Outputs::check(&args, &inputs)?;
+    let mut namesakes = Namesakes::default();
     let mut sides = [
-        input::read(&args.before, &args.work_before, &args.read)?,
-        input::read(&args.after, &args.work_after, &args.read)?,
+        input::read(&args.before, &args.work_before, &args.read, &mut namesakes)?,
+        input::read(&args.after, &args.work_after, &args.read, &mut namesakes)?,
     ];
     let [before, after] = &mut sides;
     input::choose_column(args.column.as_deref(), &mut before.profile, &mut after.profile)?;
@@ -96,6 +97,7 @@ pub fn run(args: Args) -> Result<u8> {
             say!("stackslice: warning: {}: {advice}", printable(&path));
         }
     }
+    namesakes.rename(sides.each_mut().map(|side| &mut side.profile));
     comparison::name_alike(sides.each_mut().map(|side| &mut side.profile));
 
     let comparison = Comparison::new(&sides, basis);

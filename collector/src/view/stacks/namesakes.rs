@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use crate::profile::{FrameKind, Location, Profile};
+use crate::profile::{FrameKind, Function, FunctionId, Location, Profile};
 
 /// The endings of files that are compiled on their own. One function may also have lines in any number of headers.
 const SOURCE_FILES: [&str; 7] = ["c", "cc", "cpp", "cxx", "C", "m", "mm"];
@@ -39,6 +39,13 @@ impl Definition {
         is_known.then(|| Self { name: function.name.clone(), file, binary })
     }
 
+    /// Those of all the functions and inlined calls at a profile's locations.
+    pub fn all(profile: &Profile) -> impl Iterator<Item = Self> {
+        profile.locations.iter().flat_map(move |location| {
+            (0..location.lines.len()).filter_map(move |depth| Self::at(profile, location, depth))
+        })
+    }
+
     /// Takes in what another location shows of the same function.
     pub fn complete(&mut self, other: Self) {
         self.file = self.file.take().or(other.file);
@@ -54,12 +61,15 @@ impl Definition {
 }
 
 /// The names that several functions have, and what tells those apart.
+#[derive(Default)]
 pub struct Namesakes(HashMap<Arc<str>, Difference>);
 
+/// A later one tells more functions apart.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Difference {
+    Library,
     /// This many of the last parts of their files' paths.
     File(usize),
-    Library,
 }
 
 impl Namesakes {
@@ -82,6 +92,51 @@ impl Namesakes {
         Self(differences.collect())
     }
 
+    /// Adds those of one more profile. Profiles are judged one by one, as two builds may lie in different folders.
+    pub fn learn(&mut self, profile: &Profile) {
+        for (name, difference) in Self::among(Definition::all(profile)).0 {
+            let known = self.0.entry(name).or_insert(difference);
+            *known = difference.max(*known);
+        }
+    }
+
+    /// Renames the functions of both profiles to their labels, unless one profile cannot tell them apart.
+    pub fn rename(mut self, profiles: [&mut Profile; 2]) {
+        for profile in &profiles {
+            let is_placed = |definition: &Definition| match self.0.get(&definition.name) {
+                Some(Difference::File(_)) => definition.file.is_some(),
+                Some(Difference::Library) => definition.binary.is_some(),
+                None => false,
+            };
+            let placed: HashSet<_> = Definition::all(profile).filter(is_placed).map(|it| it.name).collect();
+            for line in profile.locations.iter().flat_map(|location| &location.lines) {
+                let name = &profile.functions[line.function as usize].name;
+                if !placed.contains(name) {
+                    self.0.remove(name);
+                }
+            }
+        }
+        for profile in profiles {
+            self.rename_in(profile);
+        }
+    }
+
+    fn rename_in(&self, profile: &mut Profile) {
+        let mut renamed = HashMap::default();
+        for index in 0..profile.locations.len() {
+            for (depth, line) in (0..profile.locations[index].lines.len()).rev().enumerate() {
+                let definition = Definition::at(profile, &profile.locations[index], depth);
+                let Some(definition) = definition.filter(|it| self.0.contains_key(&it.name)) else { continue };
+                let function = &mut profile.locations[index].lines[line].function;
+                *function = *renamed.entry((*function, self.label(&definition))).or_insert_with_key(|(old, label)| {
+                    let new = Function { name: label.as_str().into(), ..profile.functions[*old as usize].clone() };
+                    profile.functions.push(new);
+                    profile.functions.len() as FunctionId - 1
+                });
+            }
+        }
+    }
+
     /// Such as `work (a.c)`, or just the name if no other function has it.
     pub fn label(&self, definition: &Definition) -> String {
         let place = match self.0.get(&definition.name) {
@@ -102,7 +157,7 @@ mod tests {
     use smallvec::smallvec;
 
     use super::*;
-    use crate::profile::{Function, Line, Mapping, Sample, StackId};
+    use crate::profile::{Line, Mapping, Sample, StackId};
     use crate::view::{CallGraph, Focus, Pattern};
 
     /// One sample in each function, which is given as its name, its source file and its mapped file.
