@@ -1,6 +1,7 @@
 """Live recording."""
 
 import itertools
+import json
 import os
 import resource
 import signal
@@ -189,6 +190,20 @@ def test_other_events_get_columns_of_their_own():
         waited = sum(event.sample_period for event in session if event.type == "sample" and event.event == "off-cpu")
     assert session.profile().units == {"samples": "count", "off-cpu": "nanoseconds", "page-faults": "count"}
     assert sum(session.profile().columns()["off-cpu"]) == waited >= 0.19e9
+
+
+@pytest.mark.parametrize(
+    ("script", "duration", "is_run"),
+    [("sleep 0.1", None, True), ("sleep 0.1; kill -9 $$", None, False), ("exec sleep 30", 0.2, False)],
+)
+def test_diff_takes_a_command_that_ran_to_its_end_as_a_run(command, tmp_path, script, duration, is_run):
+    with stackslice.record(command=["sh", "-c", script], events=["wall"], duration=duration) as session:
+        session.wait()
+        if session.returncode is None:
+            os.kill(session.pid, signal.SIGKILL)
+    session.profile().save(tmp_path / "run.pb.gz")
+    compared = json.loads(command("diff", "--json", tmp_path / "run.pb.gz", tmp_path / "run.pb.gz").stdout)
+    assert (compared["basis"] == "run") == is_run
 
 
 def test_a_block_of_the_caller_is_profiled_without_the_profilers_own_threads():

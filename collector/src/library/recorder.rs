@@ -18,6 +18,7 @@ use crate::cure::NotLaunched;
 use crate::descendants::{self, Descendants};
 use crate::source::live::options::MAX_STACK_RANGE;
 use crate::source::live::{self, Cue, Options, Presence, Sampler, TargetSet};
+use crate::symbol::locate_uprobes;
 use crate::users::Users;
 
 /// What to sample.
@@ -120,8 +121,8 @@ impl Recorder {
         let supervise = move || match self.begin() {
             Ok((shared, ending)) => {
                 let _ = sender.send(Ok(shared.clone()));
-                ending.wait(&shared);
-                shared.finish();
+                let has_target_ended = ending.wait(&shared);
+                shared.finish(has_target_ended);
             }
             Err(error) => drop(sender.send(Err(error))),
         };
@@ -161,8 +162,9 @@ impl Recorder {
     }
 
     fn begin(self) -> Result<(Arc<Shared>, Ending)> {
-        let (options, files) = (self.options()?, self.symbols.files()?);
+        let (mut options, files) = (self.options()?, self.symbols.files()?);
         options.check().map_err(Error::explained)?;
+        locate_uprobes(&mut options.events, files.search()).map_err(Error::explained)?;
         let presence = Presence::of(&options.target).map_err(Error::explained)?;
         let alarm = rustix::event::eventfd(0, EventfdFlags::CLOEXEC);
         let alarm = alarm.map_err(|error| Error::system("make an eventfd")(error.into()))?;
@@ -212,13 +214,16 @@ struct Ending {
 }
 
 impl Ending {
-    fn wait(mut self, shared: &Shared) {
+    /// Returns whether the target ended before sampling had to.
+    fn wait(mut self, shared: &Shared) -> bool {
         loop {
             let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let is_gone = self.presence.loss().is_some();
-            if left.is_some_and(|left| left.is_zero()) || is_gone && (left.is_none() || shared.have_descendants_ended())
-            {
-                return;
+            if is_gone && (left.is_none() || shared.have_descendants_ended()) {
+                return true;
+            }
+            if left.is_some_and(|left| left.is_zero()) {
+                return false;
             }
             let (mut watched, mut timeout) = (vec![PollFd::new(&shared.alarm, PollFlags::IN)], left);
             match if is_gone { Cue::After(descendants::CHECK_INTERVAL) } else { self.presence.cue() } {
@@ -229,7 +234,7 @@ impl Ending {
             // A signal meant for the caller may interrupt it.
             let _ = rustix::event::poll(&mut watched, timeout.and_then(|it| it.try_into().ok()).as_ref());
             if !watched[0].revents().is_empty() {
-                return;
+                return false;
             }
         }
     }

@@ -227,17 +227,24 @@ impl Shared {
         self.descendants.as_ref().is_none_or(|descendants| descendants.have_ended(catch_up))
     }
 
+    /// Whether a command was launched, and has ended other than by a signal.
+    fn has_command_exited(&self) -> bool {
+        let status = self.command.as_ref().and_then(|child| lock(child).try_wait().ok()?);
+        status.is_some_and(|status| status.code().is_some())
+    }
+
     fn wait(&self, timeout: Duration) -> bool {
         let waited = self.ended.wait_timeout_while(lock(&self.has_ended), timeout, |has_ended| !*has_ended);
         *waited.unwrap_or_else(PoisonError::into_inner).0
     }
 
     /// Stops sampling, and lets go of all that it holds in the kernel.
-    pub fn finish(&self) {
+    pub fn finish(&self, has_target_ended: bool) {
         let mut live = lock(&self.live);
         let _even_after_a_panic = Announcement(self);
         let Some(mut sampling) = live.sampling.take() else { return };
         live.facts.duration = Duration::from_nanos(live::now().saturating_sub(live.facts.origin));
+        live.facts.is_whole_run = has_target_ended && self.has_command_exited();
         match sampling.stop() {
             Ok(counts) => live.facts.counts = counts,
             Err(error) => live.failure = Some(Error::explained(error)),
