@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use stackslice_tests::browser::{BROWSER, Browser};
 use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Finished, run, shell};
@@ -13,11 +14,15 @@ use stackslice_tests::synthetic::PerfPipe;
 use stackslice_tests::{programs, test};
 use tempfile::TempDir;
 
+use crate::browser::read_firefox;
+
 pub fn tests() -> Vec<Test> {
     vec![
         test!(a_profile_gives_the_summary_and_the_stats_of_its_recording, Host),
         test!(the_accounts_of_several_inputs_add_up_and_outlast_filters, Host),
         test!(diff_tells_what_either_side_lost, Host),
+        test!(flame_graphs_and_firefox_files_give_the_summary, Host),
+        test!(a_browser_shows_the_summary_above_the_flame_graph, BROWSER),
         test!(go_tool_pprof_shows_the_summary_and_keeps_the_accounts, Tool("go"), Host),
         test!(forged_accounts_stay_text_and_overflow_nothing, Host),
         test!(a_cause_that_is_spread_over_many_files_is_named, Host),
@@ -85,6 +90,35 @@ fn diff_tells_what_either_side_lost() -> Result<()> {
         ensure!(is_told && !said.contains("plain.folded is incomplete"), "{said}");
     }
     Ok(())
+}
+
+fn flame_graphs_and_firefox_files_give_the_summary() -> Result<()> {
+    let dir = lossy()?;
+    script(&dir, "$1 report lossy.pb.gz -o one.svg; $1 report perf.data -o one.json.gz")?;
+    script(&dir, "echo a 5 >plain; $1 report plain -o plain.svg; $1 diff plain lossy.pb.gz -o two.svg")?;
+    let picture = |name| -> Result<String> {
+        let svg = fs::read_to_string(dir.path().join(name))?;
+        Ok(svg.split("<metadata>").take(1).collect::<String>().replace("&apos;", "'"))
+    };
+    for (name, heading) in [("one.svg", "This profile is incomplete"), ("two.svg", "AFTER is incomplete")] {
+        let picture = picture(name)?;
+        ensure!([heading, LOSS, "no name in /no/lib"].iter().all(|text| picture.contains(text)), "{picture}");
+        ensure!(!picture.contains("BEFORE is incomplete"), "{picture}");
+    }
+    ensure!(!picture("plain.svg")?.contains("incomplete"), "a profile without accounts has a warning");
+
+    let meta = read_firefox(&dir.path().join("one.json.gz"))?["meta"].take();
+    let (name, summary) = (meta["product"].to_string(), meta["extra"][0]["entries"].to_string());
+    ensure!(name.contains("incomplete") && summary.contains(LOSS) && summary.contains("no name in /no/lib"), "{meta}");
+    Ok(())
+}
+
+fn a_browser_shows_the_summary_above_the_flame_graph() -> Result<()> {
+    let (dir, browser) = (lossy()?, Browser::start()?);
+    script(&dir, "$1 report lossy.pb.gz -o lossy.svg")?;
+    browser.open_file(&dir.path().join("lossy.svg"))?;
+    browser.ensure_text(".warnings", &[LOSS, "no name in /no/lib"])?;
+    browser.ensure_no_errors()
 }
 
 fn go_tool_pprof_shows_the_summary_and_keeps_the_accounts() -> Result<()> {

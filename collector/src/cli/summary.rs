@@ -43,11 +43,9 @@ pub fn print_blame(accounts: &Accounts, level: SymbolLevel) {
 
 /// The summary of one of several profiles, if anything is wrong with it.
 pub fn print_trouble(name: &str, profile: &Profile) {
-    if summary::has_trouble(&profile.accounts) {
-        say!("stackslice: warning: {} is incomplete:", printable(name));
-        for line in summary::all(profile) {
-            say!("  {line}");
-        }
+    if let [heading, lines @ ..] = &summary::warnings(name, profile)[..] {
+        say!("stackslice: warning: {heading}");
+        print(lines);
     }
 }
 

@@ -51,6 +51,16 @@ pub fn has_trouble(accounts: &Accounts) -> bool {
         || !doubtful_files(accounts).is_empty()
 }
 
+/// The summary under a heading, if the profile [has trouble](has_trouble).
+pub fn warnings(name: &str, profile: &Profile) -> Vec<String> {
+    if !has_trouble(&profile.accounts) {
+        return Vec::new();
+    }
+    let mut lines = vec![format!("{} is incomplete:", printable(name))];
+    lines.extend(all(profile).iter().map(|line| format!("  {line}")));
+    lines
+}
+
 /// What became of the samples. There are no lines for a profile that does not know.
 pub fn counts(profile: &Profile) -> Vec<String> {
     let (accounts, samples) = (&profile.accounts, profile.accounts.samples());

@@ -16,6 +16,7 @@ use self::tracks::Track;
 use super::calls::Kind;
 use crate::profile::Profile;
 use crate::text::printable;
+use crate::view::summary;
 
 const VERSION: u32 = 55;
 
@@ -58,10 +59,12 @@ fn meta(profile: &Profile, tracks: &[Track<'_>]) -> Value {
     let busiest = tracks.iter().enumerate().filter(is_shown).max_by_key(|(_, track)| track.total());
     let product = busiest.map_or("stackslice".into(), |(_, track)| printable(track.process));
     let note = if profile.lacks_times() { " (no sample times: the order means nothing)" } else { "" };
+    let warning = if summary::has_trouble(&profile.accounts) { " (incomplete: see Profile Info)" } else { "" };
     json!({
         "preprocessedProfileVersion": VERSION,
         "version": 24,
-        "product": format!("{product}{note}"),
+        "product": format!("{product}{note}{warning}"),
+        "extra": extra(profile),
         "importedFrom": "stackslice",
         "interval": milliseconds(tracks::interval(profile)),
         "startTime": profile.start.as_secs_f64() * 1e3,
@@ -74,4 +77,12 @@ fn meta(profile: &Profile, tracks: &[Track<'_>]) -> Value {
         "sourceCodeIsNotOnSearchfox": true,
         "initialSelectedThreads": [busiest.map_or(0, |(index, _)| index)],
     })
+}
+
+/// The summary, as a section of the reader's Profile Info. The reader tells rows apart by their labels.
+fn extra(profile: &Profile) -> Value {
+    let entry =
+        |(row, line): (usize, &String)| json!({"label": format!("{row}."), "format": "string", "value": line.trim()});
+    let entries: Vec<_> = (1..).zip(&summary::all(profile)).map(entry).collect();
+    if entries.is_empty() { json!([]) } else { json!([{"label": "Summary", "entries": entries}]) }
 }

@@ -10,6 +10,7 @@ use crate::export::calls::{Callee, Kind, calls};
 use crate::export::numbering::Numbering;
 use crate::profile::{Profile, Sample, StackId, StackTree, Translation, text_label};
 use crate::view::comparison::Comparison;
+use crate::view::summary;
 
 /// Each column costs memory for every node.
 const MAX_COLUMNS: usize = 12;
@@ -25,7 +26,8 @@ pub fn of_profile(profile: &Profile) -> Graph<'_> {
     });
     let mut builder = Builder::new(columns.collect(), false);
     builder.add(profile, |sample, column| sample.values[kept[column]]);
-    Graph { duration: profile.duration, ..builder.finish(shown.min(MAX_COLUMNS)) }
+    let warnings = summary::warnings("This profile", profile);
+    Graph { duration: profile.duration, warnings, ..builder.finish(shown.min(MAX_COLUMNS)) }
 }
 
 pub fn of_change<'a>(comparison: &'a Comparison<'a>) -> Graph<'a> {
@@ -36,7 +38,9 @@ pub fn of_change<'a>(comparison: &'a Comparison<'a>) -> Graph<'a> {
         let shown = profile.default_sample_type;
         builder.add(profile, |sample, column| if column == side { sample.values[shown] } else { 0 });
     }
-    Graph { compared: Some(comparison), ..builder.finish(AFTER) }
+    let [before, after] = comparison.profiles();
+    let warnings = [summary::warnings("BEFORE", before), summary::warnings("AFTER", after)].concat();
+    Graph { compared: Some(comparison), warnings, ..builder.finish(AFTER) }
 }
 
 fn counts_samples(profile: &Profile) -> bool {
@@ -141,7 +145,7 @@ impl<'a> Builder<'a> {
             }
         }
         let frames = frames.into_iter().map(|(frame, _)| frame).chain([Callee::group("[narrow frames]")]).collect();
-        Graph { frames, nodes, columns, shown, compared: None, duration: Duration::ZERO }
+        Graph { frames, nodes, columns, shown, compared: None, duration: Duration::ZERO, warnings: Vec::new() }
     }
 }
 

@@ -17,6 +17,7 @@ use crate::view::comparison::{Comparison, Per};
 #[serde(rename_all = "camelCase")]
 struct Data<'a> {
     heading: String,
+    warnings: &'a [String],
     columns: Vec<Value>,
     shown: usize,
     /// For a comparison, what each side's amounts are divided by to give its costs.
@@ -59,6 +60,7 @@ pub fn write(graph: &Graph<'_>, out: &mut impl Write) -> io::Result<()> {
     let of_nodes = |field: fn(&Node) -> u32| graph.nodes.iter().map(field).collect();
     let data = Data {
         heading: graph.heading(),
+        warnings: &graph.warnings,
         columns: columns.collect(),
         shown: graph.shown,
         compared: graph.compared.map(Comparison::extents),

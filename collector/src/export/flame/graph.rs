@@ -23,6 +23,8 @@ pub struct Graph<'a> {
     /// The comparison that it draws, if it is of two profiles.
     pub compared: Option<&'a Comparison<'a>>,
     pub duration: Duration,
+    /// What the profiles lack, in printable lines.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -123,6 +125,12 @@ impl Graph<'_> {
             moved.iter().zip(&column.own).for_each(|(&to, &value)| own[to] = own[to].saturating_add(value));
             Column { own, ..*column }
         });
-        Self { frames: self.frames.clone(), columns: columns.collect(), nodes, ..*self }
+        Self {
+            frames: self.frames.clone(),
+            columns: columns.collect(),
+            nodes,
+            warnings: self.warnings.clone(),
+            ..*self
+        }
     }
 }

@@ -21,6 +21,9 @@ const MAX_ROWS: usize = 256;
 const LEAST_ROW: f64 = 0.02;
 /// Cells of a name in a tooltip.
 const TOOLTIP: usize = 300;
+/// Characters in a row of the warnings, and rows of them.
+const WARNING_WIDTH: usize = 170;
+const MAX_WARNING_ROWS: usize = 40;
 
 /// Leaves the `svg` element open.
 pub fn write(whole: &Graph<'_>, out: &mut impl Write) -> io::Result<()> {
@@ -47,7 +50,9 @@ pub fn write(whole: &Graph<'_>, out: &mut impl Write) -> io::Result<()> {
         more => Some(format!("Some stacks go {more} frames deeper. Open the .svg file in a browser to see them.")),
     };
     let bottom = TOP + ROW * rows.unwrap_or(0);
-    let height = bottom + if note.is_some() { 30 } else { 10 };
+    let warnings: Vec<_> = whole.warnings.iter().flat_map(|line| wrap(line)).take(MAX_WARNING_ROWS).collect();
+    let warnings_top = bottom + if note.is_some() { 30 } else { 10 };
+    let height = warnings_top + ROW * warnings.len() as u32;
 
     writeln!(
         out,
@@ -101,5 +106,22 @@ pub fn write(whole: &Graph<'_>, out: &mut impl Write) -> io::Result<()> {
         }
         writeln!(out, "</g>")?;
     }
+    for (row, text) in (0..).zip(warnings) {
+        let y = warnings_top + ROW * row + 10;
+        writeln!(out, r##"<text x="{MARGIN}" y="{y}" fill="#92400e" xml:space="preserve">{}</text>"##, escape(text))?;
+    }
     note.map_or(Ok(()), |note| writeln!(out, r#"<text x="{MARGIN}" y="{}">{note}</text>"#, bottom + 18))
+}
+
+/// Breaks a line at its spaces.
+fn wrap(line: &str) -> Vec<String> {
+    let (mut rows, mut row) = (Vec::new(), String::new());
+    for word in line.split_inclusive(' ') {
+        if !row.trim().is_empty() && row.len() + word.len() > WARNING_WIDTH {
+            rows.push(std::mem::replace(&mut row, " ".repeat(6)));
+        }
+        row += word;
+    }
+    rows.push(row);
+    rows
 }

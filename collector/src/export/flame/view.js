@@ -23,6 +23,7 @@ class FlameGraph {
     const parts = (this.parts = {
       heading: element("b", { className: "heading" }),
       legend: text("legend"),
+      warnings: element("div", { className: "warnings", role: "note", tabIndex: 0 }),
       search: element("input", { type: "search", placeholder: "Search: text or regex", ariaLabel: "Search" }),
       matched: element("span", { className: "matched", role: "status" }),
       column: element("select", { className: "column" }),
@@ -35,6 +36,7 @@ class FlameGraph {
     root.classList.add("flame");
     root.append(
       element("div", { className: "bar" }, parts.heading, parts.legend),
+      parts.warnings,
       element(
         "div",
         { className: "bar" },
@@ -68,10 +70,12 @@ class FlameGraph {
 
   // The search and the folding carry over from the graph before.
   show(data) {
-    const { heading, legend, column, fold } = this.parts;
+    const { heading, legend, warnings, column, fold } = this.parts;
     this.data = data;
     this.whole = new Tree(data.nodes);
     heading.textContent = heading.title = data.heading;
+    warnings.textContent = data.warnings.join("\n");
+    warnings.hidden = data.warnings.length === 0;
     legend.replaceChildren(
       ...data.legend.map(([name, colour]) => {
         const swatch = element("i");
