@@ -164,7 +164,7 @@ impl Recorder {
     fn begin(self) -> Result<(Arc<Shared>, Ending)> {
         let (mut options, files) = (self.options()?, self.symbols.files()?);
         options.check().map_err(Error::explained)?;
-        locate_uprobes(&mut options.events, files.search()).map_err(Error::explained)?;
+        locate_uprobes(&mut options.events, files.search());
         let presence = Presence::of(&options.target).map_err(Error::explained)?;
         let alarm = rustix::event::eventfd(0, EventfdFlags::CLOEXEC);
         let alarm = alarm.map_err(|error| Error::system("make an eventfd")(error.into()))?;

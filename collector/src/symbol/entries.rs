@@ -9,7 +9,7 @@ use object::elf::{PF_X, SHN_UNDEF, STT_FUNC, STT_GNU_IFUNC};
 use super::dwarf::inlined::{self, Inlined};
 use crate::address::LinkAddress;
 use crate::binary::{self, Contents, DebugFinder, DebugSearch, Demangler, Elf, Located, Symbol, SymbolTable, Unusable};
-use crate::source::live::{Entries, LiveError, Trigger};
+use crate::source::live::{Entries, Refusal, Trigger};
 
 /// Overloads, instances of a generic function and local functions can share a name.
 const MAX_NAMESAKES: usize = 256;
@@ -19,18 +19,13 @@ const CLONE_SUFFIXES: [&str; 7] = ["constprop", "isra", "lto_priv", "llvm", "spe
 /// The same for a part of a function, which is reached only from within a call.
 const PART_SUFFIXES: [&str; 2] = ["cold", "part"];
 
-/// The cause, and the cure.
-type Refusal = (String, &'static str);
-
-/// Fills in the entries of each uprobe, as sampling needs them.
-pub fn locate_uprobes(events: &mut [Trigger], search: &DebugSearch) -> Result<(), LiveError> {
+/// Fills in the entries of each uprobe, as sampling needs them. A refusal is told there, after any that the host gives.
+pub fn locate_uprobes(events: &mut [Trigger], search: &DebugSearch) {
     for event in events {
-        let name = event.name();
         if let Trigger::Uprobe { file, symbol, entries } = event {
-            *entries = find(file, symbol, search).map_err(|(reason, cure)| LiveError::Event { name, reason, cure })?;
+            *entries = Some(find(file, symbol, search));
         }
     }
-    Ok(())
 }
 
 fn unusable(error: Unusable) -> Refusal {
@@ -79,7 +74,7 @@ fn find(path: &Path, wanted: &str, search: &DebugSearch) -> Result<Entries, Refu
             Err((reason, "probe an unstripped build, or one of the functions that `nm -D` lists"))
         }
         0 => Err(("the file defines no function of that name".into(), "`nm -C` or `nm -D` lists its functions")),
-        1..=MAX_PLACES => Ok(Entries { stamp: Some(file.stamp), calls, doubts }),
+        1..=MAX_PLACES => Ok(Entries { stamp: file.stamp, calls, doubts }),
         count => Err((format!("it was inlined at {count} places"), "probe a function that calls it")),
     }
 }

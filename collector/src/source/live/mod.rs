@@ -72,7 +72,7 @@ use scripts::Scripts;
 use target::Cgroup;
 pub use target::{Target, TargetSet};
 use tracker::{Interest, Tracker};
-pub use trigger::{Entries, Trigger};
+pub use trigger::{Entries, Refusal, Trigger};
 use waits::{Scheduler, Waits};
 pub use wire::Work;
 use workers::Pool;

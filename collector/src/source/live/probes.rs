@@ -17,7 +17,7 @@ use super::perf::{PerfEvent, attributes};
 use super::program::Programs;
 use super::target::{Cgroup, Target, TargetSet};
 use super::tracefs::{Definition, Tracefs};
-use super::trigger::{Entries, Trigger};
+use super::trigger::{Entries, Refusal, Trigger};
 use super::wire::Cookie;
 use super::{LiveError, Options, cpus, lock, uprobe_trial};
 use crate::address::FileOffset;
@@ -51,8 +51,9 @@ impl Probes {
             let refused = |refusal| refused(trigger.name(), refusal);
             match trigger {
                 Trigger::Uprobe { file, symbol, entries } => {
-                    let file = reopen(file, entries).map_err(refused)?;
-                    for (calls, offsets) in by_calls(&file.file, symbol, entries, notes) {
+                    let entries = entries.clone().expect("callers locate their uprobes first").map_err(refused)?;
+                    let file = reopen(file, &entries).map_err(refused)?;
+                    for (calls, offsets) in by_calls(&file.file, symbol, &entries, notes) {
                         let events = probes.uprobe(&file.file, &offsets, scopes.as_ref());
                         for event in events.map_err(refusal).map_err(refused)? {
                             let cookie = Cookie::new(index as u8, false, calls);
@@ -130,9 +131,6 @@ pub fn cgroup_id(options: &Options, cgroup: Option<&Cgroup>) -> Result<u64, Live
     })
 }
 
-/// The cause, and the cure.
-type Refusal = (String, &'static str);
-
 fn refused(name: String, (reason, cure): Refusal) -> LiveError {
     LiveError::Event { name, reason, cure }
 }
@@ -179,7 +177,7 @@ fn fixed_scopes(target: &Target) -> Option<Scopes> {
 
 /// The very file that was searched: a breakpoint at another's offset would break its code.
 fn reopen(path: &Path, entries: &Entries) -> Result<Arc<OpenFile>, Refusal> {
-    let file = binary::regular_file(None, path).ok().filter(|file| Some(file.stamp) == entries.stamp);
+    let file = binary::regular_file(None, path).ok().filter(|file| file.stamp == entries.stamp);
     file.ok_or(("the file has just changed".into(), "try again"))
 }
 

@@ -40,8 +40,8 @@ pub enum Trigger {
     Uprobe {
         file: PathBuf,
         symbol: String,
-        /// Empty until `symbol::locate_uprobes` has filled them in.
-        entries: Entries,
+        /// `None` until `symbol::locate_uprobes` has looked for them.
+        entries: Option<Result<Entries, Refusal>>,
     },
     Tracepoint {
         group: String,
@@ -49,11 +49,14 @@ pub enum Trigger {
     },
 }
 
+/// Why an event cannot be sampled, and the cure.
+pub type Refusal = (String, &'static str);
+
 /// The places in a file where calls of a function begin.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entries {
     /// Of the file that was searched.
-    pub stamp: Option<FileStamp>,
+    pub stamp: FileStamp,
     /// How many begin at each. Inlined calls can share their first instruction.
     pub calls: BTreeMap<FileOffset, u64>,
     /// Why these may not be all, a line for each.
@@ -90,7 +93,7 @@ impl FromStr for Trigger {
         let text = text.trim();
         if let Some(place) = text.strip_prefix("uprobe:") {
             let (file, symbol) = two_parts(place).ok_or(BadTrigger::Form("uprobe:FILE:SYMBOL"))?;
-            return Ok(Self::Uprobe { file: file.into(), symbol: symbol.into(), entries: Entries::default() });
+            return Ok(Self::Uprobe { file: file.into(), symbol: symbol.into(), entries: None });
         }
         if let Some(place) = text.strip_prefix("tracepoint:") {
             let is_name = |part: &str| part.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
@@ -175,7 +178,7 @@ mod tests {
 
     #[test]
     fn a_symbol_may_hold_colons() {
-        let probe = Trigger::Uprobe { file: "./app".into(), symbol: "app::parse".into(), entries: Entries::default() };
+        let probe = Trigger::Uprobe { file: "./app".into(), symbol: "app::parse".into(), entries: None };
         assert_eq!("uprobe:./app:app::parse".parse(), Ok(probe));
     }
 
