@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
+use std::time::Duration;
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::harness::Need::{Privileges, Program, Tool, Variable};
@@ -28,6 +29,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_stack_that_perf_cut_says_so_and_can_be_joined, Privileges, Tool("perf"), Program("staircase")),
         test!(a_rebuilt_program_names_nothing, Privileges, Tool("perf"), Program("chain"), Program("impostor")),
         test!(without_build_ids_a_changed_program_names_nothing, Privileges, Tool("perf"), Program("chain")),
+        test!(a_copy_or_a_pipe_keeps_the_date_of_its_recording, Privileges, Tool("perf"), Program("chain")),
         test!(another_kernel_is_known_by_the_build_id_in_its_mapping),
         test!(each_event_of_a_group_has_the_weight_that_perf_gives, Privileges, Tool("perf"), Program("page-fault")),
     ];
@@ -266,6 +268,42 @@ fn without_build_ids_a_changed_program_names_nothing() -> Result<()> {
     programs::copy("chain", &path)?;
     ensure!(named(&["--symfs", &dir.path().to_string_lossy()])?.0);
     Ok(())
+}
+
+fn a_copy_or_a_pipe_keeps_the_date_of_its_recording() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let path = dir.path().join("program");
+    programs::copy("chain", &path)?;
+    let record = |options| Perf::record(options, programs::command_at(&path).env("PACE_MS", "50"));
+    let recordings = [record(&["-o", "-"])?, record(&["--no-buildid", "-k", "mono"])?];
+    let is_named = |perf: &Perf, script: &str| -> Result<bool> {
+        let report = run(shell(script, &[&perf.path(), &profiler::path()]).current_dir(&dir))?.success()?;
+        let is_named = report.stdout_text().lines().any(|row| row.ends_with("  leaf"));
+        ensure!(is_named != report.stderr.contains("program: it may have changed"), "{script}: {}", report.stderr);
+        Ok(is_named)
+    };
+    let check_copies = |expected: bool| -> Result<()> {
+        for script in ["cp $1 copy; $2 report copy", "gzip -1 <$1 >copy; $2 report copy", "cat $1 | $2 report -"] {
+            for perf in &recordings {
+                ensure!(is_named(perf, script)? == expected, "{script}");
+            }
+        }
+        Ok(())
+    };
+    check_copies(true)?;
+    // Nothing tells the date of another host's pipe. A text follows its padded length.
+    let host = [&64u32.to_le_bytes(), fs::read("/proc/sys/kernel/hostname")?.trim_ascii()].concat();
+    let mut foreign = fs::read(recordings[0].path())?;
+    let at = foreign.windows(host.len()).position(|text| text == host).context("no host name")?;
+    foreign[at + 4] = b'?';
+    fs::write(dir.path().join("foreign"), foreign)?;
+    ensure!(!is_named(&recordings[0], "cat foreign | $2 report -")?);
+    ensure!(is_named(&recordings[0], "cat foreign | $2 report - --symfs /")?);
+
+    // The dates are good to about a second.
+    thread::sleep(Duration::from_secs(2));
+    run(&mut shell("cat $1 >$2", &[&programs::path("chain")?, &path]))?.success()?;
+    check_copies(false)
 }
 
 fn another_kernel_is_known_by_the_build_id_in_its_mapping() -> Result<()> {

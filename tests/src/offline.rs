@@ -31,7 +31,8 @@ pub struct Perf(TempDir);
 impl Perf {
     /// Samples `cpu-clock` unless the options name an event. With `-o -` the file is in the form of a pipe.
     pub fn record(options: &[&str], program: &Command) -> Result<Self> {
-        let perf = Self(TempDir::new()?);
+        // Where it can, perf fills its cache with hard links. That makes the C library look changed to other tests.
+        let perf = Self(TempDir::new_in("/dev/shm")?);
         let mut command = perf.command("record");
         command.args(["-F", "997", "-m", "8M", "--no-bpf-event"]).args(options);
         if !options.contains(&"-e") {

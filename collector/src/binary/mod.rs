@@ -78,7 +78,9 @@ pub enum Unusable {
     Changed,
     #[error("it is from another build")]
     OtherBuild,
-    #[error("it has changed since the recording, which has no build id for it: pass --symfs with the one that ran")]
+    #[error(
+        "it may have changed since the recording, which has no build id for it: pass --symfs with the one that ran"
+    )]
     Newer,
     #[error("it is not on this machine: pass --symfs with a copy of it")]
     Missing,

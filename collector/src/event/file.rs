@@ -21,7 +21,7 @@ pub struct MappedFile {
     pub build_id: Option<BuildId>,
     /// Stands in for the build id of a file that has none.
     pub fingerprint: Option<u64>,
-    /// When its recording had ended, if that is known. With neither of the above, a newer file must not be used.
+    /// A time by which it had been mapped, if one is known. With neither of the above, a newer file must not be used.
     pub recorded_by: Option<SystemTime>,
     /// A live source opens each file as soon as it is mapped, on another thread, and puts the outcome here.
     /// For the vDSO it supplies a copy in memory. A capture sets it for a file that it holds or could not read.

@@ -4,6 +4,7 @@
 
 mod attribute;
 mod context;
+mod dating;
 mod description;
 mod fields;
 mod header;
@@ -198,6 +199,7 @@ impl PerfData {
             }
             kind => {
                 self.stamp = self.description.attributes.cut_stamp(kind, &mut body);
+                self.side_band.began = self.clock.earliest;
                 Turn::Other(self.side_band.decode(record, body, &mut self.description, &mut self.stamp, &mut fields)?)
             }
         };

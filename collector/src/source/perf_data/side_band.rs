@@ -8,6 +8,7 @@ use foldhash::{HashMap, HashSet};
 use perf_event_open_sys::bindings as perf;
 
 use super::attribute::Stamp;
+use super::dating;
 use super::description::{Description, is_guest, mode};
 use super::fields::Fields;
 use super::kernel::{self, Kernel};
@@ -32,6 +33,8 @@ pub struct SideBand {
     vdso: Option<Option<BuildId>>,
     /// The processes that have user code, unlike the kernel's threads.
     pub programs: HashSet<Pid>,
+    /// The time of the earliest record that has one.
+    pub began: Option<u64>,
 }
 
 impl SideBand {
@@ -48,7 +51,7 @@ impl SideBand {
         Some(match record.kind {
             perf::PERF_RECORD_MMAP | perf::PERF_RECORD_MMAP2 => {
                 (stamp.pid, stamp.tid) = (body.u32()?, body.u32()?);
-                self.map(record, body, stamp.pid, description)?
+                self.map(record, body, *stamp, description)?
             }
             perf::PERF_RECORD_COMM => {
                 (stamp.pid, stamp.tid) = (body.u32()?, body.u32()?);
@@ -106,7 +109,7 @@ impl SideBand {
         &mut self,
         record: Record,
         mut body: Fields<'_>,
-        pid: Pid,
+        Stamp { pid, time, .. }: Stamp,
         about: &mut Description,
     ) -> Option<EventKind<'static>> {
         let is_marked = |flag: u32| u32::from(record.misc) & flag != 0;
@@ -150,7 +153,9 @@ impl SideBand {
             None if path == b"[vdso]" => self.vdso.get_or_insert_with(|| kernel::vdso_build_id(about)).clone(),
             known => known,
         };
-        let file = self.file((path.into(), inode, build_id), about);
+        // What was mapped before the recording began has no time.
+        let time = if time == 0 { self.began } else { Some(time) };
+        let file = self.file((path.into(), inode, build_id), time, about);
         // Android's interpreter runs what is mapped as data.
         let is_code = is_code || file.symbols.as_ref().is_some_and(|symbols| symbols.is_interpreted);
         let is_code = is_code && !is_kernel && !is_guest(record.misc);
@@ -161,7 +166,7 @@ impl SideBand {
         Some(if is_code { EventKind::Map(mapping) } else { EventKind::OtherMap(mapping) })
     }
 
-    fn file(&mut self, key: FileKey, about: &Description) -> Arc<MappedFile> {
+    fn file(&mut self, key: FileKey, time: Option<u64>, about: &Description) -> Arc<MappedFile> {
         if self.files.len() == MAX_SHARED_FILES {
             self.files.clear();
         }
@@ -170,7 +175,7 @@ impl SideBand {
                 path: OsStr::from_bytes(path).into(),
                 inode: *inode,
                 build_id: build_id.clone(),
-                recorded_by: about.recorded_by,
+                recorded_by: Some(dating::mapped_by(time, about)),
                 symbols: about.symbols.get(path).cloned(),
                 ..MappedFile::default()
             })
