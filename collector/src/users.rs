@@ -1,4 +1,5 @@
 //! Finds out which user each sampled process runs as, so that `report --lines` can show what that user could read.
+//! It also notes when each began, as a script that was edited after that may not be the one that runs.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -8,11 +9,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, SyncSender};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::event::{Event, EventKind, Pid};
+use crate::source::ProcessUsers;
 use crate::source::live::now;
 
 /// In nanoseconds. A process of root's is looked at this often, as it can become another user's at any time.
@@ -21,6 +24,8 @@ const ASK_AGAIN: u64 = 100_000_000;
 const LOSS_SPAN: u64 = 1_000_000_000;
 const MAX_WAITING: usize = 1 << 14;
 const PATIENCE: Duration = Duration::from_secs(1);
+/// How many forks are followed back to the process that began a program.
+const MAX_FORKS: usize = 8;
 
 enum Request {
     Look {
@@ -36,7 +41,7 @@ enum Request {
     Lost {
         time: u64,
     },
-    Finish(mpsc::Sender<BTreeMap<Pid, u32>>),
+    Finish(mpsc::Sender<ProcessUsers>),
 }
 
 /// The way to the thread that reads `/proc`, which never waits.
@@ -66,15 +71,20 @@ impl Users {
     pub fn start() -> io::Result<Self> {
         let (requests, inbox) = mpsc::sync_channel(MAX_WAITING);
         std::thread::Builder::new().name("users".into()).spawn(move || {
-            let mut seen = BTreeMap::new();
+            let (mut seen, mut starts) = (BTreeMap::new(), BTreeMap::new());
             for request in inbox {
                 match request {
-                    Request::Look { pid, is_new_program } => look(&mut seen, pid, is_new_program),
+                    Request::Look { pid, is_new_program } => {
+                        look(&mut seen, pid, is_new_program);
+                        if is_new_program && let Some(start) = start_of(pid) {
+                            starts.insert(pid, start.as_millis() as u64);
+                        }
+                    }
                     Request::Exited { pid, time } => doubt_after(time, seen.get_mut(&pid)),
                     Request::Lost { time } => doubt_after(time.saturating_sub(LOSS_SPAN), seen.values_mut()),
                     Request::Finish(answer) => {
                         let known = seen.into_iter().filter_map(|(pid, seen)| Some((pid, seen.user?)));
-                        return drop(answer.send(known.collect()));
+                        return drop(answer.send(ProcessUsers { uids: known.collect(), starts }));
                     }
                 }
             }
@@ -87,7 +97,7 @@ impl Users {
     }
 
     /// The user of each process for which that is certain.
-    pub fn finish(self) -> BTreeMap<Pid, u32> {
+    pub fn finish(self) -> ProcessUsers {
         let (sender, answer) = mpsc::channel();
         // If the queue is full, the request is dropped, and so the wait ends at once.
         self.tell(Request::Finish(sender));
@@ -168,4 +178,40 @@ fn user_of(pid: Pid) -> io::Result<Option<u32>> {
     let ids = status.lines().find_map(|line| line.strip_prefix("Uid:")).unwrap_or_default();
     // Of the real, effective, saved and file system ids, any other one goes before root's.
     Ok(ids.split_whitespace().filter_map(|id| id.parse().ok()).min_by_key(|&id: &u32| id == 0))
+}
+
+/// Since the Unix epoch. A fork that has begun no program of its own runs the code that its parent loaded.
+fn start_of(pid: Pid) -> Option<Duration> {
+    let program_of = |pid| fs::read_link(format!("/proc/{pid}/exe")).ok();
+    let forked_from = |child: &Stat| {
+        // A daemon's parent is whoever has adopted it.
+        let is_copy = child.is_fork && program_of(child.parent)? == program_of(pid)?;
+        is_copy.then(|| Stat::of(child.parent))?
+    };
+    let first = std::iter::successors(Stat::of(pid), forked_from).take(MAX_FORKS).last()?;
+    let age = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?.saturating_sub(first.start);
+    SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).ok()?.checked_sub(age)
+}
+
+/// What `/proc/PID/stat` tells of a process's origin.
+struct Stat {
+    parent: Pid,
+    /// It has not called `execve`.
+    is_fork: bool,
+    /// Since boot.
+    start: Duration,
+}
+
+impl Stat {
+    fn of(pid: Pid) -> Option<Self> {
+        let text = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let text = String::from_utf8_lossy(&text);
+        // The fields are numbered as in proc(5). The second is the name, which may hold anything.
+        let field = |number: usize| text.rsplit_once(')')?.1.split_whitespace().nth(number - 3)?.parse::<u64>().ok();
+        Some(Self {
+            parent: field(4)?.try_into().ok()?,
+            is_fork: field(9)? & libc::PF_FORKNOEXEC as u64 != 0,
+            start: Duration::from_millis(field(22)?.saturating_mul(1000) / rustix::param::clock_ticks_per_second()),
+        })
+    }
 }

@@ -1,21 +1,27 @@
 //! What `stackslice report` shows in the terminal, and the help that leads there.
 
-use std::fs;
 use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::{Finished, run, shell};
 use stackslice_tests::profiler::{self, Recorder, Recording};
+use stackslice_tests::target::Target;
 use stackslice_tests::{odds, programs, test};
 use tempfile::TempDir;
+
+const PYTHON: &str = "/usr/bin/python3";
 
 pub fn tests() -> Vec<Test> {
     vec![
         test!(the_tree_and_the_callers_show_a_known_split, Privileges, Program("split"), Host),
         test!(the_hot_line_is_shown_with_its_text, Privileges, Tool("gcc"), Host),
         test!(the_text_of_a_file_that_changed_is_not_shown, Privileges, Tool("gcc"), Host),
+        test!(the_text_of_a_script_that_changed_after_its_start_is_not_shown, Privileges, Tool(PYTHON), Host),
         test!(code_without_lines_is_not_its_callers_line, Privileges, Tool("gcc"), Host),
         test!(focus_and_ignore_apply_to_every_view_and_format, Host),
         test!(what_a_view_cannot_show_is_explained, Host),
@@ -74,18 +80,55 @@ fn the_text_of_a_file_that_changed_is_not_shown() -> Result<()> {
     let (dir, recording) = build_and_record(r#"cp "$1/chain.c" .; gcc -O1 -g -I "$1" "$PWD/chain.c" -o app"#)?;
     for (change, is_shown) in [
         (":", true),
-        ("touch -d tomorrow chain.c", false),
-        ("touch -d '2 days' app", false),
-        ("touch -d yesterday chain.c; touch -d '2 days ago' app", false),
+        ("touch -d '2 days ago' app", false),
         ("touch -d @1 app", true),
-        ("rm app", true),
-        ("touch -d tomorrow chain.c", false),
+        ("mv app gone", true),
+        ("mv gone app; touch -d '2 days' app", true),
+        ("cp chain.c old.c; touch -d yesterday old.c; mv old.c chain.c", false),
+        ("touch chain.c", false),
+        ("rm app", false),
     ] {
         run(shell(change, &[]).current_dir(&dir))?.success()?;
         let lines = report(&recording.path(), &["--lines"])?.success()?;
         let (text, is_told) = (lines.stdout_text(), lines.stderr.contains("which changed after"));
         ensure!(text.contains("chain.c:4") && text.contains("BURN();") == is_shown, "{change}: {text}");
         ensure!(is_told != is_shown, "{change}: {}", lines.stderr);
+    }
+    let vouched_for = shown(&recording.path(), &["--lines", "--symfs", "/"])?;
+    ensure!(vouched_for.contains("BURN();"), "{vouched_for}");
+    Ok(())
+}
+
+/// The work is done by a child that is forked after the edit, as a server's workers may be.
+fn the_text_of_a_script_that_changed_after_its_start_is_not_shown() -> Result<()> {
+    const SCRIPT: &str = "import os, time
+print('ready', flush=True)
+input()
+if os.fork() == 0:
+    while time.process_time() < 0.2: hot = 1
+    os._exit(0)
+os.wait()
+print('done', flush=True)
+input()
+";
+    for is_edited in [false, true] {
+        let dir = TempDir::new()?;
+        let (script, capture) = (dir.path().join("app.py"), dir.path().join("x.slices"));
+        fs::write(&script, SCRIPT)?;
+        let mut target = Target::start(Command::new(PYTHON).arg(&script))?;
+        if is_edited {
+            // The start of a process is known only to a hundredth of a second.
+            thread::sleep(Duration::from_millis(100));
+            fs::write(&script, format!("# One more line.\n{SCRIPT}"))?;
+        }
+        let recorder = Recorder::new()?.args(["--also-capture".as_ref(), capture.as_os_str()]);
+        let recording = recorder.pid(target.pid()).during(|| target.work())?;
+        for input in [recording.path(), capture] {
+            let lines = report(&input, &["--lines"])?.success()?;
+            let text = lines.stdout_text();
+            let row = text.lines().find(|row| row.contains("app.py:5")).with_context(|| text.clone())?;
+            ensure!(row.ends_with(if is_edited { "<module>" } else { "hot = 1" }), "{text}{}", lines.stderr);
+        }
     }
     Ok(())
 }

@@ -1,6 +1,5 @@
 //! How `record` writes a capture: its options, and the sink that feeds a capture, a profile or both.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,10 +11,10 @@ use crate::aggregate::Collector;
 use crate::binary::Files;
 use crate::descendants::Descendants;
 use crate::destination::{Destination, Growing};
-use crate::event::{Event, Pid, Sink, Waiting, WouldWait};
+use crate::event::{Event, Sink, Waiting, WouldWait};
 use crate::source::capture::{CaptureSink, Options, Writer};
 use crate::source::live;
-use crate::source::{Counts, Facts};
+use crate::source::{Counts, Facts, ProcessUsers};
 use crate::symbol::{SymbolLevel, Symbolizer};
 use crate::users::UserSink;
 
@@ -98,7 +97,7 @@ pub struct Captured {
 }
 
 impl Capture {
-    pub fn finish(self, facts: &Facts, counts: &Counts, users: BTreeMap<Pid, u32>) -> Result<Captured> {
+    pub fn finish(self, facts: &Facts, counts: &Counts, users: ProcessUsers) -> Result<Captured> {
         self.writer.add_users(users);
         let written = self.writer.finish(facts.duration, counts, facts.is_whole_run);
         let cannot_write = self.file.destination.cannot_write();

@@ -7,7 +7,6 @@ mod select;
 mod stack_tree;
 mod validate;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +18,7 @@ pub use stack_tree::{StackId, StackTree, Translation};
 
 use crate::address::FileOffset;
 use crate::binary::Binary;
+use crate::source::ProcessUsers;
 
 pub type MappingId = u32;
 pub type FunctionId = u32;
@@ -66,13 +66,21 @@ impl Profile {
         Ok(())
     }
 
-    /// Adds the label `uid` to the samples of the processes that `users` lists.
-    pub fn label_users(&mut self, users: &BTreeMap<u32, u32>) {
-        let key = Arc::<str>::from("uid");
+    /// Adds the label `uid` to the samples of the processes that `users` lists, and `process_start` where scripts
+    /// may have been loaded before the recording began.
+    pub fn label_users(&mut self, users: &ProcessUsers) {
+        let [uid_key, start_key] = ["uid", "process_start"].map(Arc::<str>::from);
+        let has_scripts = self.locations.iter().any(|location| location.kind == FrameKind::Interpreted);
         for labels in &mut self.label_sets {
             let pid = number_label(labels, "pid").and_then(|pid| pid.try_into().ok());
-            if let Some(&uid) = pid.and_then(|pid| users.get(&pid)) {
-                labels.push(Label { key: key.clone(), value: LabelValue::Number(uid.into()) });
+            if let Some(&uid) = pid.and_then(|pid| users.uids.get(&pid)) {
+                labels.push(Label { key: uid_key.clone(), value: LabelValue::Number(uid.into()) });
+            }
+            if let Some(&start) = pid.and_then(|pid| users.starts.get(&pid))
+                && has_scripts
+                && Duration::from_millis(start) < self.start
+            {
+                labels.push(Label { key: start_key.clone(), value: LabelValue::Number(start.cast_signed()) });
             }
         }
     }

@@ -10,7 +10,7 @@ mod with_jits;
 
 pub use counts::Counts;
 pub use input::Input;
-pub use recording::{Facts, KernelNames, PerfFields, ReadError, Recording, SampledEvent};
+pub use recording::{Facts, KernelNames, PerfFields, ProcessUsers, ReadError, Recording, SampledEvent};
 use with_jits::WithJits;
 
 /// What an input turned out to be.

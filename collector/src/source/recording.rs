@@ -32,11 +32,18 @@ pub struct Facts {
     /// The samples taken are those yielded plus those lost.
     pub counts: Counts,
     pub kernel: KernelNames,
-    /// The user that each process ran as, where that is known.
-    pub users: BTreeMap<Pid, u32>,
+    pub users: ProcessUsers,
     /// What was wrong with the file, each as a clause for the user.
     pub warnings: Vec<String>,
     pub latest: PerfFields,
+}
+
+/// Who ran each process and since when, where that is known.
+#[derive(Clone, Debug, Default)]
+pub struct ProcessUsers {
+    pub uids: BTreeMap<Pid, u32>,
+    /// In milliseconds since the Unix epoch. For a fork that runs its parent's program, it is the parent's.
+    pub starts: BTreeMap<Pid, u64>,
 }
 
 /// What perf.data says of the latest event beyond what all sources do. Zero where it says nothing.

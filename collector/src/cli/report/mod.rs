@@ -62,7 +62,7 @@ pub fn run(args: Args) -> Result<u8> {
 
     let mut is_kept = true;
     if args.views.flag().is_some() {
-        args.views.write(&profile, &owners, &output.destination)?;
+        args.views.write(&profile, &owners, args.read.symfs.as_deref(), &output.destination)?;
     } else {
         is_kept = output.write_profile(format, &mut profile)?;
     }

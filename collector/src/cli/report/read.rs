@@ -35,7 +35,7 @@ pub struct ReadArgs {
     pub symbols: SymbolArgs,
     /// Look for the recorded binaries here first, under their paths or their bare names
     #[arg(long, value_name = "DIR", help_heading = "Symbols")]
-    symfs: Option<PathBuf>,
+    pub symfs: Option<PathBuf>,
 }
 
 impl ReadArgs {

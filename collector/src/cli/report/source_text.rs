@@ -4,17 +4,18 @@
 //! is a sample's `uid` label or, where there is none, the owner of a program that nobody else can run. Whoever owns an
 //! input could have written anything into it, and so must be able to read the file too.
 //!
-//! A file that has changed since its code was built is not shown either, as its lines may have moved.
+//! A file that has changed since its code was built, loaded or recorded is not shown either, as its lines may have moved.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::{self, Metadata};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use crate::binary::{DebugSearch, Files};
 use crate::destination::walk::is_trusted;
@@ -33,6 +34,8 @@ const MAX_CHARACTERS: usize = 100;
 const MAX_TRIES: usize = 4;
 /// The year 2000. Reproducible builds, such as Nix's, give their files a fixed date before it.
 const EARLIEST_BUILD: Duration = Duration::from_secs(946_684_800);
+/// The kernel rounds a process's start down to a hundredth of a second.
+const START_SLACK: Duration = Duration::from_millis(20);
 
 /// Who ran some code. `None` stands for processes whose user is not known.
 type Runners = SmallVec<[Option<u32>; 2]>;
@@ -43,6 +46,22 @@ struct Uses<'a> {
     runners: Runners,
     /// In native code, and one for each mapping.
     locations: Vec<&'a Location>,
+    /// In a script, when the oldest process that ran it began.
+    loaded: Option<Duration>,
+}
+
+/// The processes that ran some code.
+#[derive(Clone, Default)]
+struct Processes {
+    runners: Runners,
+    earliest_start: Option<Duration>,
+}
+
+impl Processes {
+    fn add(&mut self, more: &Self) {
+        add(&mut self.runners, &more.runners);
+        self.earliest_start = earlier(self.earliest_start, more.earliest_start);
+    }
 }
 
 enum Outcome {
@@ -63,6 +82,8 @@ pub struct SourceText<'a> {
     files: HashMap<(String, Option<u32>), Outcome>,
     bytes: u64,
     binaries: Arc<Files>,
+    /// A file under this is used whatever its dates.
+    symfs: Option<&'a Path>,
     /// The files that are there, but may not be shown.
     pub private: Vec<String>,
     /// The files that are newer than their code.
@@ -70,7 +91,7 @@ pub struct SourceText<'a> {
 }
 
 impl<'a> SourceText<'a> {
-    pub fn new(profile: &'a Profile, input_owners: &BTreeSet<u32>) -> Self {
+    pub fn new(profile: &'a Profile, input_owners: &BTreeSet<u32>, symfs: Option<&'a Path>) -> Self {
         Self {
             profile,
             uses: uses(profile),
@@ -78,6 +99,7 @@ impl<'a> SourceText<'a> {
             files: HashMap::default(),
             bytes: 0,
             binaries: Arc::new(Files::new(DebugSearch::default())),
+            symfs,
             private: Vec::new(),
             changed: Vec::new(),
         }
@@ -114,9 +136,11 @@ impl<'a> SourceText<'a> {
 
     /// Only a regular file whose true name is that of source code.
     fn read(&mut self, path: &str, reader: Option<u32>) -> Option<Outcome> {
-        let real = fs::canonicalize(path).ok()?;
+        let copy = self.symfs.and_then(|symfs| fs::canonicalize(symfs.join(path.strip_prefix('/')?)).ok());
+        let is_vouched_for = copy.is_some();
+        let real = copy.or_else(|| fs::canonicalize(path).ok())?;
         let ending = real.extension()?;
-        let size = fs::metadata(&real).ok().filter(fs::Metadata::is_file)?.len();
+        let size = fs::metadata(&real).ok().filter(Metadata::is_file)?.len();
         let is_source = ENDINGS.split(' ').any(|known| ending.eq_ignore_ascii_case(known));
         if !is_source || size > MAX_BYTES.saturating_sub(self.bytes) {
             return None;
@@ -126,7 +150,7 @@ impl<'a> SourceText<'a> {
             None => open_as(&[&User::ANYONE], &real),
         };
         let Some(file) = opened else { return Some(Outcome::Forbidden) };
-        if self.latest_true_date(path).is_some_and(|latest| modified(&file) > Some(latest)) {
+        if !is_vouched_for && self.has_changed(path, &file.metadata().ok()?) {
             if !self.changed.iter().any(|known| known == path) {
                 self.changed.push(path.into());
             }
@@ -140,24 +164,29 @@ impl<'a> SourceText<'a> {
         Some(Outcome::Text(text, starts))
     }
 
-    /// When the code of a source file was built or, failing that, when the recording began. Since the Unix epoch.
-    fn latest_true_date(&self, path: &str) -> Option<Duration> {
-        let locations = self.uses.get(path)?.values().flat_map(|uses| &uses.locations);
-        let by_mapping: HashMap<_, _> = locations.map(|location| (location.mapping, location)).collect();
-        let built = by_mapping.values().filter_map(|location| self.built(location)).min();
+    /// Whether a source file may not be the one that its code came from.
+    fn has_changed(&self, path: &str, source: &Metadata) -> bool {
+        let lines = || self.uses.get(path).into_iter().flat_map(HashMap::values);
+        let by_mapping: HashMap<_, _> =
+            lines().flat_map(|uses| &uses.locations).map(|location| (location.mapping, location)).collect();
+        let programs: Vec<_> = by_mapping.values().filter_map(|location| self.program(location)).collect();
+        let built = programs.iter().map(modified).filter(|&date| date > EARLIEST_BUILD).min();
+
         let Profile { start, duration, .. } = *self.profile;
-        match built {
-            _ if start.is_zero() => built,
-            // The program here may be a later copy of the one that ran.
-            Some(built) => Some(built.min(start.saturating_add(duration))),
+        let in_use = match lines().filter_map(|uses| uses.loaded).min() {
+            Some(loaded) => Some(loaded + START_SLACK),
+            None if start.is_zero() => programs.iter().map(last_change).min(),
+            // The recorded command may have built the program itself.
+            None if built.is_some() => Some(start.saturating_add(duration)),
             None => Some(start),
-        }
+        };
+        built.is_some_and(|built| modified(source) > built) || in_use.is_some_and(|date| last_change(source) > date)
     }
 
-    fn built(&self, location: &Location) -> Option<Duration> {
+    fn program(&self, location: &Location) -> Option<Metadata> {
         let mapping = &self.profile.mappings[location.mapping? as usize];
         let binary = self.binaries.binary(&file_of(mapping), Waiting::Allowed).ok()?.ok()?;
-        modified(&binary.file.elf.contents.file()?.file).filter(|&date| date > EARLIEST_BUILD)
+        binary.file.elf.contents.file()?.file.metadata().ok()
     }
 
     /// The users who ran a line.
@@ -179,7 +208,7 @@ impl<'a> SourceText<'a> {
     fn sole_runner(&self, location: &Location, source: &str, line: u32) -> Option<u32> {
         let mapping = &self.profile.mappings[location.mapping? as usize];
         let real = fs::canonicalize(&*mapping.path).ok()?;
-        let metadata = fs::metadata(&real).ok().filter(fs::Metadata::is_file)?;
+        let metadata = fs::metadata(&real).ok().filter(Metadata::is_file)?;
         if open_as(&[&User::ANYONE], &real).is_some() {
             return None;
         }
@@ -193,28 +222,43 @@ impl<'a> SourceText<'a> {
     }
 }
 
-fn modified(file: &File) -> Option<Duration> {
-    file.metadata().ok()?.modified().ok()?.duration_since(SystemTime::UNIX_EPOCH).ok()
+/// Since the Unix epoch.
+fn modified(file: &Metadata) -> Duration {
+    file.modified().ok().and_then(|date| date.duration_since(SystemTime::UNIX_EPOCH).ok()).unwrap_or_default()
+}
+
+/// `mv`, `cp -p`, `rsync -a` and `tar` keep a file's old time of modification, but not the inode's own time.
+fn last_change(file: &Metadata) -> Duration {
+    Duration::new(file.ctime().try_into().unwrap_or(0), file.ctime_nsec() as u32).max(modified(file))
+}
+
+fn earlier(one: Option<Duration>, other: Option<Duration>) -> Option<Duration> {
+    one.into_iter().chain(other).min()
 }
 
 fn uses(profile: &Profile) -> HashMap<&str, HashMap<u32, Uses<'_>>> {
-    let mut by_stack = vec![Runners::new(); profile.stacks.len() + 1];
+    let mut by_stack = vec![Processes::default(); profile.stacks.len() + 1];
     for sample in &profile.samples {
-        let uid = number_label(&profile.label_sets[sample.labels as usize], "uid");
-        add(&mut by_stack[sample.stack.index()], &[uid.and_then(|uid| uid.try_into().ok())]);
+        let number = |key| number_label(&profile.label_sets[sample.labels as usize], key);
+        let uid = number("uid").and_then(|uid| uid.try_into().ok());
+        let start = number("process_start").and_then(|start| start.try_into().ok()).map(Duration::from_millis);
+        by_stack[sample.stack.index()].add(&Processes { runners: smallvec![uid], earliest_start: start });
     }
-    let mut by_location = vec![Runners::new(); profile.locations.len()];
+    let mut by_location = vec![Processes::default(); profile.locations.len()];
     for (stack, caller, location) in profile.stacks.nodes().rev() {
-        let runners = std::mem::take(&mut by_stack[stack.index()]);
-        add(&mut by_stack[caller.index()], &runners);
-        add(&mut by_location[location as usize], &runners);
+        let processes = std::mem::take(&mut by_stack[stack.index()]);
+        by_stack[caller.index()].add(&processes);
+        by_location[location as usize].add(&processes);
     }
     let mut by_file: HashMap<&str, HashMap<u32, Uses<'_>>> = HashMap::default();
-    for (location, runners) in profile.locations.iter().zip(by_location) {
+    for (location, processes) in profile.locations.iter().zip(by_location) {
         for line in &location.lines {
             let file = &profile.functions[line.function as usize].file;
             let uses = by_file.entry(file).or_default().entry(line.line).or_default();
-            add(&mut uses.runners, &runners);
+            add(&mut uses.runners, &processes.runners);
+            if location.kind == FrameKind::Interpreted {
+                uses.loaded = earlier(uses.loaded, processes.earliest_start);
+            }
             let is_new = uses.locations.iter().all(|known| known.mapping != location.mapping);
             if location.kind == FrameKind::Native && is_new && uses.locations.len() < MAX_TRIES {
                 uses.locations.push(location);

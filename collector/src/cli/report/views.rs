@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
+use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
@@ -61,7 +62,13 @@ impl ViewArgs {
     }
 
     /// `owners` are the users who own the inputs.
-    pub fn write(&self, profile: &Profile, owners: &BTreeSet<u32>, destination: &Destination) -> Result<()> {
+    pub fn write(
+        &self,
+        profile: &Profile,
+        owners: &BTreeSet<u32>,
+        symfs: Option<&Path>,
+        destination: &Destination,
+    ) -> Result<()> {
         profile.validate()?;
         let usual = if self.tree || self.lines { MIN_PERCENT } else { 0.0 };
         let extent = Extent { rows: self.limit.unwrap_or(usize::MAX), min_percent: self.min_percent.unwrap_or(usual) };
@@ -81,13 +88,16 @@ impl ViewArgs {
                 profile.samples.is_empty() || text::has_lines(profile),
                 "the profile has no source lines; build with -g, and record with --symbols lines to pprof or a capture"
             );
-            let mut source = SourceText::new(profile, owners);
+            let mut source = SourceText::new(profile, owners, symfs);
             write(&mut |out| text::lines(profile, extent, |file, line| source.line(file, line), out))?;
             print_withheld(
                 &source.private,
                 "the profiled user may not be able to read; if it is no secret, make it and its folders readable to all",
             );
-            print_withheld(&source.changed, "changed after the code was built or recorded");
+            print_withheld(
+                &source.changed,
+                "changed after the code was built, loaded or recorded; if the text is the same, pass --symfs /",
+            );
             let share = percent(native_without_lines(profile), text::sum(profile, profile.default_sample_type));
             if share >= NOTABLE_PERCENT {
                 say!(

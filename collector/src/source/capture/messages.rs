@@ -275,6 +275,8 @@ pub struct Totals {
 pub struct Users {
     #[prost(btree_map = "uint32, uint32", tag = "1")]
     pub by_process: std::collections::BTreeMap<u32, u32>,
+    #[prost(btree_map = "uint32, uint64", tag = "2")]
+    pub starts: std::collections::BTreeMap<u32, u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -9,7 +9,7 @@ use super::order::{Merge, Next};
 use super::sample::Decoded;
 use super::{Invalid, history, kernel_names};
 use crate::event::{Event, EventKind};
-use crate::source::{Facts, ReadError, Recording, SampledEvent};
+use crate::source::{Facts, ProcessUsers, ReadError, Recording, SampledEvent};
 
 const MAX_EVENTS: usize = 255;
 /// In nanoseconds.
@@ -109,7 +109,7 @@ impl<R: BufRead> Reader<R> {
                 facts.start = Duration::from_nanos(start.unix_time);
             }
             Kind::Totals(totals) => self.totals = totals,
-            Kind::Users(users) => facts.users = users.by_process,
+            Kind::Users(users) => facts.users = ProcessUsers { uids: users.by_process, starts: users.starts },
             Kind::File(file) => self.merge.bundle.define(file)?,
             Kind::KernelFunction(function) => kernel_names::add(&mut facts.kernel, function),
             other => return Ok(history::event(other, |id| self.merge.bundle.file(id))),

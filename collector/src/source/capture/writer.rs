@@ -1,6 +1,5 @@
 //! The thread that looks at files, compresses blocks and writes them.
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -18,7 +17,7 @@ use crate::address::RunAddress;
 use crate::binary::Files;
 use crate::event::{Pid, Waiting};
 use crate::mutex::lock;
-use crate::source::{Counts, Facts};
+use crate::source::{Counts, Facts, ProcessUsers};
 
 /// All blocks are closed this often, which bounds what a killed recording loses.
 const ROUND: Duration = Duration::from_secs(2);
@@ -112,9 +111,9 @@ impl Writer {
         !self.thread.is_finished()
     }
 
-    /// Notes the user that each process ran as.
-    pub fn add_users(&self, by_process: BTreeMap<Pid, u32>) {
-        self.queue.push(Job::Users(messages::Users { by_process }));
+    /// Notes who ran each process, and since when.
+    pub fn add_users(&self, ProcessUsers { uids, starts }: ProcessUsers) {
+        self.queue.push(Job::Users(messages::Users { by_process: uids, starts }));
     }
 
     /// Call it once the sinks have had all events. Returns the capture's size.
