@@ -16,7 +16,7 @@ use crate::profile::{
     Blame, FrameKind, Function, FunctionId, Label, LabelValue, Line, Location, Mapping, MappingId, Profile,
     ProgramLayout,
 };
-use crate::symbol::{FileSymbols, SourceFrame, Symbolizer, advice};
+use crate::symbol::{FileSymbols, SourceFrame, Symbolizer};
 
 const KERNEL_PATH: &str = "[kernel.kallsyms]";
 
@@ -136,16 +136,21 @@ fn labels<'a>(origins: impl Iterator<Item = &'a Origin>) -> Vec<Vec<Label>> {
     origins.map(of).collect()
 }
 
-/// How often a site occurs, and how often as the last frame of a stack that its file is to blame for.
+/// How often a site occurs: at all, as the innermost frame, and as the last frame of a stack that its file is to blame for.
 #[derive(Clone, Copy, Default)]
 struct Weight {
     frames: u64,
+    innermost: u64,
     cut_stacks: u64,
 }
 
 fn weigh(profile: &Profile, sites: &[Site]) -> Vec<Weight> {
+    let mut weights = vec![Weight::default(); sites.len()];
     let mut through = vec![0u32; profile.stacks.len() + 1];
     for sample in &profile.samples {
+        if let Some((_, site)) = profile.stacks.pop(sample.stack) {
+            weights[site as usize].innermost += sample.values[0];
+        }
         let count = &mut through[sample.stack.index()];
         *count = count.saturating_add(sample.values[0].try_into().unwrap_or(u32::MAX));
     }
@@ -158,7 +163,6 @@ fn weigh(profile: &Profile, sites: &[Site]) -> Vec<Weight> {
             _ => false,
         };
     }
-    let mut weights = vec![Weight::default(); sites.len()];
     for (stack, caller, site) in profile.stacks.nodes().rev() {
         let (count, weight) = (through[stack.index()], &mut weights[site as usize]);
         through[caller.index()] = through[caller.index()].saturating_add(count);
@@ -210,7 +214,7 @@ impl Builder {
         };
         let blame = self.add_mapping(mapping, FrameKind::Native, wanted, symbols);
         if let Err(unusable) = binary {
-            blame.cut_advice = Some(advice::for_unusable(*unusable));
+            blame.cut_advice = Some(unusable.to_string());
         }
     }
 
@@ -225,14 +229,17 @@ impl Builder {
 
     /// A known JIT takes the blame for its code, in place of the mapping.
     fn blame_compiler(&mut self, region: &Region, id: usize, is_named: bool) {
-        let Weight { frames, cut_stacks } = self.weights[id];
+        let Weight { frames, innermost, cut_stacks } = self.weights[id];
         let is_lacking = !is_named || cut_stacks > 0;
         let Some((path, advice)) = region.compiled.as_deref().filter(|_| is_lacking).and_then(runtimes::blame) else {
             return;
         };
         let blame = self.blame_of(&path);
         blame.cut_stacks += cut_stacks;
-        blame.unnamed_frames += if is_named { 0 } else { frames };
+        if !is_named {
+            blame.unnamed_frames += frames;
+            blame.unnamed_innermost += innermost;
+        }
         if advice.is_some() {
             blame.cut_advice.clone_from(&advice);
             blame.name_advice = advice;
@@ -263,11 +270,15 @@ impl Builder {
         // Unless all have names, `pprof` should still try with a better copy of the file.
         mapping.has_functions = !symbols.resolved.is_empty() && symbols.resolved.iter().all(|resolved| resolved.named);
         mapping.has_lines = symbols.has_lines;
-        let (mut answers, mut cut_stacks, mut unnamed_frames) = (symbols.resolved.into_iter(), 0, 0);
+        let mut answers = symbols.resolved.into_iter();
+        let (mut cut_stacks, mut unnamed_frames, mut unnamed_innermost) = (0, 0, 0);
         for &(offset, id) in wanted {
             let resolved = answers.next().unwrap_or_default();
             cut_stacks += self.weights[id].cut_stacks;
-            unnamed_frames += if resolved.named { 0 } else { self.weights[id].frames };
+            if !resolved.named {
+                unnamed_frames += self.weights[id].frames;
+                unnamed_innermost += self.weights[id].innermost;
+            }
             self.profile.locations[id] = Location {
                 kind,
                 mapping: Some(self.profile.mappings.len() as MappingId),
@@ -280,6 +291,7 @@ impl Builder {
         let blame = self.blame_of(&path);
         blame.cut_stacks += cut_stacks;
         blame.unnamed_frames += unnamed_frames;
+        blame.unnamed_innermost += unnamed_innermost;
         blame.name_advice = symbols.advice.or(blame.name_advice.take());
         blame
     }

@@ -60,7 +60,7 @@ pub enum Unusable {
     Anonymous,
     #[error(transparent)]
     Unopened(#[from] OpenFailure),
-    #[error("{0}")]
+    #[error("{}", OpenFailure::Io(*.0))]
     Io(io::ErrorKind),
     #[error("its file system did not answer")]
     Stalled,
@@ -88,9 +88,10 @@ pub enum Unusable {
 
 impl From<io::Error> for Unusable {
     fn from(error: io::Error) -> Self {
-        match error.kind() {
-            io::ErrorKind::UnexpectedEof => Self::Truncated,
-            kind => Self::Io(kind),
+        match OpenFailure::from(error) {
+            OpenFailure::Io(io::ErrorKind::UnexpectedEof) => Self::Truncated,
+            OpenFailure::Io(kind) => Self::Io(kind),
+            other => other.into(),
         }
     }
 }

@@ -31,6 +31,7 @@ pub struct TargetArgs {
 
 impl TargetArgs {
     pub fn target(&self) -> Option<Target> {
+        self.pid.iter().for_each(Processes::announce);
         let pids = |follows_children| self.pid.iter().flat_map(|named| named.ids(follows_children)).collect();
         if !self.tid.is_empty() {
             Some(Target::Threads { tids: self.tid.clone(), of: pids(false) })

@@ -25,10 +25,14 @@ use self::walk::Entry;
 const PRIVATE: u32 = 0o600;
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot write {}: {}; choose another path", .path.display(), reason(.path, .error))]
+#[error("cannot write {}: {}; {}", .path.display(), reason(.path, .error), cure(.error))]
 pub struct Unwritable {
     path: PathBuf,
     pub error: io::Error,
+}
+
+fn cure(error: &io::Error) -> &'static str {
+    if error.raw_os_error() == Some(libc::EMFILE) { "raise `ulimit -n`" } else { "choose another path" }
 }
 
 fn reason(path: &Path, error: &io::Error) -> String {

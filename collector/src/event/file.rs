@@ -143,8 +143,16 @@ pub enum OpenFailure {
     Stalled,
     #[error("its process was stuck on its mmap lock")]
     ProcessStuck,
-    #[error("{0}")]
+    #[error("{}", io_text(*.0))]
     Io(io::ErrorKind),
+}
+
+/// A lack of descriptors is known by the kind `QuotaExceeded`, which reading cannot otherwise give.
+fn io_text(kind: io::ErrorKind) -> String {
+    match kind {
+        io::ErrorKind::QuotaExceeded => "the profiler may not hold so many files open: raise `ulimit -n`".into(),
+        other => other.to_string(),
+    }
 }
 
 impl From<io::Error> for OpenFailure {

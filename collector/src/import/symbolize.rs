@@ -38,13 +38,13 @@ pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symboliz
             Ok(binary) => symbolizer.user(&binary, &offsets),
             Err(unusable) => FileSymbols { advice: Some(unusable.to_string()), ..FileSymbols::default() },
         };
-        let (mut named_frames, mut unnamed_frames) = (0u64, 0u64);
+        let (mut named, mut unnamed) = (Frames::default(), Frames::default());
         mapping.has_functions = true;
         for (offset, id) in places {
             let resolved = symbols.resolved.get(offsets.partition_point(|&other| other < offset));
             let resolved = resolved.cloned().unwrap_or_default();
-            let count = if resolved.named { &mut named_frames } else { &mut unnamed_frames };
-            *count = count.saturating_add(frames[id]);
+            let count = if resolved.named { &mut named } else { &mut unnamed };
+            *count = count.plus(frames[id]);
             mapping.has_functions &= resolved.named;
             if !resolved.named && !profile.locations[id].lines.is_empty() {
                 continue;
@@ -60,25 +60,32 @@ pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symboliz
         }
         mapping.has_lines |= symbols.has_lines;
         let path = mapping.path.to_string();
-        let found = Blame { path, unnamed_frames, name_advice: symbols.advice, ..Blame::default() };
+        let found = Blame {
+            path,
+            unnamed_frames: unnamed.all,
+            unnamed_innermost: unnamed.innermost,
+            name_advice: symbols.advice,
+            ..Blame::default()
+        };
         if has_accounts {
-            revise(&mut profile.accounts, &found, named_frames, has_new_files);
+            revise(&mut profile.accounts, &found, named, has_new_files);
         } else {
             blame.push(found);
         }
     }
     if !has_accounts {
-        profile.accounts.frames = frames.into_iter().fold(0, u64::saturating_add);
+        let whole = frames.into_iter().fold(Frames::default(), Frames::plus);
+        profile.accounts.frames = whole.all;
+        profile.accounts.other_samples = whole.innermost;
     }
     profile.accounts.add_blame(blame);
 }
 
 /// Takes the frames that have names by now off a file's blame.
-fn revise(accounts: &mut Accounts, found: &Blame, mut named_frames: u64, has_new_files: bool) {
+fn revise(accounts: &mut Accounts, found: &Blame, mut named: Frames, has_new_files: bool) {
     for stored in accounts.blame.iter_mut().filter(|stored| stored.path == found.path) {
-        let cured = named_frames.min(stored.unnamed_frames);
-        stored.unnamed_frames -= cured;
-        named_frames -= cured;
+        cancel(&mut stored.unnamed_frames, &mut named.all);
+        cancel(&mut stored.unnamed_innermost, &mut named.innermost);
         // The recorder saw the process and its files, so it knew better unless we have more to go on.
         if has_new_files || stored.name_advice.as_deref() == Some(NOT_LOOKED_UP) {
             stored.name_advice.clone_from(&found.name_advice);
@@ -86,8 +93,28 @@ fn revise(accounts: &mut Accounts, found: &Blame, mut named_frames: u64, has_new
     }
 }
 
+/// Takes the smaller count off both.
+fn cancel(one: &mut u64, other: &mut u64) {
+    let common = (*one).min(*other);
+    *one -= common;
+    *other -= common;
+}
+
+/// A number of frames, and how many of them are the innermost of their samples.
+#[derive(Clone, Copy, Default)]
+struct Frames {
+    all: u64,
+    innermost: u64,
+}
+
+impl Frames {
+    fn plus(self, other: Self) -> Self {
+        Self { all: self.all.saturating_add(other.all), innermost: self.innermost.saturating_add(other.innermost) }
+    }
+}
+
 /// How often each location occurs in the samples. Where those are not counted, their weights stand in.
-fn frames_by_location(profile: &Profile) -> Vec<u64> {
+fn frames_by_location(profile: &Profile) -> Vec<Frames> {
     let column = profile.sample_types.iter().position(|column| column.name == "samples");
     let column = column.unwrap_or(profile.default_sample_type);
     let mut through = vec![0u64; profile.stacks.len() + 1];
@@ -95,11 +122,13 @@ fn frames_by_location(profile: &Profile) -> Vec<u64> {
         let count = &mut through[sample.stack.index()];
         *count = count.saturating_add(sample.values[column]);
     }
-    let mut frames = vec![0u64; profile.locations.len()];
+    let ending = through.clone();
+    let mut frames = vec![Frames::default(); profile.locations.len()];
     for (stack, caller, location) in profile.stacks.nodes().rev() {
         let count = through[stack.index()];
         through[caller.index()] = through[caller.index()].saturating_add(count);
-        frames[location as usize] = frames[location as usize].saturating_add(count);
+        let here = Frames { all: count, innermost: ending[stack.index()] };
+        frames[location as usize] = frames[location as usize].plus(here);
     }
     frames
 }

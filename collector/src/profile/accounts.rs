@@ -36,6 +36,8 @@ pub struct Accounts {
     pub notes: BTreeSet<String>,
     /// The frames of all samples.
     pub frames: u64,
+    /// The samples of the profiles that came without accounts, and whose frames were counted when they were read.
+    pub other_samples: u64,
     pub blame: Vec<Blame>,
     /// Binaries that were used though the recording has no build id for them.
     pub unchecked: BTreeSet<String>,
@@ -51,6 +53,8 @@ pub struct Blame {
     /// Why they end there, unless the file was read and has no tables for the code.
     pub cut_advice: Option<String>,
     pub unnamed_frames: u64,
+    /// How many of them are the innermost of their samples.
+    pub unnamed_innermost: u64,
     /// Why they have no names, unless the file just has no symbols for the code.
     pub name_advice: Option<String>,
 }
@@ -71,6 +75,7 @@ impl Accounts {
         add(&mut self.stack_bytes, other.stack_bytes);
         add(&mut self.resyncs, other.resyncs);
         add(&mut self.frames, other.frames);
+        add(&mut self.other_samples, other.other_samples);
         add_each(&mut self.ends, other.ends);
         add_each(&mut self.lost, other.lost);
         self.duration = self.duration.saturating_add(other.duration);
@@ -90,6 +95,7 @@ impl Accounts {
             if is_same {
                 add(&mut kept.cut_stacks, next.cut_stacks);
                 add(&mut kept.unnamed_frames, next.unnamed_frames);
+                add(&mut kept.unnamed_innermost, next.unnamed_innermost);
             }
             is_same
         });

@@ -1,12 +1,10 @@
 //! Says why a file's names or lines are missing, and what to do about it.
 
-use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::packages::{self, Distribution};
 use crate::binary::{Binary, FetchFailure, Unusable};
-use crate::event::OpenFailure;
 
 /// The names of their programs and libraries, without `lib` and the version.
 const INTERPRETERS: [&str; 12] =
@@ -49,16 +47,6 @@ impl Lacks {
             Self { names: true, debug_file: true, .. } => stripped(binary.path(), host_of(binary), false)?,
             _ => return None,
         })
-    }
-}
-
-/// Why a file could not be used, with the cure where the cause does not give it away.
-pub fn for_unusable(unusable: Unusable) -> String {
-    match unusable {
-        Unusable::Unopened(OpenFailure::Io(ErrorKind::QuotaExceeded)) => {
-            "the profiler may not hold so many files open: raise `ulimit -n`".into()
-        }
-        other => other.to_string(),
     }
 }
 
@@ -145,8 +133,12 @@ mod tests {
                 "libc6-dbg, or set DEBUGINFOD_URLS=https://debuginfod.ubuntu.com",
             ),
             (Some(&ubuntu), "/usr/bin/python3.11", "install python3.11-dbg,"),
-            (Some(&ubuntu), "/usr/lib/python3/dist-packages/lxml/etree.so", "install python3-lxml-dbgsym,"),
-            (Some(&ubuntu), "/usr/bin/perl", "names a script's functions; for its own, install perl-base-dbgsym,"),
+            (
+                Some(&ubuntu),
+                "/usr/lib/python3/dist-packages/lxml/etree.so",
+                "python3-lxml-dbgsym from the ddebs archive,",
+            ),
+            (Some(&ubuntu), "/usr/bin/perl", "names a script's functions; for its own, install perl-base-dbgsym from"),
             (Some(&ubuntu), "/usr/lib/python3/dist-packages/numpy.libs/libopenblas.so", "a Python wheel has no"),
             (Some(&rocky), "/usr/sbin/nginx", "run `dnf debuginfo-install $(rpm -qf /usr/sbin/nginx)`"),
             (Some(&rocky), "/usr/bin/a;b", "install its -dbgsym or -debuginfo package"),

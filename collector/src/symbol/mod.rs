@@ -1,6 +1,6 @@
 //! File and offset to functions, lines and inlined calls; kernel symbols.
 
-pub mod advice;
+mod advice;
 mod dwarf;
 mod entries;
 mod go;

@@ -24,6 +24,8 @@ pub static HOST: LazyLock<Distribution> = LazyLock::new(|| Distribution::read("/
 pub struct Distribution {
     pub debuginfod: Option<&'static str>,
     uses_dnf: bool,
+    /// Where the `-dbgsym` packages are, which apt does not look at by default.
+    debug_archive: Option<&'static str>,
     /// The package of each file of dpkg's that may hold code, by its path without `/usr`.
     owners: HashMap<Box<str>, Arc<str>>,
 }
@@ -46,6 +48,11 @@ impl Distribution {
         Self {
             debuginfod: DEBUGINFOD_SERVERS.iter().find(|(id, _)| *id == value("ID=")).map(|&(_, url)| url),
             uses_dnf: value("ID=") == "fedora" || value("ID_LIKE=").contains("fedora"),
+            debug_archive: match value("ID=") {
+                "debian" => Some("debian-debug"),
+                "ubuntu" => Some("ddebs"),
+                _ => None,
+            },
             owners,
         }
     }
@@ -54,7 +61,11 @@ impl Distribution {
     pub fn installation(&self, binary: &Path) -> Option<String> {
         let path = binary.to_str()?;
         if let Some(package) = self.owners.get(without_usr(path)) {
-            return Some(format!("install {}", debug_package(package)));
+            let package = debug_package(package);
+            return Some(match self.debug_archive.filter(|_| package.ends_with("-dbgsym")) {
+                Some(archive) => format!("install {package} from the {archive} archive"),
+                None => format!("install {package}"),
+            });
         }
         let is_safe_to_paste = path.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+".contains(c));
         (self.uses_dnf && is_safe_to_paste).then(|| format!("run `dnf debuginfo-install $(rpm -qf {path})`"))

@@ -1,6 +1,6 @@
 //! Names from the symbols that a recorder stored, for a file that is not at hand.
 
-use super::{FileSymbols, Resolved, SourceFrame, SymbolLevel, Symbolizer, advice};
+use super::{FileSymbols, Resolved, SourceFrame, SymbolLevel, Symbolizer};
 use crate::address::FileOffset;
 use crate::binary::{Binary, Demangler, Unusable};
 use crate::event::Mapping;
@@ -15,7 +15,7 @@ impl Symbolizer {
     ) -> FileSymbols {
         let advice = match binary {
             Ok(binary) => return self.user(binary, offsets),
-            Err(unusable) => Some(advice::for_unusable(*unusable)),
+            Err(unusable) => Some(unusable.to_string()),
         };
         let Some(symbols) = mapping.file.symbols.as_ref().filter(|_| self.settings.level != SymbolLevel::None) else {
             return FileSymbols { advice, ..FileSymbols::default() };

@@ -18,10 +18,14 @@ pub const THROTTLED: &str = "  The kernel throttled sampling, so totals are too 
 
 /// Rounded down, so that only all of them is 100%.
 pub fn share(part: u64, whole: u64) -> String {
-    match u128::from(part) * 1000 / u128::from(whole.max(1)) {
+    match permille(part, whole) {
         0 if part > 0 => "<0.1%".into(),
         permille => format!("{}.{}%", permille / 10, permille % 10),
     }
+}
+
+fn permille(part: u64, whole: u64) -> u128 {
+    u128::from(part) * 1000 / u128::from(whole.max(1))
 }
 
 pub fn ending(accounts: &Accounts, end: EndReason) -> u64 {
@@ -42,7 +46,10 @@ pub fn all(profile: &Profile) -> Vec<String> {
 
 /// Whether so much is missing that conclusions from the profile may be wrong.
 pub fn has_trouble(accounts: &Accounts) -> bool {
-    let cut = incomplete(accounts).into_values().fold(0, u64::saturating_add);
+    let mut cut = incomplete(accounts);
+    // A launched command begins within `execve`, where it has no stack yet.
+    cut.remove(EndReason::InExec.name());
+    let cut = cut.into_values().fold(0, u64::saturating_add);
     accounts.total_lost() > 0
         || cut > accounts.samples() / 100
         || accounts.throttled
@@ -118,50 +125,72 @@ pub fn cut_stacks(accounts: &Accounts) -> Vec<String> {
                              or give its assembly .cfi directives";
     let files = accounts.blame.iter().map(|blame| Lack {
         path: &blame.path,
-        count: blame.cut_stacks,
+        counts: [blame.cut_stacks],
         advice: blame.cut_advice.as_deref().unwrap_or(NO_TABLES),
     });
-    blame("stacks end in", accounts.samples(), files)
+    blame([Measure { what: "stacks end in", total: accounts.samples(), notable_percent: 1 }], files)
 }
 
 pub fn unnamed_frames(accounts: &Accounts) -> Vec<String> {
     let files = accounts.blame.iter().map(|blame| Lack {
         path: &blame.path,
-        count: blame.unnamed_frames,
+        counts: [blame.unnamed_frames, blame.unnamed_innermost],
         advice: blame.name_advice.as_deref().unwrap_or("it has no symbols for that code"),
     });
-    blame("frames have no name in", accounts.frames, files)
+    // Under a deep stack, the code that takes all the time has few of the frames.
+    let samples = accounts.samples().saturating_add(accounts.other_samples);
+    let measures = [
+        Measure { what: "frames have no name in", total: accounts.frames, notable_percent: 1 },
+        Measure { what: "innermost frames have no name in", total: samples, notable_percent: 5 },
+    ];
+    blame(measures, files)
 }
 
-/// How many stacks or frames one file spoils, and why.
-struct Lack<'a> {
+/// One way to count what a file spoils.
+struct Measure {
+    what: &'static str,
+    total: u64,
+    /// Up to this share is not worth a line.
+    notable_percent: u64,
+}
+
+/// How many stacks or frames one file spoils, by each measure, and why.
+struct Lack<'a, const N: usize> {
     path: &'a str,
-    count: u64,
+    counts: [u64; N],
     advice: &'a str,
 }
 
-/// Names the files that each account for more than 1% of `total`, and the causes that do so over many files.
-fn blame<'a>(what: &str, total: u64, files: impl Iterator<Item = Lack<'a>>) -> Vec<String> {
-    let other_build = Unusable::OtherBuild.to_string();
-    let mut files: Vec<_> = files.filter(|file| file.count > 0 && file.advice != other_build).collect();
-    files.sort_by_key(|file| Reverse(file.count));
-    let named = files.iter().take(BLAMED_FILES).take_while(|file| file.count > total / 100).count();
-    let line = |count, files: &str, advice| {
-        format!("  {} of {what} {}: {}", share(count, total), printable(files), printable(advice))
-    };
-    let mut lines: Vec<_> = files[..named].iter().map(|file| line(file.count, file.path, file.advice)).collect();
+/// The largest notable share that some files have together, in thousandths and in words.
+fn largest_share<const N: usize>(measures: &[Measure; N], files: &[&Lack<'_, N>]) -> Option<(u128, String)> {
+    let shares = measures.iter().enumerate().filter_map(|(index, &Measure { what, total, notable_percent })| {
+        let count = files.iter().map(|file| file.counts[index]).fold(0, u64::saturating_add);
+        let is_notable = u128::from(count) * 100 > u128::from(total) * u128::from(notable_percent);
+        is_notable.then(|| (permille(count, total), format!("{} of {what}", share(count, total))))
+    });
+    shares.min_by_key(|&(permille, _)| Reverse(permille))
+}
 
-    let mut by_advice: BTreeMap<&str, Vec<&Lack<'_>>> = BTreeMap::new();
-    for file in &files[named..] {
+/// Names the files that each spoil a notable share, and the causes that do so over many files.
+fn blame<'a, const N: usize>(measures: [Measure; N], files: impl Iterator<Item = Lack<'a, N>>) -> Vec<String> {
+    let other_build = Unusable::OtherBuild.to_string();
+    let mut files: Vec<_> = files.filter(|file| file.counts != [0; N] && file.advice != other_build).collect();
+    let size = |files: &[&Lack<'_, N>]| largest_share(&measures, files).map(|(permille, _)| permille);
+    files.sort_by_cached_key(|file| Reverse((size(&[file]), file.counts)));
+    let line = |files: &[&Lack<'_, N>]| {
+        let (_, share) = largest_share(&measures, files)?;
+        let more = if files.len() > 1 { format!(" and {} more", files.len() - 1) } else { String::new() };
+        Some(format!("  {share} {}{more}: {}", printable(files[0].path), printable(files[0].advice)))
+    };
+    let mut lines: Vec<_> = files.iter().take(BLAMED_FILES).map_while(|file| line(&[file])).collect();
+
+    let mut by_advice: BTreeMap<&str, Vec<&Lack<'_, N>>> = BTreeMap::new();
+    for file in &files[lines.len()..] {
         by_advice.entry(file.advice).or_default().push(file);
     }
-    let count_of = |files: &[&Lack<'_>]| files.iter().map(|file| file.count).fold(0, u64::saturating_add);
-    let mut groups: Vec<_> =
-        by_advice.into_values().filter(|files| files.len() > 1 && count_of(files) > total / 100).collect();
-    groups.sort_by_key(|files| Reverse(count_of(files)));
-    for files in groups.iter().take(BLAMED_FILES) {
-        lines.push(line(count_of(files), &format!("{} and {} more", files[0].path, files.len() - 1), files[0].advice));
-    }
+    let mut groups: Vec<_> = by_advice.into_values().filter(|files| files.len() > 1).collect();
+    groups.sort_by_cached_key(|files| Reverse(size(files)));
+    lines.extend(groups.iter().take(BLAMED_FILES).map_while(|files| line(files)));
     lines
 }
 
@@ -200,4 +229,13 @@ fn remedy(name: &str) -> &'static str {
         "profile-full" => " (record for less time, or lower -F)",
         _ => "",
     }
+}
+
+#[test]
+fn the_start_of_a_launched_command_is_no_trouble() {
+    let with = |end: EndReason| Accounts {
+        ends: [(EndReason::Complete.name().into(), 90), (end.name().into(), 10)].into(),
+        ..Accounts::default()
+    };
+    assert!(!has_trouble(&with(EndReason::InExec)) && has_trouble(&with(EndReason::StackLimit)));
 }

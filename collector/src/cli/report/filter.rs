@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::views::pattern;
 use super::window::Window;
+use crate::cli::process_name::recorded_pid;
 use crate::event::{Event, EventKind, Pid, Sample};
 use crate::process::ProcessTable;
 use crate::profile::{Label, LabelValue, Profile};
@@ -24,7 +25,7 @@ pub struct FilterArgs {
     #[arg(long, value_name = "FUNCTION", value_parser = pattern)]
     ignore: Vec<Pattern>,
     /// These processes alone
-    #[arg(short, long, value_name = "N[,N]", value_delimiter = ',')]
+    #[arg(short, long, value_name = "N[,N]", value_delimiter = ',', value_parser = recorded_pid)]
     pid: Vec<Pid>,
     /// These threads alone
     #[arg(long, value_name = "N[,N]", value_delimiter = ',')]
