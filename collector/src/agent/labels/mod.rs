@@ -2,6 +2,7 @@
 
 mod place;
 mod rules;
+pub mod transient;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
+use super::transient;
 use crate::source::live::wire::CGROUP_PATH;
 
 /// The BPF program reads no more levels of a path than this.
 const MAX_LEVELS: usize = 24;
-/// Each login, terminal and one-off command gets a scope whose name begins so, and ends in a new id.
-const TRANSIENT_SCOPES: [&str; 4] = ["session-", "run-", "vte-spawn-", "tmux-spawn-"];
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Place {
@@ -39,9 +38,7 @@ impl Place {
 
     /// The unit, if it names a service.
     pub fn service(&self) -> Option<&Arc<str>> {
-        let is_transient =
-            |unit: &str| unit.ends_with(".scope") && TRANSIENT_SCOPES.iter().any(|prefix| unit.starts_with(prefix));
-        self.unit.as_ref().filter(|unit| !is_transient(unit))
+        self.unit.as_ref().filter(|unit| transient::without_id(unit).is_none())
     }
 }
 

@@ -10,7 +10,7 @@ use prost::Message;
 
 use super::protocol::{Protocol, Receipt};
 use super::pyroscope;
-use super::split::{Limits, split};
+use super::split::{Limits, split, without_unit_id};
 use crate::export::otlp::{self, messages::ExportResponse};
 use crate::profile::{Label, Profile, Sample};
 
@@ -61,9 +61,10 @@ fn by_resource(profile: &Profile, is_sent: impl Fn(&Label) -> bool) -> Vec<Vec<S
     let mut first_alike = HashMap::default();
     let mut places = Vec::new();
     for (id, labels) in (0..).zip(&profile.label_sets) {
+        let labels = without_unit_id(labels);
         let next = resources.len();
-        let resource = *resources.entry(otlp::resource(labels)).or_insert(next);
-        let sent: Vec<_> = labels.iter().filter(|label| is_sent(label)).collect();
+        let resource = *resources.entry(otlp::resource(&labels)).or_insert(next);
+        let sent: Vec<_> = labels.into_iter().filter(&is_sent).collect();
         places.push((resource, *first_alike.entry(sent).or_insert(id)));
     }
     let mut groups = vec![Vec::new(); resources.len()];

@@ -7,7 +7,7 @@ use std::time::Duration;
 use prost::Message;
 
 use super::protocol::{Protocol, Receipt};
-use super::split::{Limits, split};
+use super::split::{Limits, split, without_unit_id};
 use crate::export::pprof;
 use crate::profile::{Label, LabelValue, Profile};
 
@@ -83,7 +83,7 @@ fn encode(profile: &Profile) -> io::Result<Vec<Vec<u8>>> {
     profile.samples.iter().for_each(|sample| by_set[sample.labels as usize].push(sample));
     let mut by_series: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (labels, samples) in profile.label_sets.iter().zip(by_set) {
-        by_series.entry(series_labels(labels)).or_default().extend(samples);
+        by_series.entry(series_labels(&without_unit_id(labels))).or_default().extend(samples);
     }
 
     let mut bodies = Vec::new();

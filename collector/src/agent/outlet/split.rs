@@ -3,7 +3,8 @@
 use std::io;
 use std::time::Duration;
 
-use crate::profile::{Profile, Sample};
+use crate::agent::labels::transient;
+use crate::profile::{Label, LabelValue, Profile, Sample};
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -16,6 +17,19 @@ pub struct Limits {
     pub depth: usize,
     /// Whether samples keep their labels.
     pub labels: bool,
+}
+
+/// The labels as a server gets them. It would make a new series for each id of a transient unit.
+pub fn without_unit_id(labels: &[Label]) -> Vec<Label> {
+    let mut labels = labels.to_vec();
+    for Label { key, value } in &mut labels {
+        if let ("unit", LabelValue::Text(unit)) = (&**key, value)
+            && let Some(kind) = transient::without_id(unit)
+        {
+            *unit = kind.into();
+        }
+    }
+    labels
 }
 
 /// The size before compression, which gzip records last.
@@ -34,6 +48,9 @@ pub fn split(
     let mut parts = Vec::new();
     while let Some((samples, limits)) = pending.pop() {
         let mut subset = profile.reduce(samples.iter().copied(), limits.depth, limits.labels);
+        for labels in &mut subset.label_sets {
+            *labels = without_unit_id(labels);
+        }
         // Servers take two profiles of one series and one time for copies of each other.
         subset.start += Duration::from_millis(parts.len() as u64);
         let mut part = Vec::new();

@@ -68,7 +68,7 @@ fn too_many_samples_or_bytes_are_split_and_none_is_lost() {
         let samples = |body: &Vec<u8>| {
             gunzip::<ExportRequest>(body).resource_profiles[0].scope_profiles[0].profiles[0].samples.len() as u32
         };
-        assert!(requests.len() > 1);
+        assert!(requests.len() > 1 && requests.iter().all(|body| samples(body) <= 4000));
         assert_eq!(requests.iter().map(samples).sum::<u32>(), count);
     }
 }
@@ -94,6 +94,20 @@ fn threads_share_a_series_and_services_do_not() {
     let parts = pushed(&whole);
     let found: Vec<_> = parts.iter().map(|(labels, part)| (&*labels[1].value, part.sample[0].value[0])).collect();
     assert_eq!(found, [("a", 2), ("b", 1)]);
+}
+
+#[test]
+fn all_logins_share_a_series() {
+    let mut whole = profile(std::iter::once("f".into()), std::iter::repeat_n(vec![0], 2));
+    whole.label_sets = ["session-1.scope", "session-2.scope"].map(|unit| vec![label("unit", unit)]).into();
+    whole.samples[1].labels = 1;
+    let [(labels, part)] = &pushed(&whole)[..] else { panic!("not one series") };
+    assert_eq!((&*labels[2].value, part.sample[0].value[0]), ("session.scope", 2));
+
+    let [body] = &(otlp::PROTOCOL.encode)(&whole, &[]).unwrap()[..] else { panic!("not one request") };
+    let request = gunzip::<ExportRequest>(body);
+    assert_eq!(request.resource_profiles[0].scope_profiles[0].profiles[0].samples[0].values, [2]);
+    assert!(request.encode_to_vec().windows(13).any(|text| text == b"session.scope"));
 }
 
 #[test]
