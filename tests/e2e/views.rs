@@ -24,6 +24,7 @@ pub fn tests() -> Vec<Test> {
         test!(the_text_of_a_script_that_changed_after_its_start_is_not_shown, Privileges, Tool(PYTHON), Host),
         test!(code_without_lines_is_not_its_callers_line, Privileges, Tool("gcc"), Host),
         test!(focus_and_ignore_apply_to_every_view_and_format, Host),
+        test!(a_delta_profile_shows_its_decrease_and_goes_with_one_that_has_none, Host),
         test!(what_a_view_cannot_show_is_explained, Host),
         test!(hostile_names_and_source_stay_text_in_every_view, Privileges, Tool("gcc"), Tool("objcopy")),
         test!(bash_completes_subcommands_and_their_flags, Tool("bash")),
@@ -156,6 +157,37 @@ fn the_hot_line_is_shown_with_its_text() -> Result<()> {
     let total = recording.profile.total();
     let on_it = share(&lines, &format!("{place}  BURN();  // in innermost"))? / 100.0 * total as f64;
     ensure!(odds::at_least(0.95, on_it.round() as u64, total), "{lines}");
+    Ok(())
+}
+
+/// A pprof file with the one column `heap`, and a sample without frames for each value.
+fn delta_profile(values: &[i64]) -> Vec<u8> {
+    #[derive(prost::Message)]
+    struct Sample {
+        #[prost(int64, repeated, tag = "2")]
+        values: Vec<i64>,
+    }
+    let mut pprof = b"\x0a\x04\x08\x01\x10\x02\x32\0\x32\x04heap\x32\x05count".to_vec();
+    for &value in values {
+        prost::encoding::message::encode(2, &Sample { values: vec![value] }, &mut pprof);
+    }
+    pprof
+}
+
+fn a_delta_profile_shows_its_decrease_and_goes_with_one_that_has_none() -> Result<()> {
+    let dir = TempDir::new()?;
+    fs::write(dir.path().join("mixed"), delta_profile(&[5, -9]))?;
+    fs::write(dir.path().join("grown"), delta_profile(&[7]))?;
+    for (command, expected) in [
+        ("report mixed", "heap:increase: 5, heap:decrease: 9"),
+        ("report mixed grown", "heap:increase: 12, heap:decrease: 9"),
+        ("report grown grown mixed", "heap:increase: 19, heap:decrease: 9"),
+        ("diff grown mixed --per run", "heap:increase"),
+        ("diff mixed grown --per run", "heap:increase: 7, heap:decrease: 0"),
+    ] {
+        let text = run(profiler::command().args(command.split(' ')).current_dir(&dir))?.success()?.stdout_text();
+        ensure!(text.contains(expected), "{command}: {text}");
+    }
     Ok(())
 }
 

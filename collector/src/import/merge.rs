@@ -5,7 +5,7 @@ use std::hash::Hash;
 use foldhash::HashMap;
 use smallvec::smallvec;
 
-use super::{ImportError, MAX_SAMPLE_TYPES, TOO_MANY_TYPES, check_size};
+use super::{ImportError, MAX_SAMPLE_TYPES, TOO_MANY_TYPES, check_size, match_columns};
 use crate::profile::{
     Function, Label, LabelSetId, Location, Mapping, Moment, PAGE, Profile, Sample, StackId, ValueType,
 };
@@ -64,7 +64,8 @@ impl Merger {
         self.only.unwrap_or(self.merged)
     }
 
-    fn absorb(&mut self, other: Profile) -> Result<(), ImportError> {
+    fn absorb(&mut self, mut other: Profile) -> Result<(), ImportError> {
+        match_columns(&mut self.merged, &mut other);
         let columns = self.columns(&other)?;
         let shift = self.times(&other);
         let merged = &mut self.merged;

@@ -12,6 +12,7 @@ use std::io::{self, BufReader};
 
 use encoding_rs_io::DecodeReaderBytes;
 pub use merge::Merger;
+pub use signs::match_columns;
 pub use symbolize::{file_of, locate_program, symbolize};
 
 use crate::profile::{Function, Label, LabelValue, Location, Profile};

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::call_tree::{self, Place};
 use super::{CallGraph, FunctionCost, lines, percent, stacks};
-use crate::profile::Profile;
+use crate::profile::{Profile, ValueType};
 use crate::text::{amount, printable};
 
 /// A tree is indented no further, so that its text grows only with its rows.
@@ -38,6 +38,12 @@ pub fn heading(profile: &Profile) -> String {
     let shown = &profile.sample_types[profile.default_sample_type];
     let whole = amount(sum(profile, profile.default_sample_type), &shown.unit);
     let mut heading = format!("{}: {whole}", printable(&shown.name));
+    // A difference of two profiles has both, and either alone would mislead.
+    let decrease = shown.name.strip_suffix(":increase").map(|name| format!("{name}:decrease"));
+    if let Some(column) = profile.sample_types.iter().position(|kind| Some(&kind.name) == decrease.as_ref()) {
+        let ValueType { name, unit } = &profile.sample_types[column];
+        heading += &format!(", {}: {}", printable(name), amount(sum(profile, column), unit));
+    }
     if profile.default_sample_type != 0 && profile.sample_types[0].name == "samples" {
         let scope = if profile.sample_types.len() > 2 { " of all events" } else { "" };
         heading += &format!(", samples{scope}: {}", sum(profile, 0));

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::cli::report::{ReadArgs, Reader};
 use crate::cli::summary;
 use crate::export::Format;
-use crate::import::Merger;
+use crate::import::{Merger, match_columns};
 use crate::profile::Profile;
 use crate::view::Namesakes;
 use crate::view::comparison::{Run, Runs};
@@ -57,6 +57,7 @@ fn files(path: &Path) -> Result<Vec<PathBuf>> {
 
 /// Has both profiles show the same thing.
 pub fn choose_column(name: Option<&str>, before: &mut Profile, after: &mut Profile) -> Result<()> {
+    match_columns(before, after);
     if let Some(name) = name {
         before.show_column(name).context("in BEFORE")?;
         after.show_column(name).context("in AFTER")?;
