@@ -71,14 +71,21 @@ enum Numbering {
     PerLayer,
     /// All subvolumes are reported as one device, and the snapshots of one image give out the same numbers.
     PerSnapshot,
+    /// FUSE, virtiofs, 9p and NFS, for instance, may pass on the numbers of any file system behind them.
+    Unknown,
 }
+
+/// ext2 to ext4, XFS, tmpfs, F2FS, ramfs, SquashFS, EROFS and ZFS.
+const UNIQUELY_NUMBERED: [u32; 8] =
+    [0xef53, 0x5846_5342, 0x0102_1994, 0xf2f5_2010, 0x8584_58f6, 0x7371_7368, 0xe0f5_e1e2, 0x2fc1_2fc1];
 
 impl Numbering {
     fn of(file: &File) -> Self {
         match rustix::fs::fstatfs(file).map(|system| system.f_type as u32) {
             Ok(kind) if kind == libc::OVERLAYFS_SUPER_MAGIC as u32 => Self::PerLayer,
             Ok(kind) if kind == libc::BTRFS_SUPER_MAGIC as u32 || kind == BCACHEFS_SUPER_MAGIC => Self::PerSnapshot,
-            _ => Self::Unique,
+            Ok(kind) if UNIQUELY_NUMBERED.contains(&kind) => Self::Unique,
+            _ => Self::Unknown,
         }
     }
 }
@@ -125,7 +132,7 @@ impl Locator {
             Some(known @ (_, Numbering::Unique)) => Ok(known),
             // If the process has ended, this is the file that was last at that path of that very mount.
             Some(known @ (_, Numbering::PerLayer)) => search().or(Ok(known)),
-            Some((_, Numbering::PerSnapshot)) | None => search(),
+            Some((_, Numbering::PerSnapshot | Numbering::Unknown)) | None => search(),
         };
         let (file, numbering) = found.inspect_err(|_| self.last_novelty.store(now(), Ordering::Relaxed))?;
         let is_still_mapped = || self.through_mapping(&mapped.path, inode, wanted.tid, wanted.range).is_ok();
@@ -218,7 +225,7 @@ impl Locator {
     /// For a file that was found by its path, and so may be another than the one that was mapped.
     fn keep_if_same(&self, found: &File, inode: Inode, mapped_at: u64, root: File) -> Outcome {
         let metadata = found.metadata().map_err(failure)?;
-        let has_devices_of_its_own = || Numbering::of(found) != Numbering::Unique;
+        let has_devices_of_its_own = || matches!(Numbering::of(found), Numbering::PerLayer | Numbering::PerSnapshot);
         let age = metadata.modified().ok().and_then(|modified| SystemTime::now().duration_since(modified).ok());
         let rewritten = age.is_some_and(|age| age < Duration::from_nanos(now().saturating_sub(mapped_at)));
         if metadata.ino() != inode.number || rewritten || !(same_device(&metadata, inode) || has_devices_of_its_own()) {
