@@ -1,6 +1,7 @@
 //! Names and lines for live processes.
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::cases::CHAIN;
@@ -17,12 +18,15 @@ use tempfile::TempDir;
 /// The build id that `chain` and `chain-stripped` are linked with, and where a debug folder has its file.
 const BUILD_ID: &str = "00112233445566778899aabbccddeeff00112233";
 const DEBUG_FILE: &str = ".build-id/00/112233445566778899aabbccddeeff00112233.debug";
+const PYTHON: &str = "/usr/bin/python3";
 
 pub fn tests() -> Vec<Test> {
     vec![
         test!(inlined_calls_have_their_own_lines, Privileges, OncePerArch, Program("inlined")),
         test!(level_names_leaves_lines_out, Privileges, Host, Program("inlined")),
         test!(static_functions_of_one_name_have_a_row_each, Privileges, Host, Program("namesakes")),
+        test!(so_do_those_in_files_of_one_name, Privileges, Host, Tool("gcc")),
+        test!(so_do_the_lambdas_of_one_file, Privileges, Host, Tool(PYTHON)),
         test!(level_none_keeps_what_later_symbolising_needs, Privileges, Host, Program("chain")),
         test!(later_symbolising_refuses_a_changed_file_without_a_build_id, Privileges, Program("chain-no-id")),
         test!(stripped_code_does_not_borrow_a_neighbours_name, Privileges, Program("hidden")),
@@ -66,6 +70,41 @@ fn static_functions_of_one_name_have_a_row_each() -> Result<()> {
         let table = run(profiler::command().arg("report").arg(recording.path()))?.success()?.stdout_text();
         let rows = ["  work (a.c)\n", "  work (b.c)\n", "  first\n"];
         ensure!(rows.iter().all(|row| table.contains(row)) && !table.contains("  work\n"), "{level}: {table}");
+    }
+    Ok(())
+}
+
+fn so_do_those_in_files_of_one_name() -> Result<()> {
+    let script = r#"mkdir x y; cp "$1/namesakes.c" x/util.c; cp x/util.c y
+        gcc -I "$1" -DCALLER=first -c x/util.c; gcc -I "$1" -DCALLER=second -DWITH_MAIN util.o y/util.c -o app"#;
+    let (dir, sources) = (TempDir::new()?, Path::new(env!("CARGO_MANIFEST_DIR")).join("programs"));
+    run(shell(script, &[&sources]).current_dir(&dir))?.success()?;
+    let recording = Recorder::new()?.attach(programs::command_at(&dir.path().join("app")).env("PACE_MS", "300"))?;
+    for (row, caller) in [("work (util.c)", "first"), ("work (util.c#2)", "second")] {
+        let view = run(profiler::command().args(["report", "--callers", row]).arg(recording.path()))?.success()?;
+        let callers =
+            ["first", "second"].into_iter().filter(|name| view.stdout_text().contains(&format!("  {name}\n")));
+        ensure!(callers.eq([caller]), "{}", view.stdout_text());
+    }
+    Ok(())
+}
+
+fn so_do_the_lambdas_of_one_file() -> Result<()> {
+    let script = "import time
+def spin(end):
+    while time.process_time() < end: pass
+first = lambda: spin(time.process_time() + 0.1)
+second = lambda: spin(time.process_time() + 0.1)
+print('ready', flush=True); input(); first(); second(); print('done', flush=True); input()";
+    let dir = TempDir::new()?;
+    let (path, capture) = (dir.path().join("app.py"), dir.path().join("x.slices"));
+    fs::write(&path, script)?;
+    let recorder = Recorder::new()?.args(["--also-capture".as_ref(), capture.as_os_str()]);
+    let recording = recorder.attach(programs::command_at(PYTHON.as_ref()).arg(path))?;
+    for input in [recording.path(), capture] {
+        let table = run(profiler::command().arg("report").arg(input))?.success()?.stdout_text();
+        let rows = ["  <lambda> (app.py:4)\n", "  <lambda> (app.py:5)\n", "  spin\n"];
+        ensure!(rows.iter().all(|row| table.contains(row)), "{table}");
     }
     Ok(())
 }

@@ -181,11 +181,12 @@ struct Builder {
 }
 
 impl Builder {
-    fn line(&mut self, SourceFrame { name, system_name, file, line }: SourceFrame) -> Line {
-        let function = *self.functions.entry(Function { name, system_name, file }).or_insert_with_key(|function| {
-            self.profile.functions.push(function.clone());
-            self.profile.functions.len() as FunctionId - 1
-        });
+    fn line(&mut self, SourceFrame { name, system_name, file, line, start_line }: SourceFrame) -> Line {
+        let function =
+            *self.functions.entry(Function { name, system_name, file, start_line }).or_insert_with_key(|function| {
+                self.profile.functions.push(function.clone());
+                self.profile.functions.len() as FunctionId - 1
+            });
         Line { function, line }
     }
 

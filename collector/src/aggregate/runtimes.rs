@@ -30,7 +30,8 @@ pub fn name(sites: &Sites) -> BTreeMap<String, Named> {
             Site::Interpreted(function, line) => {
                 let function = &sites.functions[function as usize];
                 let (name, file) = (function.name.clone(), function.file.clone());
-                Some((&*function.runtime, 0, SourceFrame { system_name: name.clone(), name, file, line }))
+                let start_line = function.start_line;
+                Some((&*function.runtime, 0, SourceFrame { system_name: name.clone(), name, file, line, start_line }))
             }
             Site::Compiled(region, offset, _) => {
                 let region = &sites.regions[region as usize];
@@ -61,7 +62,7 @@ fn compiler(code: &CompiledCode) -> Option<&'static Compiler> {
 
 fn parse(code: &CompiledCode, listed: &Arc<str>) -> SourceFrame {
     let (name, file, line) = compiler(code).map_or((&**listed, "", 0), |compiler| (compiler.parse_name)(listed));
-    SourceFrame { name: name.into(), file: file.into(), line, system_name: listed.clone() }
+    SourceFrame { name: name.into(), file: file.into(), line, start_line: line, system_name: listed.clone() }
 }
 
 /// What the summary calls a known JIT's code, and its cure for missing names and cut stacks.

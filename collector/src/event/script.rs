@@ -27,6 +27,8 @@ pub struct ScriptFunction {
     pub runtime: Arc<str>,
     pub name: Arc<str>,
     pub file: Arc<str>,
+    /// Where its definition begins. Zero when unknown.
+    pub start_line: u32,
 }
 
 /// Which native frame runs an interpreted one.

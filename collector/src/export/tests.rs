@@ -42,7 +42,8 @@ pub fn profile(samples: &[(&str, &[&str], u64)]) -> Profile {
             let in_kernel = frame.strip_prefix("k:");
             let names = in_kernel.unwrap_or(frame).rsplit('>').filter(|&name| name != "?");
             let lines = names.map(|name| {
-                let function = Function { name: name.into(), system_name: name.into(), file: "a.c".into() };
+                let function =
+                    Function { name: name.into(), system_name: name.into(), file: "a.c".into(), start_line: 0 };
                 Line { function: intern(&mut profile.functions, function), line: 7 }
             });
             let kind = in_kernel.map_or(FrameKind::Native, |_| FrameKind::Kernel);

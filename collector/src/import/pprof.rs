@@ -211,7 +211,8 @@ impl Reader {
             let (name, system_name) = (self.text(function.name)?, self.text(function.system_name)?);
             let name = if name.is_empty() { system_name.clone() } else { name };
             let system_name = if system_name.is_empty() { name.clone() } else { system_name };
-            profile.functions.push(Function { name, system_name, file: self.text(function.filename)? });
+            let start_line = function.start_line.try_into().unwrap_or(0);
+            profile.functions.push(Function { name, system_name, file: self.text(function.filename)?, start_line });
         }
         profile.locations = self.used_locations(&profile)?;
 

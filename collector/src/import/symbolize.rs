@@ -50,11 +50,12 @@ pub fn symbolize(profile: &mut Profile, files: &Files, symbolizer: &mut Symboliz
                 continue;
             }
             profile.locations[id].lines.clear();
-            for SourceFrame { name, system_name, file, line } in resolved.frames {
-                let function = *functions.entry(Function { name, system_name, file }).or_insert_with_key(|function| {
-                    profile.functions.push(function.clone());
-                    profile.functions.len() as FunctionId - 1
-                });
+            for SourceFrame { name, system_name, file, line, start_line } in resolved.frames {
+                let function =
+                    *functions.entry(Function { name, system_name, file, start_line }).or_insert_with_key(|function| {
+                        profile.functions.push(function.clone());
+                        profile.functions.len() as FunctionId - 1
+                    });
                 profile.locations[id].lines.push(Line { function, line });
             }
         }

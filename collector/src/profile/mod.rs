@@ -142,6 +142,8 @@ pub struct Function {
     pub name: Arc<str>,
     pub system_name: Arc<str>,
     pub file: Arc<str>,
+    /// Where its definition begins. Zero when unknown.
+    pub start_line: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -32,7 +32,7 @@ pub fn resolve(binary: &Binary, addresses: &[LinkAddress], level: SymbolLevel) -
         };
         let frames = calls.into_iter().map(|call| {
             let name = text(call.name);
-            SourceFrame { name: name.clone(), system_name: name, file: text(call.file), line: call.line }
+            SourceFrame { name: name.clone(), system_name: name, file: text(call.file), line: call.line, start_line: 0 }
         });
         Some(frames.collect())
     };

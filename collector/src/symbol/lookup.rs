@@ -86,7 +86,13 @@ impl Lookup<'_> {
             let frames = calls.into_iter().chain([function]).map(|call| {
                 let system_name = call.name.unwrap_or_else(|| "[inlined]".into());
                 let file = call.file.unwrap_or_else(|| no_file.clone());
-                SourceFrame { name: demangler.demangle(&system_name), system_name, file, line: call.line }
+                SourceFrame {
+                    name: demangler.demangle(&system_name),
+                    system_name,
+                    file,
+                    line: call.line,
+                    start_line: 0,
+                }
             });
             let answer = Resolved { frames: frames.collect(), named };
             demangled.add(&answer);

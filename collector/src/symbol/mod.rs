@@ -56,6 +56,8 @@ pub struct SourceFrame {
     pub file: Arc<str>,
     /// Zero when unknown.
     pub line: u32,
+    /// Where the definition of a script's function begins. Zero for any other.
+    pub start_line: u32,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -31,7 +31,7 @@ pub fn find(
 }
 
 /// The source files of static functions that share a name, by the indices of their addresses. A symbol table has these
-/// even where there is no DWARF.
+/// even where there is no DWARF, but without their folders. So a second `util.c` is given as `util.c#2`.
 pub fn files_of_namesakes<'a>(
     mut holders: impl Iterator<Item = &'a Elf>,
     wanted: &Wanted,
@@ -49,6 +49,7 @@ pub fn files_of_namesakes<'a>(
 
     // Each file's symbol comes before those that are local to it. A fault was noted when the names were read.
     let (mut latest_file, mut files) = (None, HashMap::default());
+    let mut counts = HashMap::default();
     let _ = table.for_each(|symbol| match (symbol.kind, symbol.binding) {
         (STT_FILE, _) => latest_file = Some(symbol),
         (STT_FUNC, STB_LOCAL) => {
@@ -57,7 +58,10 @@ pub fn files_of_namesakes<'a>(
                 && first_functions.contains_key(&**name)
             {
                 files.entry(name.as_ptr()).or_insert_with(|| {
-                    table.name(&latest_file?).filter(|file| file.len() <= MAX_FILE_NAME).map(Arc::<str>::from)
+                    let file = table.name(&latest_file?).filter(|file| (1..=MAX_FILE_NAME).contains(&file.len()))?;
+                    let count =
+                        *counts.entry((name.clone(), file.clone())).and_modify(|count| *count += 1).or_insert(1u32);
+                    Some(Arc::<str>::from(if count == 1 { file } else { format!("{file}#{count}") }))
                 });
             }
         }

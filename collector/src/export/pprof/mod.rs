@@ -131,6 +131,7 @@ impl<'a, W: Write> Writer<'a, W> {
                 name: self.strings.index(&function.name),
                 system_name: self.strings.index(system_name(function)),
                 filename: self.strings.index(&function.file),
+                start_line: function.start_line.into(),
             };
             self.put(|entry| message::encode(FUNCTION, &function, entry))?;
         }

@@ -37,8 +37,9 @@ pub fn decode(description: &Description, copied: &[u8]) -> Code {
     // From 3.13, a frame that checks the result of `__init__` stands between it and its caller.
     let is_shim = description.first_line == 0 && &*name == "__init__" && name == file;
     let name = if name.is_empty() { "[unreadable]".into() } else { name };
+    let start_line = description.first_line;
     Code {
-        function: (!is_shim).then(|| Arc::new(ScriptFunction { runtime: RUNTIME.name.into(), name, file })),
+        function: (!is_shim).then(|| Arc::new(ScriptFunction { runtime: RUNTIME.name.into(), name, file, start_line })),
         // A table that could not be read has no width.
         lines: match description.table.width {
             0 => Box::default(),

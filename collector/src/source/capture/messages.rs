@@ -133,6 +133,8 @@ pub struct Function {
     pub name: String,
     #[prost(string, tag = "3")]
     pub file: String,
+    #[prost(uint32, tag = "4")]
+    pub start_line: u32,
 }
 
 #[derive(Clone, PartialEq, Message)]

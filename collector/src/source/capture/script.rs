@@ -30,7 +30,7 @@ impl Functions {
             if number == next {
                 let [runtime, name, file] =
                     [&function.runtime, &function.name, &function.file].map(|it| it.to_string());
-                message.functions.push(messages::Function { runtime, name, file });
+                message.functions.push(messages::Function { runtime, name, file, start_line: function.start_line });
             }
             let host = match *host {
                 Host::Shared => 0,
@@ -50,7 +50,7 @@ impl Functions {
         }
         for function in &message.functions {
             let [runtime, name, file] = [&function.runtime, &function.name, &function.file].map(|it| it[..].into());
-            self.listed.push(Arc::new(ScriptFunction { runtime, name, file }));
+            self.listed.push(Arc::new(ScriptFunction { runtime, name, file, start_line: function.start_line }));
             *bytes += weight(function);
         }
         let frame = |&[number, line, host]: &[u64; 3]| {

@@ -101,7 +101,11 @@ fn in_stack_order(links: &[Link]) -> Cow<'_, [Link]> {
 
 fn stand_in(name: &str, callees: &[ScriptFrame], host: Host) -> ScriptFrame {
     let runtime = callees.last().map_or_else(|| RUNTIMES[0].name.into(), |frame| frame.function.runtime.clone());
-    ScriptFrame { function: Arc::new(ScriptFunction { runtime, name: name.into(), file: "".into() }), line: 0, host }
+    ScriptFrame {
+        function: Arc::new(ScriptFunction { runtime, name: name.into(), file: "".into(), start_line: 0 }),
+        line: 0,
+        host,
+    }
 }
 
 #[cfg(test)]

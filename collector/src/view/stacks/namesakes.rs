@@ -1,4 +1,5 @@
-//! Tells apart different functions of one name, by their source files or else by their libraries.
+//! Tells apart different functions of one name, by their source files or else by their libraries, and within one
+//! script by their first lines.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -19,6 +20,8 @@ pub struct Definition {
     file: Option<Arc<str>>,
     /// The path of the mapped file. Unknown for an inlined call.
     binary: Option<Arc<str>>,
+    /// Known only in a script.
+    start_line: Option<u32>,
 }
 
 impl Definition {
@@ -28,15 +31,18 @@ impl Definition {
         let (is_its_file, mapping) = match location.kind {
             FrameKind::Interpreted => (!function.file.is_empty(), None),
             FrameKind::Native => {
-                let ending = Path::new(&*function.file).extension().unwrap_or_default();
-                (SOURCE_FILES.iter().any(|&known| ending == known), location.mapping.filter(|_| depth == 0))
+                let ending = Path::new(&*function.file).extension().unwrap_or_default().to_string_lossy();
+                // A symbol table's second `util.c` is `util.c#2`.
+                let ending = ending.split('#').next().unwrap_or_default();
+                (SOURCE_FILES.contains(&ending), location.mapping.filter(|_| depth == 0))
             }
             FrameKind::Kernel | FrameKind::Truncated => return None,
         };
         let file = is_its_file.then(|| function.file.clone());
         let binary = mapping.map(|id| profile.mappings[id as usize].path.clone());
         let is_known = !function.name.is_empty() && (file.is_some() || binary.is_some());
-        is_known.then(|| Self { name: function.name.clone(), file, binary })
+        let start_line = Some(function.start_line).filter(|&line| line > 0 && location.kind == FrameKind::Interpreted);
+        is_known.then(|| Self { name: function.name.clone(), file, binary, start_line })
     }
 
     /// Those of all the functions and inlined calls at a profile's locations.
@@ -62,7 +68,11 @@ impl Definition {
 
 /// The names that several functions have, and what tells those apart.
 #[derive(Default)]
-pub struct Namesakes(HashMap<Arc<str>, Difference>);
+pub struct Namesakes {
+    differences: HashMap<Arc<str>, Difference>,
+    /// Each name and file that several functions share.
+    neighbours: HashSet<(Arc<str>, Arc<str>)>,
+}
 
 /// A later one tells more functions apart.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,7 +85,14 @@ enum Difference {
 impl Namesakes {
     pub fn among(definitions: impl Iterator<Item = Definition>) -> Self {
         let mut places: HashMap<_, (HashSet<_>, HashSet<_>)> = HashMap::default();
+        let (mut start_lines, mut neighbours) = (HashMap::default(), HashSet::default());
         for definition in definitions {
+            if let (Some(file), Some(line)) = (&definition.file, definition.start_line) {
+                let key = (definition.name.clone(), file.clone());
+                if *start_lines.entry(key.clone()).or_insert(line) != line {
+                    neighbours.insert(key);
+                }
+            }
             let (files, libraries) = places.entry(definition.name.clone()).or_default();
             libraries.extend(definition.library().map(String::from));
             files.extend(definition.file);
@@ -89,13 +106,14 @@ impl Namesakes {
             };
             Some((name, Difference::File((1..=MAX_PATH_PARTS).find(suffices).unwrap_or(usize::MAX))))
         });
-        Self(differences.collect())
+        Self { differences: differences.collect(), neighbours }
     }
 
     /// Adds those of one more profile. Profiles are judged one by one, as two builds may lie in different folders.
+    /// The functions of one script stay together, as their lines move between versions.
     pub fn learn(&mut self, profile: &Profile) {
-        for (name, difference) in Self::among(Definition::all(profile)).0 {
-            let known = self.0.entry(name).or_insert(difference);
+        for (name, difference) in Self::among(Definition::all(profile)).differences {
+            let known = self.differences.entry(name).or_insert(difference);
             *known = difference.max(*known);
         }
     }
@@ -103,7 +121,7 @@ impl Namesakes {
     /// Renames the functions of both profiles to their labels, unless one profile cannot tell them apart.
     pub fn rename(mut self, profiles: [&mut Profile; 2]) {
         for profile in &profiles {
-            let is_placed = |definition: &Definition| match self.0.get(&definition.name) {
+            let is_placed = |definition: &Definition| match self.differences.get(&definition.name) {
                 Some(Difference::File(_)) => definition.file.is_some(),
                 Some(Difference::Library) => definition.binary.is_some(),
                 None => false,
@@ -112,7 +130,7 @@ impl Namesakes {
             for line in profile.locations.iter().flat_map(|location| &location.lines) {
                 let name = &profile.functions[line.function as usize].name;
                 if !placed.contains(name) {
-                    self.0.remove(name);
+                    self.differences.remove(name);
                 }
             }
         }
@@ -126,7 +144,9 @@ impl Namesakes {
         for index in 0..profile.locations.len() {
             for (depth, line) in (0..profile.locations[index].lines.len()).rev().enumerate() {
                 let definition = Definition::at(profile, &profile.locations[index], depth);
-                let Some(definition) = definition.filter(|it| self.0.contains_key(&it.name)) else { continue };
+                let Some(definition) = definition.filter(|it| self.differences.contains_key(&it.name)) else {
+                    continue;
+                };
                 let function = &mut profile.locations[index].lines[line].function;
                 *function = *renamed.entry((*function, self.label(&definition))).or_insert_with_key(|(old, label)| {
                     let new = Function { name: label.as_str().into(), ..profile.functions[*old as usize].clone() };
@@ -137,9 +157,16 @@ impl Namesakes {
         }
     }
 
-    /// Such as `work (a.c)`, or just the name if no other function has it.
+    /// Such as `work (a.c)` or `<lambda> (a.py:12)`, or just the name if no other function has it.
     pub fn label(&self, definition: &Definition) -> String {
-        let place = match self.0.get(&definition.name) {
+        let difference = self.differences.get(&definition.name);
+        if let Definition { name, file: Some(file), start_line: Some(line), .. } = definition
+            && self.neighbours.contains(&(name.clone(), file.clone()))
+        {
+            let parts = if let Some(&Difference::File(parts)) = difference { parts } else { 1 };
+            return format!("{name} ({}:{line})", last_parts(file, parts));
+        }
+        let place = match difference {
             Some(&Difference::File(parts)) => definition.file.as_ref().map(|file| last_parts(file, parts)),
             Some(Difference::Library) => definition.library().filter(|library| !library.is_empty()),
             None => None,
