@@ -70,8 +70,8 @@ fn find(path: &Path, wanted: &str, search: &DebugSearch) -> Result<Entries, Refu
     }
     match calls.len() {
         0 if files().all(|file| matches!(SymbolTable::full(&file.elf), Ok(None))) => {
-            let reason = "the file is stripped, and exports no function of that name".into();
-            Err((reason, "probe an unstripped build, or one of the functions that `nm -D` lists"))
+            let reason = "no exported function has that name, and the file is stripped of the other names".into();
+            Err((reason, "check the name with `nm -D`, or probe an unstripped build"))
         }
         0 => Err(("the file defines no function of that name".into(), "`nm -C` or `nm -D` lists its functions")),
         1..=MAX_PLACES => Ok(Entries { stamp: file.stamp, calls, doubts }),
