@@ -95,8 +95,16 @@ fn the_text_of_a_file_that_changed_is_not_shown() -> Result<()> {
         ensure!(text.contains("chain.c:4") && text.contains("BURN();") == is_shown, "{change}: {text}");
         ensure!(is_told != is_shown, "{change}: {}", lines.stderr);
     }
-    let vouched_for = shown(&recording.path(), &["--lines", "--symfs", "/"])?;
-    ensure!(vouched_for.contains("BURN();"), "{vouched_for}");
+    let copies = dir.path().join("copies");
+    for (change, symfs, is_shown) in [
+        (":", "/", false),
+        (r#"mkdir -p "copies$1"; cp chain.c "copies$1""#, &*copies.to_string_lossy(), true),
+        ("touch -d yesterday chain.c", "/", true),
+    ] {
+        run(shell(change, &[&dir.path().canonicalize()?]).current_dir(&dir))?.success()?;
+        let text = shown(&recording.path(), &["--lines", "--symfs", symfs])?;
+        ensure!(text.contains("BURN();") == is_shown, "{change}: {text}");
+    }
     Ok(())
 }
 

@@ -82,7 +82,7 @@ pub struct SourceText<'a> {
     files: HashMap<(String, Option<u32>), Outcome>,
     bytes: u64,
     binaries: Arc<Files>,
-    /// A file under this is used whatever its dates.
+    /// Where the user keeps copies of the files that were in use.
     symfs: Option<&'a Path>,
     /// The files that are there, but may not be shown.
     pub private: Vec<String>,
@@ -137,8 +137,8 @@ impl<'a> SourceText<'a> {
     /// Only a regular file whose true name is that of source code.
     fn read(&mut self, path: &str, reader: Option<u32>) -> Option<Outcome> {
         let copy = self.symfs.and_then(|symfs| fs::canonicalize(symfs.join(path.strip_prefix('/')?)).ok());
-        let is_vouched_for = copy.is_some();
-        let real = copy.or_else(|| fs::canonicalize(path).ok())?;
+        let original = fs::canonicalize(path).ok();
+        let real = copy.clone().or(original.clone())?;
         let ending = real.extension()?;
         let size = fs::metadata(&real).ok().filter(Metadata::is_file)?.len();
         let is_source = ENDINGS.split(' ').any(|known| ending.eq_ignore_ascii_case(known));
@@ -150,7 +150,14 @@ impl<'a> SourceText<'a> {
             None => open_as(&[&User::ANYONE], &real),
         };
         let Some(file) = opened else { return Some(Outcome::Forbidden) };
-        if !is_vouched_for && self.has_changed(path, &file.metadata().ok()?) {
+        let metadata = file.metadata().ok()?;
+        let has_changed = match copy {
+            None => self.is_too_new(path, modified(&metadata), last_change(&metadata)),
+            // `--symfs /` is also passed for the sake of binaries, so it excuses a `chmod` but not an edit.
+            Some(_) if copy == original => self.is_too_new(path, modified(&metadata), modified(&metadata)),
+            Some(_) => false,
+        };
+        if has_changed {
             if !self.changed.iter().any(|known| known == path) {
                 self.changed.push(path.into());
             }
@@ -164,8 +171,8 @@ impl<'a> SourceText<'a> {
         Some(Outcome::Text(text, starts))
     }
 
-    /// Whether a source file may not be the one that its code came from.
-    fn has_changed(&self, path: &str, source: &Metadata) -> bool {
+    /// Whether a source file with these dates may not be the one that its code came from.
+    fn is_too_new(&self, path: &str, written: Duration, changed: Duration) -> bool {
         let lines = || self.uses.get(path).into_iter().flat_map(HashMap::values);
         let by_mapping: HashMap<_, _> =
             lines().flat_map(|uses| &uses.locations).map(|location| (location.mapping, location)).collect();
@@ -180,7 +187,7 @@ impl<'a> SourceText<'a> {
             None if built.is_some() => Some(start.saturating_add(duration)),
             None => Some(start),
         };
-        built.is_some_and(|built| modified(source) > built) || in_use.is_some_and(|date| last_change(source) > date)
+        built.is_some_and(|built| written > built) || in_use.is_some_and(|date| changed > date)
     }
 
     fn program(&self, location: &Location) -> Option<Metadata> {

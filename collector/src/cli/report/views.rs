@@ -96,7 +96,7 @@ impl ViewArgs {
             );
             print_withheld(
                 &source.changed,
-                "changed after the code was built, loaded or recorded; if the text is the same, pass --symfs /",
+                "changed after the code was built, loaded or recorded; if only its mode or its links did, pass --symfs /",
             );
             let share = percent(native_without_lines(profile), text::sum(profile, profile.default_sample_type));
             if share >= NOTABLE_PERCENT {
