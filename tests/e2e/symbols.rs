@@ -75,12 +75,13 @@ fn static_functions_of_one_name_have_a_row_each() -> Result<()> {
 }
 
 fn so_do_those_in_files_of_one_name() -> Result<()> {
-    let script = r#"mkdir x y; cp "$1/namesakes.c" x/util.c; cp x/util.c y
-        gcc -I "$1" -DCALLER=first -c x/util.c; gcc -I "$1" -DCALLER=second -DWITH_MAIN util.o y/util.c -o app"#;
+    let script = r#"mkdir x y; echo 'static void work(void) {}' >util.c; gcc -c util.c -o idle.o
+        cp "$1/namesakes.c" x/util.c; cp x/util.c y
+        gcc -I "$1" -DCALLER=first -c x/util.c; gcc -I "$1" -DCALLER=second -DWITH_MAIN util.o idle.o y/util.c -o app"#;
     let (dir, sources) = (TempDir::new()?, Path::new(env!("CARGO_MANIFEST_DIR")).join("programs"));
     run(shell(script, &[&sources]).current_dir(&dir))?.success()?;
     let recording = Recorder::new()?.attach(programs::command_at(&dir.path().join("app")).env("PACE_MS", "300"))?;
-    for (row, caller) in [("work (util.c)", "first"), ("work (util.c#2)", "second")] {
+    for (row, caller) in [("work (util.c)", "first"), ("work (util.c#3)", "second")] {
         let view = run(profiler::command().args(["report", "--callers", row]).arg(recording.path()))?.success()?;
         let callers =
             ["first", "second"].into_iter().filter(|name| view.stdout_text().contains(&format!("  {name}\n")));
@@ -102,6 +103,9 @@ print('ready', flush=True); input(); first(); second(); print('done', flush=True
     let recorder = Recorder::new()?.args(["--also-capture".as_ref(), capture.as_os_str()]);
     let recording = recorder.attach(programs::command_at(PYTHON.as_ref()).arg(path))?;
     for input in [recording.path(), capture] {
+        // Lines move between versions, so they must not tell functions apart in a comparison.
+        let compared = run(profiler::command().arg("diff").args([&input, &input]))?.success()?.stdout_text();
+        ensure!(compared.contains("  <lambda>\n") && !compared.contains("app.py:"), "{compared}");
         let table = run(profiler::command().arg("report").arg(input))?.success()?.stdout_text();
         let rows = ["  <lambda> (app.py:4)\n", "  <lambda> (app.py:5)\n", "  spin\n"];
         ensure!(rows.iter().all(|row| table.contains(row)), "{table}");

@@ -15,6 +15,7 @@ use crate::binary::{Binary, Elf, Located, SymbolTable, Unusable, mini_debug_info
 
 const MAX_KEPT_MINI: u64 = 4 << 20;
 const MAX_FILE_NAME: usize = 255;
+const MAX_FILES: usize = 1 << 16;
 
 /// The linker's name for each wanted address.
 pub type Names = Vec<Option<Arc<str>>>;
@@ -49,20 +50,23 @@ pub fn files_of_namesakes<'a>(
 
     // Each file's symbol comes before those that are local to it. A fault was noted when the names were read.
     let (mut latest_file, mut files) = (None, HashMap::default());
-    let mut counts = HashMap::default();
+    let (mut counts, mut room) = (HashMap::<String, u32>::default(), 0..MAX_FILES);
     let _ = table.for_each(|symbol| match (symbol.kind, symbol.binding) {
-        (STT_FILE, _) => latest_file = Some(symbol),
+        // All are counted, so that a file's number does not depend on what was sampled.
+        (STT_FILE, _) => {
+            let name = room.next().and_then(|_| table.name(&symbol));
+            latest_file = name.filter(|name| (1..=MAX_FILE_NAME).contains(&name.len())).map(|name| {
+                let count = counts.entry(name.clone()).or_default();
+                *count += 1;
+                Arc::<str>::from(if *count == 1 { name } else { format!("{name}#{count}") })
+            });
+        }
         (STT_FUNC, STB_LOCAL) => {
             let inside = wanted.within(symbol.address..symbol.address.saturating_add(symbol.size));
             if let Some(Some(name)) = names[inside].first()
                 && first_functions.contains_key(&**name)
             {
-                files.entry(name.as_ptr()).or_insert_with(|| {
-                    let file = table.name(&latest_file?).filter(|file| (1..=MAX_FILE_NAME).contains(&file.len()))?;
-                    let count =
-                        *counts.entry((name.clone(), file.clone())).and_modify(|count| *count += 1).or_insert(1u32);
-                    Some(Arc::<str>::from(if count == 1 { file } else { format!("{file}#{count}") }))
-                });
+                files.entry(name.as_ptr()).or_insert_with(|| latest_file.clone());
             }
         }
         _ => {}
