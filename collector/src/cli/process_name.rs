@@ -67,8 +67,9 @@ fn ends_otherwise(pid: Pid, kept: &str, wanted: &str) -> bool {
     let Some(process) = procfs::read_process(pid, true) else { return false };
     let program = process.regions.first().map(|region| region.path.to_string_lossy());
     let paths = process.arguments.iter().map(String::as_str).chain(program.as_deref());
-    let mut names = paths.filter_map(|path| path.rsplit('/').next());
-    names.find(|name| name.starts_with(kept)).is_some_and(|name| name != wanted)
+    let names = paths.filter_map(|path| path.rsplit('/').next());
+    let alike: Vec<_> = names.filter(|name| name.starts_with(kept)).collect();
+    !alike.is_empty() && !alike.contains(&wanted)
 }
 
 /// A process lives on after its first thread has ended, for as long as it has another.

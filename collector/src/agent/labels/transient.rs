@@ -4,11 +4,13 @@
 pub fn without_id(unit: &str) -> Option<String> {
     let (name, kind) = unit.rsplit_once('.')?;
     if let Some((template, instance)) = name.split_once('@') {
-        let is_made_up = template.starts_with("app-") || template.starts_with("dbus-:") || is_connection(instance);
+        let is_random = instance.len() >= 16 && instance.split('-').all(is_id);
+        let is_made_up =
+            template.starts_with("app-") && is_random || template.starts_with("dbus-:") || is_connection(instance);
         return is_made_up.then(|| format!("{template}@.{kind}"));
     }
-    // Any other service has a name that someone chose, which may well end in a number.
-    if kind != "scope" && !name.starts_with("run-") {
+    // Any other service, and a virtual machine, has a name that someone chose, which may well end in a number.
+    if kind != "scope" && !name.starts_with("run-") || name.starts_with("machine-") {
         return None;
     }
     let mut stem = name;
@@ -49,8 +51,8 @@ fn only_made_up_ids_are_dropped() {
     ] {
         assert_eq!(without_id(unit).as_deref(), Some(kind));
     }
-    let lasting = "init.scope machine-db.scope redis-6379.service run-parts.service ceph-osd@3.service \
-                   postgresql@15-main.service";
+    let lasting = "init.scope machine-db1.scope redis-6379.service run-parts.service ceph-osd@3.service \
+                   postgresql@15-main.service app-worker@blue.service";
     for unit in lasting.split(' ') {
         assert_eq!(without_id(unit), None);
     }
