@@ -21,6 +21,7 @@ use crate::process::AddressSpace;
 const RULES_BY_PROCESS: usize = 1 << 13;
 const RULES_BY_FILE: usize = 1 << 15;
 const CALL_SITES: usize = 1 << 11;
+const REGISTER_SCANS: usize = 1 << 10;
 
 /// The process that a sample came from.
 #[derive(Clone, Copy)]
@@ -68,6 +69,7 @@ pub struct Rules {
     by_process: Memo<Rule>,
     by_file: Memo<Rule>,
     preceding: Memo<Preceding>,
+    unchanged: Memo<u32>,
     context: UnwindContext<usize>,
 }
 
@@ -78,6 +80,7 @@ impl Rules {
             by_process: Memo::new(RULES_BY_PROCESS),
             by_file: Memo::new(RULES_BY_FILE),
             preceding: Memo::new(CALL_SITES),
+            unchanged: Memo::new(REGISTER_SCANS),
             context: UnwindContext::new(),
         }
     }
@@ -134,6 +137,17 @@ impl Rules {
         };
         self.preceding.insert(key, found);
         Ok(Some(found))
+    }
+
+    /// The registers that the function at the cursor will return just as they are now, as a mask.
+    pub fn unchanged_until_return(&mut self, process: &Process<'_>, cursor: &Cursor) -> Result<u32, WouldWait> {
+        let key = key(process.space.epoch(), cursor.ip, cursor.position);
+        if let Some(mask) = self.unchanged.get(key) {
+            return Ok(mask);
+        }
+        let Some(mask) = process.inspect(cursor, |code, ip| code.unchanged_until_return(ip))? else { return Ok(0) };
+        self.unchanged.insert(key, mask);
+        Ok(mask)
     }
 
     pub fn full_step(

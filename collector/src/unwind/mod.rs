@@ -16,6 +16,7 @@ mod shape;
 mod signal;
 #[cfg(test)]
 mod tests;
+mod unchanged;
 mod walk;
 
 use std::sync::Arc;

@@ -7,7 +7,7 @@ use super::cursor::{Cursor, Failure, Position, Step, frame_pointer};
 use super::recall::Recall;
 use super::rule::{Preceding, Rule};
 use super::shape::Shape;
-use super::{EndReason, Frame, go, signal};
+use super::{EndReason, Frame, go, signal, unchanged};
 use crate::address::RunAddress;
 use crate::event::{Arch, SliceEnd, StackSlice, UserStack, WouldWait};
 
@@ -44,8 +44,9 @@ pub fn walk(
 ) -> Result<EndReason, WouldWait> {
     let cursor = Cursor::new(stack, process.space.address_mask(stack.registers.arch));
     let checkpoint = Checkpoint { cursor: cursor.clone(), frames: 0, runs: 0, run_start: cursor.sp() };
+    let run_start = cursor.sp();
     let mut walk =
-        Walk { rules, recall, trail, process, stack, run_start: cursor.sp(), cursor, checkpoint, in_full_until: 0 };
+        Walk { rules, recall, trail, process, stack, run_start, cursor, checkpoint, in_full_until: 0, signalled: None };
     match walk.run() {
         Ok(()) if walk.cursor.guessed => Ok(EndReason::CompleteGuessed),
         Ok(()) => Ok(EndReason::Complete),
@@ -68,6 +69,8 @@ struct Walk<'a> {
     checkpoint: Checkpoint,
     /// The first this many frames are unwound with all registers.
     in_full_until: usize,
+    /// The last frame so far that a signal interrupted: its index, and its registers.
+    signalled: Option<(usize, Cursor)>,
 }
 
 struct Checkpoint {
@@ -99,7 +102,11 @@ impl Walk<'_> {
             if let (true, Rule::Ordinary(shape), Position::InCall) = (stepped_fast, rule, position) {
                 self.recall.note(ip, sp, self.rules.shapes.get(shape), &self.cursor, false);
             } else if !stepped_fast {
-                match self.step(rule) {
+                let mut outcome = self.step(rule);
+                if matches!(outcome, Err(Failure::UnknownRegister)) && self.trail.frames.len() <= self.in_full_until {
+                    outcome = self.step_with_unchanged_registers(rule);
+                }
+                match outcome {
                     Ok(Step::Moved) => {}
                     Ok(Step::Root) => return Ok(()),
                     Err(Failure::UnknownRegister) if self.trail.frames.len() > self.in_full_until => {
@@ -143,6 +150,7 @@ impl Walk<'_> {
             Rule::SignalReturn => {
                 self.look_up_at_ip();
                 signal::step(&mut self.cursor, self.stack)?;
+                self.signalled = Some((self.trail.frames.len(), self.cursor.clone()));
             }
             Rule::AfterClone if self.cursor.get(0)? == 0 => return Ok(Step::Root),
             Rule::AfterClone => Shape::at_entry(arch).apply(&mut self.cursor, self.stack)?,
@@ -155,6 +163,27 @@ impl Walk<'_> {
             Rule::Stop(reason) => return Err(reason.into()),
         }
         Ok(Step::Moved)
+    }
+
+    /// The last try at a frame whose rule needs a register that the tables of its callees do not give.
+    #[cold]
+    fn step_with_unchanged_registers(&mut self, rule: Rule) -> Result<Step, Failure> {
+        let sampled = || (0, Cursor::new(self.stack, u64::MAX));
+        let (first, interrupted) = self.signalled.clone().unwrap_or_else(sampled);
+        let callees = self.trail.frames.get(first..self.trail.frames.len() - 1).unwrap_or_default();
+        unchanged::recover(self.rules, &self.process, &interrupted, callees, &mut self.cursor)?;
+        match (rule, self.step(rule)) {
+            (Rule::Proven(_), Err(Failure::UnknownRegister)) => self.step(Rule::FramePointer),
+            // The table may be wrong to rely on the register, which a callee may have overwritten before it was sampled.
+            (Rule::Full, Ok(Step::Moved)) if !self.follows_call(self.cursor.ip)? => Err(EndReason::NoUnwindInfo.into()),
+            (_, outcome) => outcome,
+        }
+    }
+
+    /// Whether an address can be a return address, as far as the code before it can be read.
+    fn follows_call(&mut self, ip: u64) -> Result<bool, WouldWait> {
+        let preceding = self.rules.preceding(&self.process, ip)?;
+        Ok(matches!(preceding, Some(Preceding::Call | Preceding::Trampoline | Preceding::Unreadable)))
     }
 
     /// A trampoline is returned to at its first byte, so the byte before belongs to something else.
@@ -211,14 +240,12 @@ impl Walk<'_> {
         })?;
         let upwards =
             caller.sp() >= self.cursor.sp().saturating_add(u64::from(self.cursor.position == Position::InCall));
-        match self.rules.preceding(&self.process, caller.ip)? {
-            Some(Preceding::Call | Preceding::Trampoline | Preceding::Unreadable) if upwards => {
-                self.cursor = caller;
-                Ok(())
-            }
-            // Code that was mapped unseen looks like any other number, and so cannot be told from a bad guess.
-            _ => Err(EndReason::NoUnwindInfo.into()),
+        // Code that was mapped unseen looks like any other number, and so cannot be told from a bad guess.
+        if !(upwards && self.follows_call(caller.ip)?) {
+            return Err(EndReason::NoUnwindInfo.into());
         }
+        self.cursor = caller;
+        Ok(())
     }
 
     fn follow_frame_pointer(&mut self, otherwise: EndReason) -> Result<(), Failure> {

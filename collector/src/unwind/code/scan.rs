@@ -99,7 +99,8 @@ impl Path {
     /// The shape where the search began, now that this path has left the function.
     fn shape_at_start(&self) -> Option<Shape> {
         let (sp, fp) = (stack_pointer(self.arch), frame_pointer(self.arch));
-        let Sum(base, offset) = self.get(sp).plus(0).filter(|cfa| [sp, fp].contains(&cfa.0))?;
+        // The base may be any register: OpenBLAS's kernels keep the stack pointer in %rbx while they realign it.
+        let Sum(base, offset) = self.get(sp).plus(0)?;
         // A call that never returns may be followed by another function. The path through that one gives itself away:
         // a true frame lies above the stack pointer of each of its calls, by a multiple of the stack's alignment.
         let fits = |Sum(register, at_call)| register != base || offset > at_call && (offset ^ at_call) & 15 == 0;
@@ -114,6 +115,12 @@ impl Path {
         };
         let return_address = Some(saved(RETURN_ADDRESS)).filter(|saved| *saved != Saved::Lost)?;
         Some(Shape { base, offset, return_address, frame_pointer: saved(fp) })
+    }
+
+    /// The registers that still hold what they did where the search began, as a mask.
+    fn unchanged(&self) -> u32 {
+        let is_unchanged = |&register: &u8| self.get(register) == Value::Is(Sum(register, 0));
+        (0..32).filter(is_unchanged).fold(0, |mask, register| mask | 1 << register)
     }
 
     /// The shape here, given that the search began at the function's first instruction.
@@ -145,6 +152,12 @@ impl Code<'_> {
             start.pass_call();
         }
         self.search(start, |path, left| if left { path.shape_at_start() } else { None })
+    }
+
+    /// The registers that the caller will get back just as they are at `ip`, as a mask.
+    pub fn unchanged_until_return(&mut self, ip: LinkAddress) -> u32 {
+        let start = Path::new(self.binary.arch, ip.0);
+        self.search(start, |path, left| left.then(|| path.unchanged())).unwrap_or(0)
     }
 
     /// The shape that the nearest likely prologue has built by the time it reaches `ip`.
@@ -213,6 +226,11 @@ impl Code<'_> {
                 match instruction.flow {
                     Flow::Next => {}
                     Flow::Jump(target) => path.at = target,
+                    // To skip ahead is the short way through a long function, such as an unrolled matrix kernel.
+                    Flow::Branch(target) if target > path.at => {
+                        paths.push_front(path.clone());
+                        path.at = target;
+                    }
                     Flow::Branch(target) => paths.push_front(Path { at: target, ..path.clone() }),
                     Flow::Call(_) => {
                         path.pass_call();

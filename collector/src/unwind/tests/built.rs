@@ -53,7 +53,7 @@ impl Bench {
         for (start, file) in [(LIBRARY, mapped(library)), (JIT, mapped("//anon")), (MISSING_FILE, mapped(missing))] {
             space.insert(Mapping {
                 start: RunAddress(start),
-                end: RunAddress(start + 0x4000),
+                end: RunAddress(start + 0x8000),
                 pgoff: FileOffset(0),
                 file,
             });
@@ -140,7 +140,37 @@ fn a_register_that_fast_steps_dropped_is_recovered() {
     let mut bench = Bench::new(Arch::X86_64);
     let frames = "saves_rbx in_plain- in_by_rbx- in_root-";
     bench.check(&[(RBX, "1")], "sp+40 in_plain 0 in_by_rbx 0 in_root", frames, EndReason::Complete);
-    bench.check(&[(10, "sp+8")], "in_by_scratch in_root", "leaf in_by_scratch-", EndReason::NoUnwindInfo);
+}
+
+#[test]
+fn a_scratch_register_is_recovered_only_if_no_callee_writes_it() {
+    let mut bench = Bench::new(Arch::X86_64);
+    let (r10, stack) = ([(10, "sp+16")], "in_by_scratch 0 in_root");
+    bench.check(&r10, stack, "leaf in_by_scratch- in_root-", EndReason::Complete);
+    bench.check(&r10, stack, "writes_r11 in_by_scratch- in_root-", EndReason::Complete);
+    bench.check(&r10, stack, "writes_r10 in_by_scratch-", EndReason::NoUnwindInfo);
+    bench.check(&r10, "in_by_scratch 0 not_after_call", "leaf in_by_scratch-", EndReason::NoUnwindInfo);
+    let frames = "leaf writes_r11- in_by_scratch- in_root-";
+    bench.check(&r10, "writes_r11 in_by_scratch in_root", frames, EndReason::Complete);
+    let frames = "leaf writes_r10- in_by_scratch-";
+    bench.check(&r10, "writes_r10 in_by_scratch in_root", frames, EndReason::NoUnwindInfo);
+    // After a signal, the register is the one that the kernel saved.
+    let stack = format!("sigreturn {} sp+192 {} sp+184 leaf in_by_scratch in_root", "0 ".repeat(7), "0 ".repeat(12));
+    bench.check(&r10, &stack, "leaf sigreturn leaf in_by_scratch- in_root-", EndReason::Complete);
+
+    let mut bench = Bench::new(Arch::Aarch64);
+    let registers = [(9, "sp+16"), (30, "in_by_scratch")];
+    bench.check(&registers, "0 0 0 in_root", "leaf in_by_scratch- in_root-", EndReason::Complete);
+}
+
+#[test]
+fn code_without_tables_may_keep_its_stack_pointer_in_any_register() {
+    let mut bench = Bench::new(Arch::X86_64);
+    let rbx = [(RBX, "sp+24")];
+    bench.check(&rbx, "in_plain 0 0 0 in_root", "realigned in_root-", EndReason::Complete);
+    bench.check(&rbx, "in_realigned 0 0 0 in_root", "leaf in_realigned- in_root-", EndReason::Complete);
+    let mut bench = Bench::new(Arch::Aarch64);
+    bench.check(&[(9, "sp+16")], "0 in_plain 0 in_root", "realigned in_root-", EndReason::Complete);
 }
 
 #[test]
@@ -269,7 +299,7 @@ fn garbage_in_stacks_tables_and_code_ends_with_frames_in_mapped_code() {
         labels.sort_unstable();
         let path = bench.folder.path().join("a.so");
         let sound = std::fs::read(&path).unwrap();
-        let used: Vec<_> = (0x200..sound.len().min(0x3000)).filter(|&at| sound[at] != 0).collect();
+        let used: Vec<_> = (0x200..sound.len().min(0x4000)).filter(|&at| !matches!(sound[at], 0 | 0x90)).collect();
         for round in 0..100 {
             let mut damaged = sound.clone();
             (0..round).for_each(|_| damaged[used[random.usize(..used.len())]] = random.u8(..));

@@ -34,6 +34,19 @@ function by_x19
 in_by_x19: brk 0
     .cfi_endproc
 
+function by_scratch
+    .cfi_def_cfa x9, 16
+    .cfi_offset x30, -8
+    bl leaf
+in_by_scratch: brk 0
+    .cfi_endproc
+
+.p2align 4
+realigned:
+    mov sp, x9
+    ldp x29, x30, [sp], 16
+    ret
+
 function clone
     svc 0
 after_clone:

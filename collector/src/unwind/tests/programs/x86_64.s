@@ -46,6 +46,32 @@ function by_scratch
 in_by_scratch: hlt
     .cfi_endproc
 
+function helper
+    call leaf
+writes_r11:
+    imul %r10, %r11
+    ret
+    call leaf
+writes_r10:
+    mulx %rax, %r10, %r11
+    ret
+    .cfi_endproc
+
+# It has no tables, and is too long for a scan that does not skip ahead.
+.p2align 4
+    push %rbx
+    mov %rsp, %rbx
+    and $-4096, %rsp
+realigned:
+    vaddpd %ymm0, %ymm1, %ymm2
+    call leaf
+in_realigned:
+    jz 1f
+    .fill 4200, 1, 0x90
+1:  mov %rbx, %rsp
+    pop %rbx
+    ret
+
 # The CFA is rsp plus the byte that follows the instruction.
 function by_constant
     .cfi_escape 0x0f, 7, 0x80, 1, 0x94, 1, 0x77, 0, 0x22
