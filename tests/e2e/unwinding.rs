@@ -1,16 +1,23 @@
 //! Stacks that unwind tables alone do not give: hand-written assembly, LuaJIT, greenlets and SVE.
 
-use anyhow::Result;
-use stackslice_tests::chain::Expected;
-use stackslice_tests::harness::Need::{OncePerArch, Privileges, Program};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use stackslice_tests::chain::{Expected, matches};
+use stackslice_tests::harness::Need::{OncePerArch, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
+use stackslice_tests::profile::{Profile, Sample, describe};
 use stackslice_tests::profiler::Recorder;
-use stackslice_tests::{programs, test};
+use stackslice_tests::{machine, odds, programs, test};
+
+const HOT_LUA: &str = include_str!("../programs/jit/hot.lua");
 
 pub fn tests() -> Vec<Test> {
     vec![
         test!(a_table_may_rely_on_a_scratch_register, Privileges, OncePerArch, Program("assembly")),
         test!(assembly_may_keep_its_stack_pointer_in_another_register, Privileges, OncePerArch, Program("assembly")),
+        test!(luajit_has_whole_stacks_in_its_interpreter, Privileges, Tool("luajit")),
+        test!(luajit_has_whole_stacks_in_its_traces, Privileges, Tool("luajit")),
     ]
 }
 
@@ -22,4 +29,31 @@ fn a_table_may_rely_on_a_scratch_register() -> Result<()> {
 fn assembly_may_keep_its_stack_pointer_in_another_register() -> Result<()> {
     let recording = Recorder::new()?.attach(programs::command("assembly")?.arg("kernel"))?;
     Expected::chains(&["MAIN outer kernel"]).check(&recording.profile)
+}
+
+/// Fails unless at least `share` of the samples are as wanted.
+fn check_share(profile: &Profile, share: f64, wanted: impl Fn(&Sample) -> bool) -> Result<()> {
+    let (count, total) = (profile.count(wanted), profile.total());
+    ensure!(total >= machine::least_samples(machine::run_time(), machine::rate()), "only {total} samples");
+    ensure!(odds::at_least(share, count, total), "only {count} of {total} samples:{}", describe(&profile.samples));
+    Ok(())
+}
+
+fn record_luajit(option: &str) -> Result<Profile> {
+    let mut command = programs::command_at(Path::new("luajit"));
+    Ok(Recorder::new()?.attach(command.args([option, "-e", HOT_LUA]))?.profile)
+}
+
+fn is_under_script(sample: &Sample) -> bool {
+    matches("MAIN lua_cpcall * ... lua_pcall * ...", &sample.names())
+}
+
+fn luajit_has_whole_stacks_in_its_interpreter() -> Result<()> {
+    check_share(&record_luajit("-joff")?, 0.99, |sample| is_under_script(sample) && sample.end() == "complete")
+}
+
+fn luajit_has_whole_stacks_in_its_traces() -> Result<()> {
+    let profile = record_luajit("-jon")?;
+    check_share(&profile, 0.99, is_under_script)?;
+    check_share(&profile, 0.8, |sample| sample.end() == "complete-guessed")
 }

@@ -62,6 +62,11 @@ impl Cfi {
         Some(self.entry(address).ok()??.function())
     }
 
+    /// The bytes of each table.
+    pub fn encoded(&self) -> impl Iterator<Item = &[u8]> {
+        self.tables.iter().map(|table| &*table.bytes)
+    }
+
     /// The entry that covers an address. An error means that the one which should is malformed.
     pub fn entry(&self, address: LinkAddress) -> gimli::Result<Option<CfiEntry<'_>>> {
         let mut outcome = Ok(None);
@@ -89,6 +94,12 @@ impl<'a> CfiEntry<'a> {
 
     pub fn common(&self) -> &CommonInformationEntry<CfiReader<'a>> {
         self.fde.cie()
+    }
+
+    /// The entry's bytes, after the length of a 32-bit entry.
+    pub fn encoded(&self) -> &[u8] {
+        let start = self.fde.offset() + size_of::<u32>();
+        self.table.bytes.get(start..start + self.fde.entry_len()).unwrap_or_default()
     }
 
     /// The rules that hold at an address.

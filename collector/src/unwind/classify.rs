@@ -11,7 +11,7 @@ use super::fast::Shapes;
 use super::memo::{Key, Memo};
 use super::rule::{Preceding, Rule};
 use super::shape::{Saved, Shape};
-use super::{full, go};
+use super::{full, go, luajit};
 use crate::address::{LinkAddress, RunAddress};
 use crate::binary::cfi::CfiEntry;
 use crate::binary::{Binary, Files, Unusable};
@@ -21,6 +21,7 @@ use crate::process::AddressSpace;
 const RULES_BY_PROCESS: usize = 1 << 13;
 const RULES_BY_FILE: usize = 1 << 15;
 const CALL_SITES: usize = 1 << 11;
+const ANONYMOUS_MAPPINGS: usize = 1 << 8;
 const REGISTER_SCANS: usize = 1 << 10;
 
 /// The process that a sample came from.
@@ -70,6 +71,7 @@ pub struct Rules {
     by_file: Memo<Rule>,
     preceding: Memo<Preceding>,
     unchanged: Memo<u32>,
+    holds_traces: Memo<bool>,
     context: UnwindContext<usize>,
 }
 
@@ -81,6 +83,7 @@ impl Rules {
             by_file: Memo::new(RULES_BY_FILE),
             preceding: Memo::new(CALL_SITES),
             unchanged: Memo::new(REGISTER_SCANS),
+            holds_traces: Memo::new(ANONYMOUS_MAPPINGS),
             context: UnwindContext::new(),
         }
     }
@@ -150,6 +153,19 @@ impl Rules {
         Ok(mask)
     }
 
+    /// Whether the cursor can be in code that LuaJIT has compiled.
+    pub fn may_be_in_trace(&mut self, process: &Process<'_>, cursor: &Cursor) -> Result<bool, WouldWait> {
+        let mapping = process.space.find(cursor.address()).filter(|mapping| mapping.file.is_anonymous());
+        let (Some(mapping), Arch::X86_64) = (mapping, cursor.arch) else { return Ok(false) };
+        let key = Key { scope: process.space.epoch(), address: mapping.start.0 };
+        if let Some(known) = self.holds_traces.get(key) {
+            return Ok(known);
+        }
+        let found = luajit::may_hold_traces(process, mapping)?;
+        self.holds_traces.insert(key, found);
+        Ok(found)
+    }
+
     pub fn full_step(
         &mut self,
         process: &Process<'_>,
@@ -185,9 +201,16 @@ impl Rules {
         }
         if let Some(entry) = entry {
             let mended = (binary.arch == Arch::Aarch64).then(|| self.lazy_binding_shape(&entry, address)).flatten();
-            return match mended {
-                Some(shape) => Rule::Proven(self.shapes.intern(shape)),
-                None => self.read_row(&entry, address),
+            if let Some(shape) = mended {
+                return Rule::Proven(self.shapes.intern(shape));
+            }
+            return match self.read_row(&entry, address) {
+                Rule::Ordinary(row) if binary.arch == Arch::X86_64 && luajit::is_interpreter(&entry) => {
+                    let read = (position != Position::InCall).then(|| luajit::shape_from_code(code, ip)).flatten();
+                    let other = read.map(|shape| self.shapes.intern(shape)).filter(|&shape| shape != row);
+                    other.map_or(Rule::LuaJit(row), Rule::Proven)
+                }
+                rule => rule,
             };
         }
         if let Some(shape) = code.shape_from_return(ip, position) {

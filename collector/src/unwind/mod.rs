@@ -9,6 +9,8 @@ mod end_reason;
 mod fast;
 mod full;
 mod go;
+mod lookahead;
+mod luajit;
 mod memo;
 mod recall;
 mod rule;

@@ -23,6 +23,8 @@ pub enum Rule {
     /// Just after `clone`, where the parent is about to return and the child has no caller.
     AfterClone,
     Go(go::Special),
+    /// LuaJIT's interpreter, whose tables give this shape even where a trace has enlarged its frame.
+    LuaJit(ShapeId),
     Root,
     /// A root whose address was put on a new stack, and which never called anything.
     PlantedRoot,

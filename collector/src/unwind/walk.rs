@@ -4,10 +4,12 @@ use std::ops::RangeInclusive;
 
 use super::classify::{Process, Rules};
 use super::cursor::{Cursor, Failure, Position, Step, frame_pointer};
+use super::fast::ShapeId;
+use super::lookahead::{Lookahead, Search};
 use super::recall::Recall;
 use super::rule::{Preceding, Rule};
 use super::shape::Shape;
-use super::{EndReason, Frame, go, signal, unchanged};
+use super::{EndReason, Frame, go, luajit, signal, unchanged};
 use crate::address::RunAddress;
 use crate::event::{Arch, SliceEnd, StackSlice, UserStack, WouldWait};
 
@@ -145,7 +147,14 @@ impl Walk<'_> {
                 }
             }
             Rule::Full => return self.rules.full_step(&self.process, &mut self.cursor, self.stack),
-            Rule::Proven(_) | Rule::Prologue(_) | Rule::FramePointer => self.step_without_tables(rule)?,
+            Rule::Proven(_) | Rule::Prologue(_) | Rule::FramePointer => match self.step_without_tables(rule) {
+                Err(Failure::End(_)) if self.rules.may_be_in_trace(&self.process, &self.cursor)? => {
+                    self.guess(luajit::guess_caller)?;
+                }
+                outcome => outcome?,
+            },
+            Rule::LuaJit(shape) if self.leads_to_call(shape)? => return self.step(Rule::Ordinary(shape)),
+            Rule::LuaJit(_) => self.guess(luajit::guess_caller)?,
             Rule::FileUnavailable => self.follow_frame_pointer(EndReason::FileUnavailable)?,
             Rule::SignalReturn => {
                 self.look_up_at_ip();
@@ -184,6 +193,21 @@ impl Walk<'_> {
     fn follows_call(&mut self, ip: u64) -> Result<bool, WouldWait> {
         let preceding = self.rules.preceding(&self.process, ip)?;
         Ok(matches!(preceding, Some(Preceding::Call | Preceding::Trampoline | Preceding::Unreadable)))
+    }
+
+    /// Whether a shape leads from the cursor to a return address.
+    fn leads_to_call(&mut self, shape: ShapeId) -> Result<bool, Failure> {
+        let mut caller = self.cursor.clone();
+        self.rules.shapes.get(shape).apply(&mut caller, self.stack)?;
+        Ok(self.follows_call(caller.ip)?)
+    }
+
+    /// Moves the cursor to the caller that `search` finds likeliest.
+    fn guess(&mut self, search: Search) -> Result<(), Failure> {
+        let mut lookahead = Lookahead { rules: self.rules, process: &self.process, stack: self.stack };
+        self.cursor = search(&mut lookahead, &self.cursor)?.ok_or(EndReason::NoUnwindInfo)?;
+        self.cursor.guessed = true;
+        Ok(())
     }
 
     /// A trampoline is returned to at its first byte, so the byte before belongs to something else.

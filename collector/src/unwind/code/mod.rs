@@ -57,8 +57,8 @@ impl<'a> Code<'a> {
         }
     }
 
-    /// Zeros stand for what cannot be read. Neither decoder takes them for an instruction.
-    fn bytes<const N: usize>(&mut self, address: u64) -> [u8; N] {
+    /// The bytes at an address. Zeros stand for what cannot be read. Neither decoder takes them for an instruction.
+    pub fn bytes<const N: usize>(&mut self, address: u64) -> [u8; N] {
         if let Some(bytes) = self.rest_of_page(address).first_chunk() {
             return *bytes;
         }

@@ -14,6 +14,8 @@ use crate::unwind::{EndReason, Unwinder};
 
 const LIBRARY: u64 = 0x7f00_0000_0000;
 const JIT: u64 = 0x10_0000;
+/// Generated code within reach of a jump to the library.
+const TRACES: u64 = LIBRARY + 0x100_0000;
 const MISSING_FILE: u64 = 0x20_0000;
 const SP: u64 = 0x7ffd_0000_1000;
 const RBX: usize = 3;
@@ -45,12 +47,15 @@ impl Bench {
         let mut labels: HashMap<_, _> = run("nm", &["a.so"]).lines().map(label).collect();
         labels.extend([
             ("jit".into(), JIT + 64),
+            ("trace".into(), TRACES + 64),
             ("missing_file".into(), MISSING_FILE + 64),
             ("nowhere".into(), 0x5000),
         ]);
         let mut space = AddressSpace::default();
         let (library, missing) = (folder.path().join("a.so"), folder.path().join("missing.so"));
-        for (start, file) in [(LIBRARY, mapped(library)), (JIT, mapped("//anon")), (MISSING_FILE, mapped(missing))] {
+        let generated = [JIT, TRACES].map(|start| (start, mapped("//anon")));
+        for (start, file) in [(LIBRARY, mapped(library)), (MISSING_FILE, mapped(missing))].into_iter().chain(generated)
+        {
             space.insert(Mapping {
                 start: RunAddress(start),
                 end: RunAddress(start + 0x8000),
@@ -196,6 +201,33 @@ fn frame_pointers_are_followed_only_where_they_check_out() {
     bench.check(&fp, "0 0 nowhere", "jit", EndReason::NoUnwindInfo);
     bench.check(&[], "in_root", "jit", EndReason::NoUnwindInfo);
     bench.check(&[], "in_root", "missing_file", EndReason::FileUnavailable);
+}
+
+#[test]
+fn luajit_is_unwound_where_its_one_row_is_wrong() {
+    let mut bench = Bench::new(Arch::X86_64);
+    let frame = format!("{} in_plain 0 in_root", "0 ".repeat(9));
+    bench.check(&[], &frame, "in_interpreter in_plain- in_root-", EndReason::Complete);
+    let frames = "frameless in_interpreter- in_plain- in_root-";
+    bench.check(&[], &format!("in_interpreter {frame}"), frames, EndReason::Complete);
+    bench.check(&[], "0 0 in_plain 0 in_root 0 0 0 0 in_root", "entering in_plain- in_root-", EndReason::Complete);
+    // A trace is exiting.
+    let stack = format!("{} {frame}", "0 ".repeat(34));
+    bench.check(&[], &stack, "in_interpreter in_plain- in_root-", EndReason::CompleteGuessed);
+}
+
+#[test]
+fn the_caller_of_a_luajit_trace_is_guessed_past_stale_frames() {
+    let mut bench = Bench::new(Arch::X86_64);
+    let unused = "0 ".repeat(9);
+    let frame = format!("0 0 {unused} in_plain 0 in_root");
+    for spilled in ["", "0 0", &format!("{unused} in_plain 0 in_plain"), &format!("{unused} trace")] {
+        bench.check(&[], &format!("{spilled} {frame}"), "trace in_plain- in_root-", EndReason::CompleteGuessed);
+    }
+    // The code is too far from LuaJIT to be a trace.
+    bench.check(&[], &frame, "jit", EndReason::NoUnwindInfo);
+    // It may be another JIT's, called from a trace by way of `plain`.
+    bench.check(&[], &format!("{unused} in_plain 0 trace {frame}"), "trace", EndReason::NoUnwindInfo);
 }
 
 #[test]

@@ -72,6 +72,23 @@ in_realigned:
     pop %rbx
     ret
 
+# As in LuaJIT, one row covers the entry point, the bytecodes and a frameless helper.
+function interpreter
+    .cfi_escape 0x0e, 0x50, 0x86, 2, 0x83, 3, 0x8f, 4, 0x8e, 5
+    push %rbp
+    push %rbx
+entering:
+    push %r15
+    push %r14
+    sub $40, %rsp
+    call frameless
+in_interpreter:
+    jmp *(%r14, %rbp, 8)
+frameless:
+    subsd %xmm1, %xmm0
+    ret
+    .cfi_endproc
+
 # The CFA is rsp plus the byte that follows the instruction.
 function by_constant
     .cfi_escape 0x0f, 7, 0x80, 1, 0x94, 1, 0x77, 0, 0x22
