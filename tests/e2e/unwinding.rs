@@ -11,6 +11,9 @@ use stackslice_tests::profiler::Recorder;
 use stackslice_tests::{machine, odds, programs, test};
 
 const HOT_LUA: &str = include_str!("../programs/jit/hot.lua");
+const GREENLETS: &str = include_str!("../programs/python/greenlets.py");
+/// The one that sees Debian's python3-greenlet.
+const PYTHON: &str = "/usr/bin/python3";
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -18,6 +21,7 @@ pub fn tests() -> Vec<Test> {
         test!(assembly_may_keep_its_stack_pointer_in_another_register, Privileges, OncePerArch, Program("assembly")),
         test!(luajit_has_whole_stacks_in_its_interpreter, Privileges, Tool("luajit")),
         test!(luajit_has_whole_stacks_in_its_traces, Privileges, Tool("luajit")),
+        test!(a_greenlet_ends_at_its_entry, Privileges, Tool(PYTHON)),
     ]
 }
 
@@ -56,4 +60,15 @@ fn luajit_has_whole_stacks_in_its_traces() -> Result<()> {
     let profile = record_luajit("-jon")?;
     check_share(&profile, 0.99, is_under_script)?;
     check_share(&profile, 0.8, |sample| sample.end() == "complete-guessed")
+}
+
+fn a_greenlet_ends_at_its_entry() -> Result<()> {
+    let mut command = programs::command_at(Path::new(PYTHON));
+    let profile = Recorder::new()?.attach(command.args(["-c", GREENLETS]))?.profile;
+    check_share(&profile, 0.95, |sample| {
+        let names = sample.names();
+        sample.end() == "complete"
+            && matches("*::inner_bootstrap* ... work ...", &names)
+            && !names.contains(&"<module>")
+    })
 }

@@ -14,7 +14,7 @@ use super::shape::{Saved, Shape};
 use super::{full, go, luajit};
 use crate::address::{LinkAddress, RunAddress};
 use crate::binary::cfi::CfiEntry;
-use crate::binary::{Binary, Files, Unusable};
+use crate::binary::{Binary, Files, Unusable, greenlet};
 use crate::event::{Arch, UserStack, Waiting, WouldWait};
 use crate::process::AddressSpace;
 
@@ -182,6 +182,11 @@ impl Rules {
         let binary = code.binary;
         if let Some(rule) = go::classify(binary, address, position, &mut self.shapes) {
             return rule;
+        }
+        match binary.greenlet.role_at(address) {
+            Some(greenlet::Role::Entry) => return Rule::Root,
+            Some(greenlet::Role::Switch) => return Rule::Stop(EndReason::CoroutineSwitch),
+            None => {}
         }
         let ip = LinkAddress(address.0.wrapping_add(position.look_back()));
         let Ok(entry) = binary.cfi.entry(address) else { return Rule::Stop(EndReason::BadUnwindInfo) };

@@ -45,6 +45,7 @@ end_reasons! {
     Unmapped = "unmapped",
     MapsLost = "maps-lost",
     GoStackSwitch = "go-stack-switch",
+    CoroutineSwitch = "coroutine-switch",
     CorruptStack = "corrupt-stack",
     UnsupportedArchitecture = "unsupported-architecture",
     NoStackCopy = "no-stack-copy",
