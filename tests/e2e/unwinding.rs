@@ -1,14 +1,18 @@
-//! Stacks that unwind tables alone do not give: hand-written assembly, LuaJIT, greenlets and SVE.
+//! Stacks that unwind tables alone do not give: hand-written assembly, LuaJIT, greenlets, SVE and a future Go.
 
+use std::fs;
 use std::path::Path;
+use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use stackslice_tests::chain::{Expected, matches};
 use stackslice_tests::harness::Need::{OncePerArch, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
+use stackslice_tests::process::run;
 use stackslice_tests::profile::{Profile, Sample, describe};
 use stackslice_tests::profiler::Recorder;
 use stackslice_tests::{machine, odds, programs, test};
+use tempfile::TempDir;
 
 const HOT_LUA: &str = include_str!("../programs/jit/hot.lua");
 const GREENLETS: &str = include_str!("../programs/python/greenlets.py");
@@ -22,6 +26,7 @@ pub fn tests() -> Vec<Test> {
         test!(luajit_has_whole_stacks_in_its_interpreter, Privileges, Tool("luajit")),
         test!(luajit_has_whole_stacks_in_its_traces, Privileges, Tool("luajit")),
         test!(a_greenlet_ends_at_its_entry, Privileges, Tool(PYTHON)),
+        test!(an_unknown_version_of_go_is_named, Privileges, Program("go-1.26-stripped")),
     ]
 }
 
@@ -71,4 +76,20 @@ fn a_greenlet_ends_at_its_entry() -> Result<()> {
             && matches("*::inner_bootstrap* ... work ...", &names)
             && !names.contains(&"<module>")
     })
+}
+
+fn an_unknown_version_of_go_is_named() -> Result<()> {
+    let folder = TempDir::new()?;
+    let (known, future) = (programs::path("go-1.26-stripped")?, folder.path().join("future"));
+    // The header of the build information takes 32 bytes, and the version's length one more.
+    let header = fs::read(&known)?.windows(14).rposition(|bytes| bytes == b"\xff Go buildinf:");
+    let minor = header.context("no build information")? + 33 + "go1.".len();
+    let script = format!(r#"cp "$0" "$1"; printf 99 | dd of="$1" bs=1 seek={minor} conv=notrunc"#);
+    run(Command::new("sh").args(["-ec", &script]).arg(&known).arg(&future))?;
+
+    let stderr_of = |program| anyhow::Ok(Recorder::new()?.launch(Command::new(program).args(["calls", "200"]))?.stderr);
+    let (of_known, of_future) = (stderr_of(&known)?, stderr_of(&future)?);
+    ensure!(!of_known.contains("was built by Go"), "{of_known}");
+    ensure!(of_future.contains("future was built by Go 1.99, and this stackslice knows Go up to"), "{of_future}");
+    Ok(())
 }

@@ -4,10 +4,12 @@ mod function;
 mod module;
 #[cfg(test)]
 mod tests;
+mod version;
 
 use bytes::Bytes;
 
 pub use function::{GoCall, GoFunction};
+pub use version::warn_of_unknown_version;
 
 use super::Unusable;
 use super::allowance::Allowance;
@@ -77,7 +79,7 @@ impl GoTable {
             values: part(header(7)?, records)?,
             index: part(records, records.checked_add(index_size)?)?,
             records: part(records, table.len())?,
-            function_data: elf.loaded_from(LinkAddress(module.function_data(since_1_20))),
+            function_data: module.function_data().and_then(|address| elf.loaded_from(LinkAddress(address))),
         };
         // These differ if the linker split the code into sections with gaps, and then entries would be misplaced.
         let code_size = u32_at(&loaded.index, index_size - 4)?;

@@ -12,8 +12,13 @@ use crate::memory_budget;
 const MAX_SEARCH: usize = 64 << 20;
 const MAX_SEARCH_IN_AGENT: usize = 16 << 20;
 const MAX_RELOCATION_BYTES: u64 = 64 << 20;
-/// As far as `gofunc` in its later place.
-const WORDS: usize = 41;
+/// As far as the end of `textsectmap` in its latest place.
+const WORDS: usize = 48;
+/// The indices of `gofunc` and of the slice `textsectmap` in Go 1.18, 1.20, 1.26 and 1.27. The table's magic number
+/// does not tell the last three apart.
+const LAYOUTS: [(usize, usize); 4] = [(38, 39), (40, 41), (40, 42), (43, 45)];
+/// The linker starts another section of code only after many megabytes.
+const MAX_CODE_SECTIONS: u64 = 64;
 
 /// The start of a `moduledata`, in link-time addresses.
 pub struct Module([u64; WORDS]);
@@ -56,9 +61,14 @@ impl Module {
         self.0[20]..self.0[21]
     }
 
-    /// What the offsets of inline trees count from. Go 1.20 put two fields before it.
-    pub fn function_data(&self, since_1_20: bool) -> u64 {
-        self.0[if since_1_20 { 40 } else { 38 }]
+    /// What the offsets of inline trees count from, or `None` if the layout is not a known one.
+    pub fn function_data(&self) -> Option<u64> {
+        // `textsectmap` is the first short, full slice after a run of addresses and sizes.
+        let is_short_slice = |at: usize| {
+            let (length, capacity) = (self.0[at + 1], self.0[at + 2]);
+            length == capacity && (1..=MAX_CODE_SECTIONS).contains(&length) && self.0[at] > MAX_CODE_SECTIONS
+        };
+        LAYOUTS.iter().find(|&&(_, sections)| is_short_slice(sections)).map(|&(function_data, _)| self.0[function_data])
     }
 }
 

@@ -57,7 +57,11 @@ fn addresses(table: &GoTable, count: usize) -> Vec<LinkAddress> {
 
 /// The table of the stripped program must say what the DWARF of the whole one does.
 fn check(built: &Built, how: &str) {
-    let table = load(built.stripped(how)).expect("the table is found");
+    check_file(built, built.stripped(how));
+}
+
+fn check_file(built: &Built, file: Vec<u8>) {
+    let table = load(file).expect("the table is found");
     // The padding between functions has no frame size, and no line.
     let functions =
         addresses(&table, 4000).into_iter().filter_map(|address| Some((address, table.function_at(address)?)));
@@ -108,6 +112,29 @@ fn go_1_26_agrees_with_dwarf() {
     check(&built, "--strip-all");
     check(&built, "--strip-sections");
     check(&Built::new(newest_go(), true, &BY_A_C_LINKER), "--strip-all");
+}
+
+/// Go 1.26's program, with new words put into its `moduledata`: each before the word that had this index.
+fn with_module_fields(built: &Built, fields: &[(usize, u64)]) -> Vec<u8> {
+    let mut file = built.stripped("--strip-all");
+    let elf = Elf::parse(Bytes::from(file.clone()).into()).unwrap();
+    let section = elf.section(".go.module").unwrap();
+    let module = &mut file[section.offset as usize..][..section.size as usize];
+    for &(index, value) in fields.iter().rev() {
+        module[8 * index..].rotate_right(8);
+        module[8 * index..][..8].copy_from_slice(&value.to_le_bytes());
+    }
+    file
+}
+
+/// Neither Debian nor conda-forge has Go 1.27, which adds `typedesclen`, `itaboffset` and `itabsize`.
+#[test]
+#[ignore = "needs conda-forge's Go; `cargo xtask test` runs it where that is installed"]
+fn go_1_26_in_later_layouts_has_its_inlined_calls_or_none() {
+    let built = Built::new(newest_go(), false, &[]);
+    check_file(&built, with_module_fields(&built, &[(38, 0x9000), (39, 0x2_0000), (39, 0x400)]));
+    let unknown = load(with_module_fields(&built, &[(38, 0x9000), (39, 0x2_0000)])).unwrap();
+    assert!(unknown.function_data.is_none());
 }
 
 #[test]
