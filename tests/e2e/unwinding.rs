@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::chain::{Expected, matches};
-use stackslice_tests::harness::Need::{OncePerArch, Privileges, Program, Tool};
+use stackslice_tests::harness::Need::{Guest, OncePerArch, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::run;
 use stackslice_tests::profile::{Profile, Sample, describe};
@@ -27,6 +27,8 @@ pub fn tests() -> Vec<Test> {
         test!(luajit_has_whole_stacks_in_its_traces, Privileges, Tool("luajit")),
         test!(a_greenlet_ends_at_its_entry, Privileges, Tool(PYTHON)),
         test!(an_unknown_version_of_go_is_named, Privileges, Program("go-1.26-stripped")),
+        // A host's processor may lack SVE.
+        test!(frames_with_sve_vectors_are_passed, Privileges, Guest, Program("sve")),
     ]
 }
 
@@ -92,4 +94,9 @@ fn an_unknown_version_of_go_is_named() -> Result<()> {
     ensure!(!of_known.contains("was built by Go"), "{of_known}");
     ensure!(of_future.contains("future was built by Go 1.99, and this stackslice knows Go up to"), "{of_future}");
     Ok(())
+}
+
+fn frames_with_sve_vectors_are_passed() -> Result<()> {
+    let recording = Recorder::new()?.attach(&mut programs::command("sve")?)?;
+    Expected::chains(&["MAIN outer inner leaf"]).ends(&["complete-guessed"]).check(&recording.profile)
 }

@@ -50,6 +50,8 @@ pub enum Failure {
     End(EndReason),
     /// The step needs a register that earlier steps did not recover.
     UnknownRegister,
+    /// The frame's size depends on the length of SVE's vectors, which samples do not carry.
+    UnknownVectorLength,
     WouldWait,
 }
 
@@ -75,6 +77,8 @@ pub struct Cursor {
     /// The stack pointer is only a lower bound, as after following a frame pointer on aarch64.
     pub sp_is_loose: bool,
     pub go: go::Progress,
+    /// The length of SVE's vectors in units of 8 bytes, while one is being tried.
+    pub vector_granules: Option<u8>,
     general: [u64; 32],
     known: u32,
     /// The bits of a return address that are not a pointer authentication code.
@@ -91,6 +95,7 @@ impl Cursor {
             guessed: false,
             sp_is_loose: false,
             go: go::Progress::default(),
+            vector_granules: None,
             general: registers.general,
             known: if registers.arch == Arch::Aarch64 { u32::MAX } else { 0xffff },
             address_mask,

@@ -18,6 +18,9 @@ const MAX_OPERATIONS: u32 = 256;
 /// The DWARF number of x86_64's instruction pointer, which PLT entries compute their frame's size from.
 const RIP: Register = Register(16);
 
+/// The DWARF number of aarch64's pseudo-register for the length of vectors.
+const VG: Register = Register(46);
+
 const BAD: Failure = Failure::End(EndReason::BadUnwindInfo);
 
 /// Moves the cursor, which stands at `address` in `binary`, to the caller; or leaves it alone.
@@ -93,6 +96,9 @@ impl Callee<'_> {
         let arch = self.cursor.arch;
         match u8::try_from(register.0).map_err(|_| BAD)? {
             _ if arch == Arch::X86_64 && register == RIP => Ok(self.cursor.ip),
+            _ if arch == Arch::Aarch64 && register == VG => {
+                self.cursor.vector_granules.map(u64::from).ok_or(Failure::UnknownVectorLength)
+            }
             number if self.cursor.sp_is_loose && number != frame_pointer(arch) => Err(EndReason::NoUnwindInfo.into()),
             number => self.cursor.get(number),
         }

@@ -16,6 +16,7 @@ mod recall;
 mod rule;
 mod shape;
 mod signal;
+mod sve;
 #[cfg(test)]
 mod tests;
 mod unchanged;

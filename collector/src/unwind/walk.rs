@@ -9,7 +9,7 @@ use super::lookahead::{Lookahead, Search};
 use super::recall::Recall;
 use super::rule::{Preceding, Rule};
 use super::shape::Shape;
-use super::{EndReason, Frame, go, luajit, signal, unchanged};
+use super::{EndReason, Frame, go, luajit, signal, sve, unchanged};
 use crate::address::RunAddress;
 use crate::event::{Arch, SliceEnd, StackSlice, UserStack, WouldWait};
 
@@ -53,7 +53,7 @@ pub fn walk(
         Ok(()) if walk.cursor.guessed => Ok(EndReason::CompleteGuessed),
         Ok(()) => Ok(EndReason::Complete),
         Err(Failure::End(reason)) => Ok(reason),
-        Err(Failure::UnknownRegister) => Ok(EndReason::NoUnwindInfo),
+        Err(Failure::UnknownRegister | Failure::UnknownVectorLength) => Ok(EndReason::NoUnwindInfo),
         Err(Failure::WouldWait) => Err(WouldWait),
     }
 }
@@ -146,7 +146,10 @@ impl Walk<'_> {
                     Some(outcome) => return outcome,
                 }
             }
-            Rule::Full => return self.rules.full_step(&self.process, &mut self.cursor, self.stack),
+            Rule::Full => match self.rules.full_step(&self.process, &mut self.cursor, self.stack) {
+                Err(Failure::UnknownVectorLength) => self.guess(sve::guess_caller)?,
+                outcome => return outcome,
+            },
             Rule::Proven(_) | Rule::Prologue(_) | Rule::FramePointer => match self.step_without_tables(rule) {
                 Err(Failure::End(_)) if self.rules.may_be_in_trace(&self.process, &self.cursor)? => {
                     self.guess(luajit::guess_caller)?;

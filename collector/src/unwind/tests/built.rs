@@ -270,6 +270,22 @@ fn aarch64_code_without_tables_is_read_or_followed_by_frame_pointer() {
 }
 
 #[test]
+fn a_frame_with_sve_vectors_is_passed_if_one_length_fits() {
+    let mut bench = Bench::new(Arch::Aarch64);
+    let link = [(30, "in_with_vector")];
+    let frames = "leaf in_with_vector- in_plain- in_root-";
+    for words in [2, 4, 8, 16, 32] {
+        let stack = format!("0 in_plain {} 0 in_root 0 0", "0 ".repeat(words));
+        bench.check(&link, &stack, frames, EndReason::CompleteGuessed);
+    }
+    // A vector of 8 words would skip a frame here. Only the frame pointer tells that it has 4.
+    let callers = "0 0 0 0 sp+80 in_plain 0 0 0 in_root 0 0";
+    let frames = "leaf in_with_vector- in_plain- in_plain- in_root-";
+    bench.check(&link, &format!("sp+48 in_plain {callers}"), frames, EndReason::CompleteGuessed);
+    bench.check(&link, &format!("0 in_plain {callers}"), "leaf in_with_vector-", EndReason::NoUnwindInfo);
+}
+
+#[test]
 fn other_architectures_keep_their_leaf() {
     Bench::new(Arch::Other).check(&[], "in_root", "leaf", EndReason::UnsupportedArchitecture);
 }

@@ -47,6 +47,15 @@ realigned:
     ldp x29, x30, [sp], 16
     ret
 
+// As gcc lays it out: the frame record, and above it one vector. The CFA is sp + 8 * VG + 16.
+function with_vector
+    .cfi_escape 0x0f, 10, 0x8f, 0, 0x92, 46, 0, 0x38, 0x1e, 0x23, 16, 0x22
+    .cfi_escape 0x10, 29, 2, 0x8f, 0
+    .cfi_escape 0x10, 30, 2, 0x8f, 8
+    bl leaf
+in_with_vector: brk 0
+    .cfi_endproc
+
 function clone
     svc 0
 after_clone:
