@@ -41,6 +41,7 @@ mod sampling;
 mod stacks;
 mod symbols;
 mod top;
+mod unwinding;
 mod views;
 mod whole_host;
 mod windows;
@@ -90,6 +91,7 @@ fn main() -> std::process::ExitCode {
         stacks::tests(),
         symbols::tests(),
         top::tests(),
+        unwinding::tests(),
         views::tests(),
         whole_host::tests(),
         windows::tests(),

@@ -11,6 +11,7 @@ mod elf;
 mod files;
 mod find;
 pub mod go;
+pub mod greenlet;
 mod identity;
 pub mod open;
 mod read_only;
@@ -105,6 +106,7 @@ pub struct Binary {
     pub file: Located,
     pub cfi: cfi::Cfi,
     pub go: Option<go::GoTable>,
+    pub greenlet: greenlet::Greenlet,
     tables: Allowance,
     pages: read_only::Pages,
 }
@@ -122,6 +124,8 @@ impl Binary {
         let tables = unwind_sections::read(&file, search)?;
         let loaded = [&tables.eh_frame, &tables.eh_frame_hdr].into_iter().flatten().map(|table| &table.bytes);
         let go = go::GoTable::load(elf).transpose()?;
+        go::warn_of_unknown_version(&file);
+        let greenlet = greenlet::Greenlet::find(&file);
         let go_bytes = go.iter().map(go::GoTable::bytes_in_memory);
         let table_bytes = loaded.chain(&tables.debug_frame).map(Bytes::len).chain(go_bytes).sum();
         elf.contents.check_unchanged()?;
@@ -132,6 +136,7 @@ impl Binary {
             build_id: elf.build_id.clone(),
             cfi: cfi::Cfi::new(tables, elf.author),
             go,
+            greenlet,
             tables: Allowance::take(elf.author, table_bytes)?,
             pages: read_only::Pages::default(),
             file,
