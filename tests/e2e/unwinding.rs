@@ -26,6 +26,7 @@ pub fn tests() -> Vec<Test> {
         test!(luajit_has_whole_stacks_in_its_interpreter, Privileges, Tool("luajit")),
         test!(luajit_has_whole_stacks_in_its_traces, Privileges, Tool("luajit")),
         test!(a_greenlet_ends_at_its_entry, Privileges, Tool(PYTHON)),
+        test!(a_greenlet_shows_no_stale_frames_during_a_switch, Privileges, Tool(PYTHON)),
         test!(an_unknown_version_of_go_is_named, Privileges, Program("go-1.26-stripped")),
         // A host's processor may lack SVE.
         test!(frames_with_sve_vectors_are_passed, Privileges, Guest, Program("sve")),
@@ -69,10 +70,18 @@ fn luajit_has_whole_stacks_in_its_traces() -> Result<()> {
     check_share(&profile, 0.8, |sample| sample.end() == "complete-guessed")
 }
 
-fn a_greenlet_ends_at_its_entry() -> Result<()> {
+fn record_greenlets(work: &str) -> Result<Profile> {
     let mut command = programs::command_at(Path::new(PYTHON));
-    let profile = Recorder::new()?.attach(command.args(["-c", GREENLETS]))?.profile;
-    check_share(&profile, 0.95, |sample| {
+    Ok(Recorder::new()?.attach(command.args(["-c", GREENLETS, work]))?.profile)
+}
+
+fn a_greenlet_shows_no_stale_frames_during_a_switch() -> Result<()> {
+    let profile = record_greenlets("0")?;
+    check_share(&profile, 0.999, |sample| matches!(sample.end(), "complete" | "coroutine-switch"))
+}
+
+fn a_greenlet_ends_at_its_entry() -> Result<()> {
+    check_share(&record_greenlets("50000")?, 0.95, |sample| {
         let names = sample.names();
         sample.end() == "complete"
             && matches("*::inner_bootstrap* ... work ...", &names)

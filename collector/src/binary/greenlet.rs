@@ -1,4 +1,4 @@
-//! Finds the functions of Python's greenlet library above which a stack holds no true frames.
+//! Finds the places in Python's greenlet library above which a stack holds no true frames.
 //!
 //! Greenlets share their thread's stack, and are copied out of it and back in at each switch. Above the place where a
 //! greenlet was started lies whatever another one left there, and the unwind tables do not say so.
@@ -6,55 +6,69 @@
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
-use super::{Located, Symbol, SymbolTable};
+use object::elf;
+
+use super::{Elf, Located, Symbol, SymbolTable};
 use crate::address::LinkAddress;
 
 /// `greenlet::UserGreenlet::inner_bootstrap`, which is exported from version 2 on. Its parameters vary.
 const ENTRY: &str = "_ZN8greenlet12UserGreenlet15inner_bootstrap";
-/// A static function, which only a file that is not stripped names.
-const SWITCH: &str = "slp_switch";
 /// The library has a few hundred functions, and each name is a read from the file.
 const MAX_FUNCTIONS: usize = 4096;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// The outermost function of every greenlet but a thread's first.
-    Entry,
-    /// Overwrites the stack above itself with that of another greenlet.
-    Switch,
-}
+/// Some ten times the library's code.
+const MAX_CODE: u64 = 1 << 20;
 
 /// Empty for any other file.
 #[derive(Default)]
-pub struct Greenlet(Vec<(Range<u64>, Role)>);
+pub struct Greenlet {
+    entry: Option<Range<u64>>,
+    /// The instruction in `slp_switch` that moves the stack pointer to the next greenlet's.
+    switch: Option<LinkAddress>,
+}
 
 impl Greenlet {
     pub fn find(file: &Located) -> Self {
-        let is_greenlet = file.path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"_greenlet."));
-        is_greenlet.then(|| Self::from_symbols(file)).flatten().unwrap_or_default()
+        if !file.path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"_greenlet.")) {
+            return Self::default();
+        }
+        Self { entry: find_entry(&file.elf), switch: find_switch(&file.elf) }
     }
 
-    pub fn role_at(&self, address: LinkAddress) -> Option<Role> {
-        self.0.iter().find(|(function, _)| function.contains(&address.0)).map(|&(_, role)| role)
+    /// Whether an address is in the outermost function of every greenlet but a thread's first.
+    pub fn is_entry(&self, address: LinkAddress) -> bool {
+        self.entry.as_ref().is_some_and(|entry| entry.contains(&address.0))
     }
 
-    fn from_symbols(file: &Located) -> Option<Self> {
-        let table = SymbolTable::full(&file.elf).ok()?.or_else(|| SymbolTable::dynamic(&file.elf).ok()?)?;
-        let mut functions = Vec::new();
-        let collect = |symbol: Symbol| {
-            if symbol.kind == object::elf::STT_FUNC && functions.len() < MAX_FUNCTIONS {
-                functions.push(symbol);
-            }
-        };
-        table.for_each(collect).ok()?;
-        let known = functions.iter().filter_map(|function| {
-            let role = match table.name(function)? {
-                name if name.starts_with(ENTRY) => Role::Entry,
-                name if name == SWITCH => Role::Switch,
-                _ => return None,
-            };
-            Some((function.address..function.address.saturating_add(function.size), role))
-        });
-        Some(Self(known.collect()))
+    /// Whether a function has moved to the next greenlet's stack at this address, which it then has yet to copy in.
+    pub fn is_switching(&self, function: Range<LinkAddress>, address: LinkAddress) -> bool {
+        self.switch.is_some_and(|switch| function.contains(&switch) && switch < address)
     }
+}
+
+fn find_entry(elf: &Elf) -> Option<Range<u64>> {
+    let table = SymbolTable::dynamic(elf).ok()??;
+    let mut functions = Vec::new();
+    let collect = |symbol: Symbol| {
+        if symbol.kind == elf::STT_FUNC && symbol.size > 0 && functions.len() < MAX_FUNCTIONS {
+            functions.push(symbol);
+        }
+    };
+    table.for_each(collect).ok()?;
+    let entry = functions.iter().find(|function| table.name(function).is_some_and(|name| name.starts_with(ENTRY)))?;
+    Some(entry.address..entry.address.saturating_add(entry.size))
+}
+
+/// Stripping takes the function's name, but it alone adds a register to the stack pointer and then to the frame pointer.
+fn find_switch(elf: &Elf) -> Option<LinkAddress> {
+    let text = elf.section(".text")?;
+    let code = elf.stored(text).ok()?.read_up_to(0, MAX_CODE).ok()?;
+    let is_switch = |bytes: &[u8; 8]| match (elf.machine, *bytes) {
+        (elf::EM_X86_64, [0x48 | 0x4c, 0x01, to_sp, 0x48 | 0x4c, 0x01, to_fp, ..]) => {
+            to_sp & 0xc7 == 0xc4 && to_fp == to_sp + 1
+        }
+        (elf::EM_AARCH64, [0xff, 0x63, 0x20..0x40, 0x8b, 0xbd, 0x03, ..0x20, 0x8b]) => true,
+        _ => false,
+    };
+    let offset = code.array_windows().position(is_switch)?;
+    text.address.checked_add(offset as u64).map(LinkAddress)
 }

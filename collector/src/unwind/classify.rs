@@ -14,7 +14,7 @@ use super::shape::{Saved, Shape};
 use super::{full, go, luajit};
 use crate::address::{LinkAddress, RunAddress};
 use crate::binary::cfi::CfiEntry;
-use crate::binary::{Binary, Files, Unusable, greenlet};
+use crate::binary::{Binary, Files, Unusable};
 use crate::event::{Arch, UserStack, Waiting, WouldWait};
 use crate::process::AddressSpace;
 
@@ -183,10 +183,8 @@ impl Rules {
         if let Some(rule) = go::classify(binary, address, position, &mut self.shapes) {
             return rule;
         }
-        match binary.greenlet.role_at(address) {
-            Some(greenlet::Role::Entry) => return Rule::Root,
-            Some(greenlet::Role::Switch) => return Rule::Stop(EndReason::CoroutineSwitch),
-            None => {}
+        if binary.greenlet.is_entry(address) {
+            return Rule::Root;
         }
         let ip = LinkAddress(address.0.wrapping_add(position.look_back()));
         let Ok(entry) = binary.cfi.entry(address) else { return Rule::Stop(EndReason::BadUnwindInfo) };
@@ -205,6 +203,9 @@ impl Rules {
             }
         }
         if let Some(entry) = entry {
+            if binary.greenlet.is_switching(entry.function(), address) {
+                return Rule::Stop(EndReason::CoroutineSwitch);
+            }
             let mended = (binary.arch == Arch::Aarch64).then(|| self.lazy_binding_shape(&entry, address)).flatten();
             if let Some(shape) = mended {
                 return Rule::Proven(self.shapes.intern(shape));

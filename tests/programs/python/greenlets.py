@@ -1,4 +1,7 @@
-"""Works in greenlets that were started at several depths of the C stack. It is paced as by pace.h."""
+"""Works in greenlets that were started at several depths of the C stack. It is paced as by pace.h.
+
+The argument is how many numbers each greenlet adds up between two switches.
+"""
 
 import os
 import sys
@@ -7,12 +10,13 @@ import time
 from greenlet import getcurrent, greenlet
 
 MAIN = getcurrent()
+NUMBERS = range(int(sys.argv[1]))
 
 
 def work():
     while True:
         MAIN.switch()
-        sum(number * number for number in range(50000))
+        sum(number * number for number in NUMBERS)
 
 
 def start(depth):
