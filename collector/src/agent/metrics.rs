@@ -68,7 +68,7 @@ impl Metrics {
         let metrics = Self {
             taken: register(ours, "samples_taken", "Samples that the kernel took"),
             samples: register(ours, "samples", "Samples that were unwound"),
-            guessed: register(ours, "samples_guessed", "Stacks that reached their root by frame pointers"),
+            guessed: register(ours, "samples_guessed", "Stacks that reached their root by a guess"),
             incomplete: register(ours, "samples_incomplete", "Stacks that were cut short"),
             lost: register(ours, "samples_lost", "Samples that were taken and never unwound"),
             excluded: register(ours, "samples_excluded", "Samples left out by the include and exclude rules"),

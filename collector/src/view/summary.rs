@@ -111,7 +111,7 @@ fn headline(profile: &Profile) -> String {
     let complete = share(ending(accounts, EndReason::Complete), samples);
     let guessed = match ending(accounts, EndReason::CompleteGuessed) {
         0 => String::new(),
-        count => format!(", {} complete by frame pointers", share(count, samples)),
+        count => format!(", {} complete by a guess", share(count, samples)),
     };
     format!("{scope}{samples} {noun} in {seconds:.1} s: {complete} complete{guessed}, {} lost.", accounts.total_lost())
 }
