@@ -1,4 +1,4 @@
-//! Stacks that unwind tables alone do not give: hand-written assembly, LuaJIT, greenlets, SVE and a future Go.
+//! Stacks that unwind tables alone do not give: hand-written assembly, LuaJIT, greenlets and a future Go.
 
 use std::fs;
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use stackslice_tests::chain::{Expected, matches};
-use stackslice_tests::harness::Need::{Guest, OncePerArch, Privileges, Program, Tool};
+use stackslice_tests::harness::Need::{OncePerArch, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
 use stackslice_tests::process::run;
 use stackslice_tests::profile::{Profile, Sample, describe};
@@ -28,8 +28,6 @@ pub fn tests() -> Vec<Test> {
         test!(a_greenlet_ends_at_its_entry, Privileges, Tool(PYTHON)),
         test!(a_greenlet_shows_no_stale_frames_during_a_switch, Privileges, Tool(PYTHON)),
         test!(an_unknown_version_of_go_is_named, Privileges, Program("go-1.26-stripped")),
-        // A host's processor may lack SVE.
-        test!(frames_with_sve_vectors_are_passed, Privileges, Guest, Program("sve")),
     ]
 }
 
@@ -103,9 +101,4 @@ fn an_unknown_version_of_go_is_named() -> Result<()> {
     ensure!(!of_known.contains("was built by Go"), "{of_known}");
     ensure!(of_future.contains("future was built by Go 1.99, and this stackslice knows Go up to"), "{of_future}");
     Ok(())
-}
-
-fn frames_with_sve_vectors_are_passed() -> Result<()> {
-    let recording = Recorder::new()?.attach(&mut programs::command("sve")?)?;
-    Expected::chains(&["MAIN outer inner leaf"]).ends(&["complete-guessed"]).check(&recording.profile)
 }

@@ -61,6 +61,7 @@ pub const FOR_QUICK_TIER: &[Tool] = &[
     KUBECTL,
     ETCD,
     Unpacked("prometheus"),
+    Debian("qemu-user"),
     Debian("openssl chromium chromium-driver groff-base"),
     Debian("bindfs btrfs-progs busybox-static git man-db sudo tmux xz-utils"),
 ];

@@ -67,7 +67,6 @@ pub const ALL: &[Program] = &[
     // On aarch64 a frame record does not tell where its frame ends, so the caller needs one too, as it has by default.
     Program::new("no-tables", "[ $ARCH = x86_64 ] || CC=\"$CC -fno-omit-frame-pointer\"; $CC no-tables.c -o $OUT"),
     Program::new("assembly", "$CC assembly.c -o $OUT").only(X86_64),
-    Program::new("sve", "$CC -march=armv8.2-a+sve -fno-omit-frame-pointer sve.c -o $OUT").only(Aarch64),
     Program::new("corrupt", "$CC corrupt.c -o $OUT"),
     Program::new("split", "$CC split.c -o $OUT"),
     Program::new("periodic", "$CC periodic.c -o $OUT"),

@@ -6,6 +6,7 @@ mod independent;
 mod scanning;
 #[cfg(target_arch = "x86_64")]
 mod stepping;
+mod sve;
 #[cfg(target_arch = "x86_64")]
 mod tracee;
 
