@@ -75,6 +75,7 @@ fn record_greenlets(work: &str) -> Result<Profile> {
 
 fn a_greenlet_shows_no_stale_frames_during_a_switch() -> Result<()> {
     let profile = record_greenlets("0")?;
+    check_share(&profile, 0.02, |sample| sample.end() == "coroutine-switch")?;
     check_share(&profile, 0.999, |sample| matches!(sample.end(), "complete" | "coroutine-switch"))
 }
 

@@ -71,8 +71,8 @@ pub fn may_hold_traces(process: &Process<'_>, code: &Mapping) -> Result<bool, Wo
 /// breaks where the interpreter's own return address lay, because a register is saved there on entry to a trace.
 pub fn guess_caller(lookahead: &mut Lookahead<'_>, cursor: &Cursor) -> Result<Option<Cursor>, WouldWait> {
     let limit = cursor.sp().saturating_add(MAX_FRAME as u64);
-    // A frame ends at a multiple of 16, but a trace that is exiting pushes single words.
-    let least = INTERPRETER_FRAME + (cursor.sp() % 16) as i32;
+    // A frame ends at a multiple of 16, wherever its stack pointer is.
+    let least = 16 - (cursor.sp() % 16) as i32;
     for size in (least..=MAX_FRAME).step_by(16) {
         let mut caller = cursor.clone();
         if frame_of(size).apply(&mut caller, lookahead.stack).is_err() {
@@ -87,7 +87,8 @@ pub fn guess_caller(lookahead: &mut Lookahead<'_>, cursor: &Cursor) -> Result<Op
             ahead = lookahead.step(&mut outer)?;
         }
         match ahead {
-            Ahead::Moved | Ahead::End => return Ok(Some(caller)),
+            // A smaller frame is no trace's, but that of other generated code, about which nothing is known.
+            Ahead::Moved | Ahead::End => return Ok((size >= INTERPRETER_FRAME).then_some(caller)),
             Ahead::Broken => {}
             // Either these frames are stale, or a trace has called another JIT's code through them. Nothing says which.
             Ahead::Generated => break,

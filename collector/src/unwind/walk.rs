@@ -156,8 +156,7 @@ impl Walk<'_> {
                 }
                 outcome => outcome?,
             },
-            Rule::LuaJit(shape) if self.leads_to_call(shape)? => return self.step(Rule::Ordinary(shape)),
-            Rule::LuaJit(_) => self.guess(luajit::guess_caller)?,
+            Rule::LuaJit(shape) => return self.step_from_luajit(shape),
             Rule::FileUnavailable => self.follow_frame_pointer(EndReason::FileUnavailable)?,
             Rule::SignalReturn => {
                 self.look_up_at_ip();

@@ -228,6 +228,11 @@ fn the_caller_of_a_luajit_trace_is_guessed_past_stale_frames() {
     bench.check(&[], &frame, "jit", EndReason::NoUnwindInfo);
     // It may be another JIT's, called from a trace by way of `plain`.
     bench.check(&[], &format!("{unused} in_plain 0 trace {frame}"), "trace", EndReason::NoUnwindInfo);
+    // Other generated code with a small frame must not lose its callers, whether a trace or the interpreter is above them.
+    for above in ["trace 0 0", "in_interpreter"] {
+        let stack = format!("0 in_plain 0 {above} {unused} in_plain 0 in_root");
+        bench.check(&[], &stack, "trace", EndReason::NoUnwindInfo);
+    }
 }
 
 #[test]

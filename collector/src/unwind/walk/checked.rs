@@ -7,7 +7,7 @@ use crate::unwind::fast::ShapeId;
 use crate::unwind::lookahead::{Lookahead, Search};
 use crate::unwind::rule::{Preceding, Rule};
 use crate::unwind::shape::Shape;
-use crate::unwind::{EndReason, unchanged};
+use crate::unwind::{EndReason, luajit, unchanged};
 
 impl Walk<'_> {
     pub(super) fn step_without_tables(&mut self, rule: Rule) -> Result<(), Failure> {
@@ -86,11 +86,17 @@ impl Walk<'_> {
         Ok(matches!(preceding, Some(Preceding::Call | Preceding::Trampoline | Preceding::Unreadable)))
     }
 
-    /// Whether a shape leads from the cursor to a return address.
-    pub(super) fn leads_to_call(&mut self, shape: ShapeId) -> Result<bool, Failure> {
+    /// Follows the row of LuaJIT's interpreter, unless a trace has enlarged the frame.
+    pub(super) fn step_from_luajit(&mut self, shape: ShapeId) -> Result<Step, Failure> {
         let mut caller = self.cursor.clone();
         self.rules.shapes.get(shape).apply(&mut caller, self.stack)?;
-        Ok(self.follows_call(caller.ip)?)
+        match self.rules.preceding(&self.process, caller.ip)? {
+            Some(Preceding::Call | Preceding::Trampoline) => {}
+            // A register that an exiting trace has saved there can point into generated code too.
+            Some(Preceding::Unreadable) => self.cursor.guessed = true,
+            _ => return self.guess(luajit::guess_caller).map(|()| Step::Moved),
+        }
+        self.step(Rule::Ordinary(shape))
     }
 
     /// Moves the cursor to the caller that `search` finds likeliest.
