@@ -5,6 +5,7 @@ mod cargo;
 mod corpus;
 mod dist;
 mod ebpf;
+mod failures;
 mod fuzz;
 mod image;
 mod places;

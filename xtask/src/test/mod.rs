@@ -13,6 +13,7 @@ use clap::ValueEnum;
 use xshell::{Cmd, Shell, cmd};
 
 use crate::cargo::{self, Built, TESTED_PACKAGES};
+use crate::failures::run_tests;
 use crate::setup::{self, Lacks};
 use crate::{dist, ebpf, fuzz, image, vm};
 
@@ -162,12 +163,14 @@ fn unit(sh: &Shell, test_arguments: &[String]) -> Result<()> {
     let mut outcome = Ok(());
     for binary in binaries.iter().filter(|binary| binary.is_test && binary.name != "e2e") {
         let _in_package = sh.push_dir(&binary.folder);
-        outcome = outcome.and(sh.cmd(&binary.path).arg("--quiet").args(test_arguments).run());
+        outcome = outcome.and(run_tests(sh.cmd(&binary.path).arg("--quiet").args(test_arguments)));
         if has_newer_go && test_arguments.is_empty() && binary.name == "stackslice" {
-            outcome = outcome.and(sh.cmd(&binary.path).args(["--quiet", "--ignored", "go_1_26"]).run());
+            outcome = outcome.and(run_tests(sh.cmd(&binary.path).args(["--quiet", "--ignored", "go_1_26"])));
         }
     }
-    outcome.and(cmd!(sh, "cargo test --doc").args(TESTED_PACKAGES).arg("--").args(test_arguments).run())?;
+    outcome.and(
+        cmd!(sh, "cargo test --doc").args(TESTED_PACKAGES).arg("--").args(test_arguments).run().map_err(Into::into),
+    )?;
     run_example(sh, &Built(binaries))
 }
 
@@ -186,7 +189,7 @@ fn end_to_end_tests(sh: &Shell) -> Result<Cmd<'_>> {
 
 fn replay(sh: &Shell) -> Result<()> {
     // The test binary takes only one filter, so the user's is left to the end-to-end step.
-    Ok(end_to_end_tests(sh)?.args(["--quiet", REPLAYS]).run()?)
+    run_tests(end_to_end_tests(sh)?.args(["--quiet", REPLAYS]))
 }
 
 fn end_to_end(sh: &Shell, options: &Options) -> Result<()> {
@@ -206,5 +209,5 @@ fn end_to_end(sh: &Shell, options: &Options) -> Result<()> {
         // Many tests spend part of their time waiting, so one more than there are CPUs keeps those busy.
         tests = tests.arg(format!("--test-threads={}", available_parallelism()?.get() + 1));
     }
-    Ok(tests.args(["--skip", REPLAYS]).args(&options.test_arguments).run()?)
+    run_tests(tests.args(["--skip", REPLAYS]).args(&options.test_arguments))
 }

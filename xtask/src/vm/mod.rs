@@ -17,6 +17,7 @@ use clap::builder::PossibleValuesParser;
 use stackslice_tests::machine::Arch;
 use xshell::{Shell, cmd};
 
+use crate::failures::Failures;
 use crate::{places, setup};
 
 struct Guest {
@@ -165,16 +166,18 @@ fn boot(guest: &Guest, kernel: &Path, initramfs: &Path, timeout: u32, mut on_lin
         .stdout(Stdio::piped())
         .spawn()?;
     let mut status = None;
+    let mut failures = Failures::default();
     for line in BufReader::new(qemu.stdout.take().context("no console")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
         on_line(&line);
+        failures.note(&line);
         status = line.strip_prefix(RESULT).map(|status| status.trim().to_owned()).or(status);
     }
     const TIMED_OUT: i32 = 124;
     ensure!(qemu.wait()?.code() != Some(TIMED_OUT), "still running after {timeout} s");
     match status.as_deref() {
         Some("0") => Ok(()),
-        Some(status) => Err(anyhow!("status {status}")),
+        Some(status) => Err(anyhow!("status {status}{}", failures.text)),
         None => Err(anyhow!("stopped without a result")),
     }
 }
