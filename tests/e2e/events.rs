@@ -1,6 +1,7 @@
 //! Counters, uprobes and tracepoints count what happened, under the stacks that caused it.
 
 use anyhow::{Result, ensure};
+use stackslice_tests::cases::CHAIN;
 use stackslice_tests::cgroup::Cgroup;
 use stackslice_tests::harness::Need::{Arch, Cgroups, Guest, Host, Privileges, Program};
 use stackslice_tests::harness::Test;
@@ -110,14 +111,16 @@ fn a_capture_keeps_every_column() -> Result<()> {
 }
 
 fn hardware_counters_have_whole_stacks() -> Result<()> {
-    let recorder = Recorder::new()?.args(["-e", "cycles", "-e", "instructions@5000000"]);
+    // A round number would keep in step with the program's loop.
+    const PERIOD: u64 = 618_031;
+    let recorder = Recorder::new()?.args(["-e", "cycles", "-e", &format!("instructions@{PERIOD}")]);
     let profile = recorder.attach(&mut programs::command("chain")?)?.profile;
+    CHAIN.check(&profile)?;
     for column in [1, 2] {
         let all: u64 = profile.samples.iter().map(|sample| sample.values[column]).sum();
-        let right = profile.sum_under("MAIN ... leaf", column);
-        ensure!(all > 50_000_000 && right > all / 10 * 9, "{right} of {all}:{}", describe(&profile.samples));
+        ensure!(all > 50_000_000, "column {column} has only {all}:{}", describe(&profile.samples));
     }
-    ensure!(profile.samples.iter().all(|sample| sample.values[2] % 5_000_000 == 0), "the period is not kept");
+    ensure!(profile.samples.iter().all(|sample| sample.values[2] % PERIOD == 0), "the period is not kept");
     Ok(())
 }
 
