@@ -31,8 +31,6 @@ const RUNTIME_ROOTS: &str = "runtime.goexit|runtime.mcall|runtime.morestack|runt
 /// What can follow any frame: preemption, a signal, or the bookkeeping at each step of a crossing between Go and C.
 const INTERRUPTIONS: [&str; 2] =
     ["runtime.asyncPreempt|runtime.morestack*|runtime.cgocall*|runtime.*_g|_cgo_*", TRAMPOLINE];
-/// The least share of a scenario's time that has its own functions on the stack. The runtime's threads take the rest.
-const OWN_SHARE: f64 = 0.9;
 
 struct Scenario {
     name: &'static str,
@@ -41,7 +39,25 @@ struct Scenario {
     chains: &'static [&'static str],
     /// Where the program spends the rest of its time.
     others: &'static [&'static str],
+    setup: Setup,
+    /// The least share of the time that has the program's own functions on the stack. The runtime's threads take the rest.
+    own_share: f64,
 }
+
+/// How a scenario is recorded.
+#[derive(Clone, Copy)]
+struct Setup {
+    /// In multiples of the usual time.
+    length: u32,
+    is_on_one_cpu: bool,
+    /// Its stacks are thousands of frames deep, and a busy machine must not cut them for want of room.
+    is_deep: bool,
+    /// The BPF program has to find several stacks, so each kernel runs it.
+    is_on_each_kernel: bool,
+}
+
+const PLAIN: Setup = Setup { length: 1, is_on_one_cpu: false, is_deep: false, is_on_each_kernel: false };
+const USUAL: Scenario = Scenario { name: "", programs: &[], chains: &[], others: &[], setup: PLAIN, own_share: 0.9 };
 
 const SCENARIOS: &[Scenario] = &[
     Scenario {
@@ -49,12 +65,15 @@ const SCENARIOS: &[Scenario] = &[
         programs: ALL,
         chains: &["GO main.calls main.outer main.spin"],
         others: &["GO main.calls main.outer runtime.duffzero|runtime.memclr*"],
+        ..USUAL
     },
     Scenario {
         name: "recursion",
         programs: PURE,
         chains: &["GO main.recursion main.descend{2000} main.spin"],
         others: &["GO main.recursion main.descend+"],
+        setup: Setup { is_deep: true, ..PLAIN },
+        ..USUAL
     },
     Scenario {
         name: "clock",
@@ -67,6 +86,9 @@ const SCENARIOS: &[Scenario] = &[
             "GO main.clock time.*+ runtime.nanotime? runtime.nanotime1? VDSO",
             "GO main.clock time.*+ runtime.nanotime*?",
         ],
+        // The rarer of the two ways to the clock has 3% of the time, and must be seen.
+        setup: Setup { length: 2, is_on_each_kernel: true, ..PLAIN },
+        ..USUAL
     },
     Scenario {
         name: "system",
@@ -75,6 +97,10 @@ const SCENARIOS: &[Scenario] = &[
             "GO main.system runtime.ReadMemStats runtime.systemstack runtime.ReadMemStats.func1 runtime.readmemstats_m ...",
         ],
         others: &["GO main.system runtime.ReadMemStats ..."],
+        // It stops the world without pause. On two CPUs, much of its CPU time is then waking the other, which ticks miss.
+        setup: Setup { is_on_one_cpu: true, ..PLAIN },
+        // Each time that the world is started again, the runtime's monitor thread is woken.
+        own_share: 0.6,
     },
     Scenario {
         name: "growth",
@@ -85,6 +111,8 @@ const SCENARIOS: &[Scenario] = &[
             "WRAPPER main.grow runtime.chansend1 ...",
             "GO main.growth runtime.* ...",
         ],
+        setup: Setup { is_deep: true, ..PLAIN },
+        ..USUAL
     },
     Scenario {
         name: "signals",
@@ -93,6 +121,8 @@ const SCENARIOS: &[Scenario] = &[
             "GO main.signals syscall.Tgkill syscall.RawSyscall syscall.RawSyscall6? *.Syscall6+ TRAMPOLINE runtime.sigtramp|runtime.cgoSigtramp ...",
         ],
         others: &["GO main.signals syscall.*|runtime.LockOSThread ..."],
+        setup: Setup { is_on_each_kernel: true, ..PLAIN },
+        ..USUAL
     },
     Scenario {
         name: "fault",
@@ -102,14 +132,16 @@ const SCENARIOS: &[Scenario] = &[
             "GO main.fault main.load runtime.sigpanic|runtime.sigpanic0 ...",
             "GO main.fault runtime.deferreturn",
         ],
+        ..USUAL
     },
     Scenario {
         name: "neighbours",
         programs: PURE,
         chains: &["WRAPPER main.left main.leftWork main.spin", "WRAPPER main.right main.spin"],
         others: &["WRAPPER main.left|main.right sync.*|runtime.* ...", "GO main.neighbours sync.*|runtime.* ..."],
+        ..USUAL
     },
-    Scenario { name: "cgo", programs: WITH_C, chains: &["GO main.intoC INTO_C c_outer c_spin"], others: &[] },
+    Scenario { name: "cgo", programs: WITH_C, chains: &["GO main.intoC INTO_C c_outer c_spin"], others: &[], ..USUAL },
     Scenario {
         name: "callback",
         programs: WITH_C,
@@ -118,12 +150,15 @@ const SCENARIOS: &[Scenario] = &[
             "GO main.throughC INTO_C BACK INTO_C BACK INTO_C c_outer c_spin",
         ],
         others: &[],
+        ..USUAL
     },
     Scenario {
         name: "thread",
         programs: WITH_C,
         chains: &["THREAD c_thread BACK main.spin", "THREAD c_thread BACK INTO_C c_outer c_spin"],
         others: &["GO main.fromCThread INTO_C c_start_thread ..."],
+        setup: Setup { is_on_each_kernel: true, ..PLAIN },
+        ..USUAL
     },
     Scenario {
         name: "crossings",
@@ -134,6 +169,7 @@ const SCENARIOS: &[Scenario] = &[
             "GO main.crossings INTO_C c_nothing",
             "GO main.crossings INTO_C c_call_back calledBack _cgo_*|*pthread*|*mutex* ...",
         ],
+        ..USUAL
     },
 ];
 
@@ -142,36 +178,32 @@ pub fn tests() -> Vec<Test> {
     for scenario in SCENARIOS {
         tests.extend(scenario.programs.iter().map(|&program| {
             let name = format!("go::{}::{program}", scenario.name);
-            Test::new(name, &needs(scenario.name, program), move || scenario.check(program))
+            Test::new(name, &needs(scenario.setup, program), move || scenario.check(program))
         }));
     }
     tests.extend(ALL.iter().map(|&program| {
         let name = format!("go::a_busy_service_has_complete_stacks::{program}");
-        Test::new(name, &needs("service", program), move || a_busy_service_has_complete_stacks(program))
+        Test::new(name, &needs(PLAIN, program), move || a_busy_service_has_complete_stacks(program))
     }));
     tests
 }
 
-/// Each kernel gets the scenarios in which the BPF program has to find several stacks, with one program.
-fn needs(scenario: &str, program: &'static str) -> Vec<Need> {
-    let on_each_kernel = program == WITH_C[1] && ["clock", "signals", "thread"].contains(&scenario);
+fn needs(setup: Setup, program: &'static str) -> Vec<Need> {
+    let on_each_kernel = program == WITH_C[1] && setup.is_on_each_kernel;
     let mut needs = vec![Privileges, Program(program)];
     needs.extend((!on_each_kernel).then_some(OncePerArch));
     needs.extend(program.starts_with("go-1.19").then_some(FullTier));
     needs
 }
 
-fn record(program: &str, scenario: &str, length: u32) -> Result<Profile> {
-    let cpu_time = machine::run_time() * length;
+fn record(program: &str, scenario: &str, setup: Setup) -> Result<Profile> {
+    let cpu_time = machine::run_time() * setup.length;
     let mut command = programs::command(program)?;
     command.args([scenario, &cpu_time.as_millis().to_string()]);
-    // It stops the world without pause. On two CPUs, much of its CPU time is then waking the other, which ticks miss.
-    command.envs((scenario == "system").then_some(("GOMAXPROCS", "1")));
-    // These stacks are thousands of frames deep, and a busy machine must not cut them for want of room.
-    let is_deep = ["recursion", "growth"].contains(&scenario);
-    let rate = if is_deep && machine::in_guest() { 299 } else { machine::rate() };
+    command.envs(setup.is_on_one_cpu.then_some(("GOMAXPROCS", "1")));
+    let rate = if setup.is_deep && machine::in_guest() { 299 } else { machine::rate() };
     let mut profile =
-        Recorder::new()?.rate(rate).args(is_deep.then_some("--ring-size=64MiB")).launch(&command)?.profile;
+        Recorder::new()?.rate(rate).args(setup.is_deep.then_some("--ring-size=64MiB")).launch(&command)?.profile;
     // There is no Go program yet, or no longer.
     profile.samples.retain(|sample| !is_in_exec_or_exit(sample));
     let due = cpu_time.as_secs_f64() * f64::from(rate);
@@ -181,8 +213,7 @@ fn record(program: &str, scenario: &str, length: u32) -> Result<Profile> {
 
 impl Scenario {
     fn check(&self, program: &str) -> Result<()> {
-        // The rarer of the two ways to the clock has 3% of the time, and must be seen.
-        let profile = record(program, self.name, if self.name == "clock" { 2 } else { 1 })?;
+        let profile = record(program, self.name, self.setup)?;
         let expand =
             |pattern: &&str| PARTS.iter().fold(pattern.to_string(), |text, (part, long)| text.replace(part, long));
         let chains: Vec<_> = self.chains.iter().map(expand).collect();
@@ -207,9 +238,11 @@ impl Scenario {
             );
         }
         let all = describe(&profile.samples);
-        // Each time that the world is started again, the runtime's monitor thread is woken.
-        let share = if self.name == "system" { 0.6 } else { OWN_SHARE };
-        ensure!(odds::at_least(share, own.total(), total), "{} of {total} are the program's:{all}", own.total());
+        ensure!(
+            odds::at_least(self.own_share, own.total(), total),
+            "{} of {total} are the program's:{all}",
+            own.total()
+        );
         for chain in &chains {
             ensure!(own.count(|sample| matches(chain, &sample.names())) > 0, "no sample is {chain}:{all}");
         }
@@ -265,7 +298,7 @@ fn beginnings(pattern: &str) -> impl Iterator<Item = &str> {
 }
 
 fn a_busy_service_has_complete_stacks(program: &str) -> Result<()> {
-    let profile = record(program, "service", 4)?;
+    let profile = record(program, "service", Setup { length: 4, ..PLAIN })?;
     let is_cut = |sample: &Sample| sample.end() != "complete";
     let cut = profile.samples.iter().filter(|sample| is_cut(sample));
     ensure!(
@@ -282,7 +315,7 @@ fn a_busy_service_has_complete_stacks(program: &str) -> Result<()> {
 }
 
 fn a_stripped_program_has_lines_and_inlined_calls() -> Result<()> {
-    let profile = record(PURE[1], "calls", 1)?;
+    let profile = record(PURE[1], "calls", PLAIN)?;
     let source = include_str!("../programs/go/main.go");
     let line_of = |text| (1..).zip(source.lines()).find(|(_, line)| line.contains(text)).map(|(number, _)| number);
     let expected = [("main.calls", line_of("\tinlined(i)")), ("main.inlined", line_of("func inlined("))];
