@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import os
+import shutil
 from xml.etree import ElementTree
 
 import pandas
@@ -44,6 +46,19 @@ def test_a_saved_profile_is_what_report_writes(fixture_capture, profile, command
             [it["samples"] for it in json.loads(gzip.decompress(data))["threads"]] for data in [ours, theirs]
         )
     assert ours == theirs and ours
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o644])
+def test_a_saved_profile_is_as_private_as_its_recording(fixture_capture, tmp_path, mode):
+    copy, saved = tmp_path / "x.slices", tmp_path / "x.svg"
+    shutil.copyfile(fixture_capture, copy)
+    copy.chmod(mode)
+    umask = os.umask(0o022)
+    try:
+        stackslice.open(copy).profile().save(saved)
+    finally:
+        os.umask(umask)
+    assert saved.stat().st_mode & 0o777 == mode
 
 
 def test_a_format_and_a_column_can_be_named(profile, tmp_path):

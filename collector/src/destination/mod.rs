@@ -94,6 +94,15 @@ impl Destination {
         }
     }
 
+    /// What is made from a file that others cannot read is kept from them too. An input may be a folder of such files.
+    pub fn keep_as_private_as(&mut self, inputs: &[PathBuf]) {
+        let files_in = |input: &PathBuf| input.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let mut paths = inputs.iter().cloned().chain(inputs.iter().flat_map(files_in));
+        if paths.any(|path| path.metadata().is_ok_and(|metadata| is_private(&metadata))) {
+            self.make_private();
+        }
+    }
+
     pub fn path(&self) -> Option<&Path> {
         match self {
             Self::Stdout => None,
@@ -164,6 +173,11 @@ impl Destination {
             _ => draft.publish(&entry.name).map(|()| None),
         }
     }
+}
+
+/// Whether some users cannot read a file.
+pub fn is_private(file: &Metadata) -> bool {
+    file.mode() & Mode::ROTH.bits() == 0
 }
 
 /// The walk lets a stream through only in a folder where no other user can swap it for something else.

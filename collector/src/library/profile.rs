@@ -26,6 +26,8 @@ pub struct Profile {
     origins: Arc<[Origin]>,
     samples: u64,
     lost: BTreeMap<&'static str, u64>,
+    /// Whether it is saved for its owner alone.
+    is_private: bool,
 }
 
 /// A quantity that a [`Profile`] has for each stack.
@@ -69,7 +71,7 @@ pub struct FunctionTotal {
 }
 
 impl Profile {
-    pub(super) fn new(aggregate: Aggregate, symbolizer: &mut Symbolizer, facts: &Facts) -> Self {
+    pub(super) fn new(aggregate: Aggregate, symbolizer: &mut Symbolizer, facts: &Facts, is_private: bool) -> Self {
         let origins = aggregate.origins.iter().map(|(origin, _)| origin.clone()).collect();
         let mut finished = aggregate.finish(symbolizer, outline(facts));
         finished.profile.label_users(&facts.users);
@@ -78,7 +80,7 @@ impl Profile {
         if finished.profile.timeline.len() as u64 != samples {
             finished.profile.timeline = Vec::new();
         }
-        Self { named: Named::new(finished.with_accounts(&facts.counts)), origins, samples, lost }
+        Self { named: Named::new(finished.with_accounts(&facts.counts)), origins, samples, lost, is_private }
     }
 
     /// How many samples it holds.
@@ -141,7 +143,8 @@ impl Profile {
     }
 
     /// Writes a file, as the command's `--output` and `--format` do. Without a format, the file's name decides, and
-    /// failing that it is `pprof`. An existing file is replaced only by a complete new one.
+    /// failing that it is `pprof`. An existing file is replaced only by a complete new one. A profile of running
+    /// processes, or of a file that others cannot read, gets mode 0600.
     pub fn save(&self, path: impl AsRef<Path>, format: Option<&str>) -> Result<()> {
         let path = path.as_ref();
         let format = match format {
@@ -152,7 +155,11 @@ impl Profile {
             None => Format::of_path(path).unwrap_or(Format::Pprof),
         };
         let write = |out: &mut dyn io::Write| format.write(&self.named.profile, out);
-        Destination::check(path).and_then(|destination| destination.write(write)).map_err(Error::explained)
+        let mut destination = Destination::check(path).map_err(Error::explained)?;
+        if self.is_private {
+            destination.make_private();
+        }
+        destination.write(write).map_err(Error::explained)
     }
 }
 

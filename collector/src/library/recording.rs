@@ -16,6 +16,7 @@ use super::{Event, Events, Frame, FrameKind, Profile, SymbolLevel, Symbols, work
 use crate::address::RunAddress;
 use crate::aggregate::Collector;
 use crate::binary::Files;
+use crate::destination;
 use crate::event::{self, Pid, Waiting};
 use crate::mutex::lock;
 use crate::process::{History, Mappings, PastMapping};
@@ -123,7 +124,8 @@ impl Recording {
             let _ = collector.accept_singly(event, false, origin, Waiting::Allowed);
             Ok(())
         })?;
-        Ok(Profile::new(collector.take(), &mut self.source.symbolizer(facts.kernel.clone()), &facts))
+        let is_private = self.source.file.metadata().map_or(true, |file| destination::is_private(&file));
+        Ok(Profile::new(collector.take(), &mut self.source.symbolizer(facts.kernel.clone()), &facts, is_private))
     }
 
     /// Its processes, in the order in which they appear.

@@ -104,7 +104,7 @@ impl Session {
         let total = live.total.as_ref().ok_or_else(|| Error::invalid("this recording was asked to keep no profile"))?;
         let (total, facts) = (Aggregate::default().merge(total), live.facts.clone());
         drop(live);
-        Ok(Profile::new(total, &mut stream.symbolizer, &facts))
+        Ok(Profile::new(total, &mut stream.symbolizer, &facts, self.shared.command.is_none()))
     }
 
     /// The process id of the launched command.

@@ -30,6 +30,7 @@ pub fn tests() -> Vec<Test> {
     });
     let others = [
         test!(a_chosen_name_is_simply_replaced, Host),
+        test!(what_is_made_from_a_private_file_is_private, Host),
         test!(what_a_killed_capture_set_aside_is_put_back, Privileges, Host, Program("chain")),
         test!(only_a_launched_commands_profile_is_open_to_others, Privileges, Host, Program("chain")),
         test!(a_result_that_its_stream_or_its_format_refuses_is_saved_elsewhere, Privileges, Host, Program("chain")),
@@ -160,6 +161,23 @@ fn a_result_whose_folder_is_made_again_is_saved_there() -> Result<()> {
         record_and(&dir, name, "rm -r out; mkdir out")?.success()?;
         let (profile, _) = report(&dir.path().join("out").join(name), &[])?;
         ensure!(profile.count(|sample| sample.names().contains(&"leaf")) > 0, "{name}");
+    }
+    Ok(())
+}
+
+fn what_is_made_from_a_private_file_is_private() -> Result<()> {
+    let dir = TempDir::new()?;
+    prepare(dir.path(), "mkdir runs; echo 'main 5' | tee open.folded > runs/a.folded; chmod 600 runs/a.folded")?;
+    for (arguments, mode) in [
+        ("report open.folded -o 1.svg", 0o644),
+        ("report open.folded runs/a.folded -o 2.svg", 0o600),
+        ("diff open.folded open.folded -o 3.svg", 0o644),
+        ("diff open.folded runs -o 4.json", 0o600),
+    ] {
+        let command = stackslice(dir.path(), arguments);
+        run(&mut wrapped(&["sh", "-c", r#"umask 022; exec "$@""#, "sh"], &command))?.success()?;
+        let found = fs::metadata(dir.path().join(arguments.rsplit(' ').next().context("no output")?))?.mode() & 0o777;
+        ensure!(found == mode, "{arguments} gives mode {found:o}");
     }
     Ok(())
 }

@@ -153,12 +153,14 @@ impl Outputs {
         let real = path.canonicalize().ok();
         let is_input = real.is_some() && inputs.iter().any(|input| input.canonicalize().ok() == real);
         ensure!(!is_input, "{} is both an input and an output; choose another path", path.display());
+        let mut destination = Destination::check(path)?;
+        destination.keep_as_private_as(inputs);
         if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) {
-            return Ok(Self { text: Destination::check(path)?, is_json: true, ..usual });
+            return Ok(Self { text: destination, is_json: true, ..usual });
         }
         match Format::of_path(path) {
-            Some(Format::Svg) => Ok(Self { graph: Some(Destination::check(path)?), ..usual }),
-            Some(Format::Table) => Ok(Self { text: Destination::check(path)?, ..usual }),
+            Some(Format::Svg) => Ok(Self { graph: Some(destination), ..usual }),
+            Some(Format::Table) => Ok(Self { text: destination, ..usual }),
             _ => {
                 bail!("cannot tell what to write to {}; name it .svg for a flame graph, .txt or .json", path.display())
             }

@@ -38,7 +38,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<u8> {
     args.read.check(&args.inputs)?;
-    let output = args.output.check(Format::Table)?;
+    let mut output = args.output.check(Format::Table)?;
+    output.destination.keep_as_private_as(&args.inputs);
     let Kind::Profile(format) = output.kind else {
         bail!("only `stackslice record` writes captures; choose another format")
     };
