@@ -8,8 +8,12 @@ mod layout {
     pub const IP: usize = 16;
     pub const SP: usize = 19;
     pub const FP: usize = 4;
-    /// Where Go code keeps its goroutine.
-    pub const GOROUTINE: usize = 1;
+    pub const LINK: Option<usize> = None;
+    pub const FIRST_CALLEE_SAVED: usize = 5;
+    /// Where Go code keeps its goroutine, and OCaml code its domain's state.
+    pub const RUNTIME_STATE: usize = 1;
+    /// Where a function's return address lies, from the stack pointer at its entry.
+    pub const RETURN_SLOT: core::ops::Range<i64> = 0..8;
     /// From one word of thread-local storage to the next, away from the thread pointer.
     pub const TLS_STEP: i64 = -8;
     /// From a `ucontext`'s `uc_stack` to the stack pointer that it saved.
@@ -29,8 +33,12 @@ mod layout {
     pub const IP: usize = 32;
     pub const SP: usize = 31;
     pub const FP: usize = 29;
-    /// Where Go code keeps its goroutine.
-    pub const GOROUTINE: usize = 28;
+    pub const LINK: Option<usize> = Some(30);
+    pub const FIRST_CALLEE_SAVED: usize = 19;
+    /// Where Go code keeps its goroutine, and OCaml code its domain's state.
+    pub const RUNTIME_STATE: usize = 28;
+    /// Where a function's return address may lie, from the stack pointer at its entry: anywhere in its frame.
+    pub const RETURN_SLOT: core::ops::Range<i64> = -(16 << 10)..0;
     /// From one word of thread-local storage to the next, away from the thread pointer.
     pub const TLS_STEP: i64 = 8;
     /// From a `ucontext`'s `uc_stack` to the stack pointer that it saved.

@@ -7,7 +7,7 @@ use core::ffi::c_void;
 use aya_ebpf::helpers::generated::bpf_loop;
 
 use crate::arch;
-use crate::memory::{Lent, Memory, kernel};
+use crate::memory::{Lent, Memory, is_pointer, kernel};
 use crate::scratch::Scratch;
 use crate::stack::{bound_thread_stack, set};
 use crate::wire::range_end;
@@ -56,7 +56,7 @@ pub fn recognise<M: Memory>(memory: M, task: u64, signal_stack: u64, size: u64, 
     }
     scratch.go_search.signal_stack = signal_stack;
     // C and assembly use the register for other things. The search is kept from threads that are unlikely to be Go's.
-    if adopt(memory, scratch.header.registers[arch::GOROUTINE], scratch) == 0 && size == SIGNAL_STACK {
+    if adopt(memory, scratch.header.registers[arch::RUNTIME_STATE], scratch) == 0 && size == SIGNAL_STACK {
         scratch.go_search.thread_pointer = kernel(task, config!(offsets.task_thread_pointer));
         let mut lent = Lent { memory, state: &mut *scratch };
         // SAFETY: `try_slot` has the signature that the helper calls, and `lent` outlives the loop.
@@ -99,12 +99,6 @@ fn adopt(memory: impl Memory, candidate: u64, scratch: &mut Scratch) -> u64 {
         }
     }
     1
-}
-
-/// Reading through what is plainly no pointer would cost a page fault.
-#[inline(always)]
-fn is_pointer(value: u64) -> bool {
-    value.is_multiple_of(8) && (1 << 16..1 << 56).contains(&value)
 }
 
 /// Sets range `index` to the stack that holds `sp`, and the next one to the thread's other stack if that is in use.

@@ -23,11 +23,14 @@ mod cgroup;
 mod copy;
 mod goroutine;
 mod idle;
+mod left_stack;
 mod memory;
 mod multiplex;
 mod notice;
+mod ocaml;
 mod python;
 mod record;
+mod return_probes;
 mod ring;
 #[path = "../../collector/src/runtime/wire.rs"]
 mod runtime_wire;

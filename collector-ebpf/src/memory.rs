@@ -26,6 +26,12 @@ pub fn kernel<T: Integers>(structure: u64, offset: u32) -> T {
     }
 }
 
+/// Reading through what is plainly no pointer would cost a page fault.
+#[inline(always)]
+pub fn is_pointer(value: u64) -> bool {
+    value.is_multiple_of(8) && (1 << 16..1 << 56).contains(&value)
+}
+
 /// The user memory of the thread being sampled.
 pub trait Memory: Copy {
     /// As the verifier wants it for helpers that take a task.

@@ -12,7 +12,7 @@ use crate::memory::{Memory, kernel};
 use crate::runtime_wire::{Link, MAX_LINKS};
 use crate::scratch::Scratch;
 use crate::wire::{Header, MAX_KERNEL_FRAMES, PRESSED_STACK, RECORD_SLACK, context, range_end};
-use crate::{arch, copy, ring, script, stack};
+use crate::{arch, copy, return_probes, ring, script, stack};
 
 pub const PF_EXITING: u32 = 0x4;
 const PF_IO_WORKER: u32 = 0x10;
@@ -35,7 +35,9 @@ pub fn describe_native(memory: impl Memory, task: u64, scratch: &mut Scratch) {
     for range in &mut header.ranges {
         range.len = 0;
     }
-    (header.go.system_sp, header.links) = (0, 0);
+    header.go.system_sp = 0;
+    header.links = 0;
+    scratch.return_probes.clear();
     // The registers saved on entry to the kernel, so that a sample taken there has its user stack too.
     // SAFETY: the destination has room for `SAVED_WORDS`, and the helpers check the source.
     unsafe {
@@ -57,6 +59,7 @@ pub fn describe_native(memory: impl Memory, task: u64, scratch: &mut Scratch) {
     };
     if header.context == context::USER && !arch::is_32_bit(&header.registers) {
         stack::find_ranges(memory, task, scratch);
+        return_probes::find(task, mm, &mut scratch.return_probes);
     }
 }
 
@@ -104,6 +107,7 @@ pub fn deliver(memory: impl Memory, scratch: &mut Scratch, holds: impl FnOnce(&H
         scratch.header.time = bpf_ktime_get_ns();
         scratch.cursor.offset = prefix_size(&scratch.header) as u32;
         copy::ranges(memory, record, scratch);
+        return_probes::restore(record, prefix_size(&scratch.header) as u32, scratch);
         if !holds(&scratch.header) {
             bpf_ringbuf_discard_dynptr(record, BPF_RB_NO_WAKEUP.into());
             return Delivery::Withdrawn;

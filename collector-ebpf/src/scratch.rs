@@ -4,7 +4,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 
 use crate::wire::{Header, MAX_KERNEL_FRAMES};
-use crate::{copy, goroutine, script, stack};
+use crate::{copy, goroutine, left_stack, ocaml, return_probes, script, stack};
 
 /// The start of a record as it is put together, and working state that need not burden the verifier.
 #[repr(C)]
@@ -14,6 +14,9 @@ pub struct Scratch {
     pub cursor: copy::Cursor,
     pub search: stack::Search,
     pub go_search: goroutine::Search,
+    pub left_stack: left_stack::Search,
+    pub ocaml: ocaml::Thread,
+    pub return_probes: return_probes::Pending,
     /// Its own in [`CLAIMED`].
     bit: u64,
     pub chain: script::Chain,

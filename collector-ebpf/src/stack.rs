@@ -7,7 +7,7 @@ use aya_ebpf::helpers::generated::{bpf_find_vma, bpf_loop};
 use crate::memory::{Lent, Memory, kernel};
 use crate::scratch::Scratch;
 use crate::wire::{MAX_RANGES, Range, range_end};
-use crate::{arch, goroutine};
+use crate::{arch, goroutine, left_stack, ocaml};
 
 /// Leaf functions and epilogues keep saved registers this far below the stack pointer.
 const RED_ZONE: u64 = 128;
@@ -26,6 +26,8 @@ pub struct Search {
     found: u64,
     /// The frame pointer that goes with the stack pointer being bounded.
     pub fp: u64,
+    /// The top of the thread's own stack, if the stack pointer was found near the top of another mapping. Else zero.
+    own_top: u64,
 }
 
 #[inline(always)]
@@ -50,7 +52,39 @@ pub fn find_ranges(memory: impl Memory, task: u64, scratch: &mut Scratch) {
         goroutine::bound_stacks(memory, task, sp, index, scratch);
     } else {
         bound_thread_stack(memory, task, sp, index, scratch);
+        if index == 0 {
+            add_left_stacks(memory, task, base, scratch);
+        }
     }
+}
+
+/// Adds the stacks that the thread has left for the one in the first range, since unwind rules may lead back to them.
+#[inline(never)]
+fn add_left_stacks(memory: impl Memory, task: u64, signal_stack: u64, scratch: &mut Scratch) {
+    scratch.ocaml.fiber = 0;
+    ocaml::recognise(memory, task, signal_stack, scratch);
+    let sp = scratch.header.registers[arch::SP];
+    let ocaml::Thread { fiber, top, c_link, .. } = scratch.ocaml;
+    if fiber == 0 {
+        let own_top = scratch.search.own_top;
+        if own_top != 0 {
+            let own_stack = own_top.wrapping_sub(config!(max_stack).into())..own_top;
+            let start = left_stack::live_start(memory, scratch.search.found, own_stack, scratch);
+            if start != own_top {
+                set(&mut scratch.header.ranges[1], start, own_top, range_end::TOP);
+            }
+        }
+        return;
+    }
+    if scratch.ocaml.is_on_fiber(sp) {
+        set(&mut scratch.header.ranges[0], sp, scratch.ocaml.end(), range_end::TOP);
+        bound_thread_stack(memory, task, c_link, 1, scratch);
+    } else {
+        // The link holds the fiber's own address, and then the stack pointer that the last slow call into C left at.
+        let start = left_stack::live_start(memory, c_link.wrapping_add(16), fiber.wrapping_add(8)..top, scratch);
+        set(&mut scratch.header.ranges[1], start, scratch.ocaml.end(), range_end::TOP);
+    }
+    ocaml::add_parents(memory, scratch);
 }
 
 /// Sets range `index` to the rest of the ordinary stack that holds `sp`.
@@ -66,12 +100,16 @@ pub fn bound_thread_stack(memory: impl Memory, task: u64, sp: u64, index: usize,
     let doubtful = to_tls < to_arguments && header.pid == header.tid;
     let trusted = if doubtful { UNKNOWN_EXTENT_CAP } else { config!(max_stack).into() };
 
+    search.own_top = 0;
     let (len, end) = if distance <= trusted {
         (distance, range_end::TOP)
     } else {
         match distance_to_mapping_end(memory, search, sp) {
             Some(room) if distance <= room => (distance, range_end::TOP),
-            Some(room) if room <= UNKNOWN_EXTENT_CAP => (room, range_end::TOP),
+            Some(room) if room <= UNKNOWN_EXTENT_CAP => {
+                search.own_top = sp.wrapping_add(if header.pid == header.tid { to_arguments } else { to_tls });
+                (room, range_end::TOP)
+            }
             None if distance <= LARGEST_STACK && !doubtful => (distance, range_end::TOP),
             _ => (UNKNOWN_EXTENT_CAP, range_end::UNKNOWN_EXTENT),
         }
@@ -117,7 +155,7 @@ fn interrupted_sp<M: Memory>(memory: M, search: &mut Search, base: u64, size: u6
         search.fp = memory.user(address.wrapping_add(arch::SIGNAL_STACK_TO_FP));
         1
     }
-    *search = Search { altstack_base: base, altstack_size: size, found: 0, fp: 0 };
+    *search = Search { altstack_base: base, altstack_size: size, found: 0, fp: 0, own_top: 0 };
     let mut lent = Lent { memory, state: &mut *search };
     // SAFETY: `look` has the signature that the helper calls, and `lent` outlives the loop.
     unsafe { bpf_loop(SIGNAL_FRAME_REACH / 16, look::<M> as *mut c_void, (&raw mut lent).cast(), 0) };

@@ -28,6 +28,7 @@ mod kubernetes;
 mod limits;
 mod maps;
 mod messages;
+mod ocaml;
 mod off_cpu;
 mod output;
 mod perf_data;
@@ -78,6 +79,7 @@ fn main() -> std::process::ExitCode {
         limits::tests(),
         maps::tests(),
         messages::tests(),
+        ocaml::tests(),
         off_cpu::tests(),
         output::tests(),
         perf_data::tests(),

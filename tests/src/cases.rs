@@ -185,6 +185,9 @@ pub const ALL: &[Case] = &[
         .on_the_way(&["MAIN", "MAIN *swapcontext|*plt*", "*? low_fiber|high_fiber *swapcontext|*plt*"]))
         .each_kernel().with_c_library(),
     Case::new("coroutine", "coroutine", chains(&["enter body leaf"])),
+    Case::new("stack_in_two_segments", "segment", chains(&["MAIN outer on_segment body leaf"])).each_kernel(),
+    Case::new("return_probes", "return-probe", chains(&["MAIN outer middle leaf"]).on_the_way(&["THREAD pace ..."]))
+        .each_kernel().with_c_library(),
     Case::new("assembly_without_tables", "no-tables", chains(&["MAIN outer framed callback leaf"]).ends(WHOLE))
         .arguments(&["file"]),
     Case::new("jit_with_frame_pointers", "no-tables",

@@ -71,6 +71,7 @@ pub const FOR_FULL_TIER: &[Tool] = &[
     python("python-3.11", "python=3.11"),
     python("python-3.13", "python=3.13"),
     python("python-3.14", "python=3.14"),
+    Conda { folder: "ocaml", command: "ocamlopt", package: "ocaml=5.3" },
     PODMAN,
 ];
 pub const FOR_CORPUS: &[Tool] = &[COMPILERS, CROSS_COMPILERS];

@@ -118,7 +118,7 @@ impl Walk<'_> {
                     Err(failure) => return self.stop_unless_root(failure),
                 }
             }
-            if !stepped_fast && matches!(rule, Rule::Go(_) | Rule::SignalReturn) {
+            if !stepped_fast && (matches!(rule, Rule::Go(_) | Rule::SignalReturn) || self.is_past_top_above(sp)) {
                 self.check_switch(sp, position)?;
             } else if self.cursor.sp() <= sp || !self.trail.runs.is_empty() {
                 self.check_for_cycle(sp, position)?;
@@ -204,6 +204,13 @@ impl Walk<'_> {
         self.run_start = self.checkpoint.run_start;
         self.trail.frames.truncate(self.checkpoint.frames);
         self.trail.runs.truncate(self.checkpoint.runs);
+    }
+
+    /// Whether the cursor has gone up from `callee_sp` to another stack.
+    fn is_past_top_above(&self, callee_sp: u64) -> bool {
+        let tops = self.stack.slices.iter().filter(|slice| slice.end != SliceEnd::Hole);
+        let mut tops = tops.map(|slice| slice.start.wrapping_add(slice.len.into()));
+        tops.any(|top| callee_sp < top && top < self.cursor.sp())
     }
 
     /// After a step that may have changed stacks. One that jumps upwards passes over memory that is still to be walked.

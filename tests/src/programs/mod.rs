@@ -26,8 +26,8 @@ const BARE_FLAGS: &str = "-nostdlib -Wl,--build-id,$WORK/bare.o -ffile-prefix-ma
 pub struct Program {
     pub name: &'static str,
     /// A shell script that runs in `programs/` and writes the file `$OUT`. It is given `$CC` and `$CXX` with our usual
-    /// flags, `$CFLAGS`, `$CROSS` (the prefix of binutils), `$ARCH` and a scratch folder `$WORK`. A recipe that names
-    /// another compiler passes it `$LINK`.
+    /// flags, `$CFLAGS`, `$CROSS` (the prefix of binutils), `$ARCH`, the folder of unpacked `$TOOLS` and a scratch
+    /// folder `$WORK`. A recipe that names another compiler passes it `$LINK`.
     recipe: &'static str,
     /// The commands that the recipe needs. One with a slash is a [`machine::unpacked_tool`].
     pub tools: &'static [&'static str],
@@ -94,6 +94,7 @@ impl Program {
             .env("CXX", format!("{cross}g++ {C_FLAGS}"))
             .envs([("CFLAGS", C_FLAGS), ("CROSS", &cross), ("ARCH", arch.name())])
             .envs([("OUT", out.as_path()), ("WORK", work.path())])
+            .env("TOOLS", machine::unpacked_tool(""))
             .output()?;
         ensure!(output.status.success(), "cannot build {}:\n{}", self.name, String::from_utf8_lossy(&output.stderr));
         // A link, unlike a rename, leaves alone a copy that another test built meanwhile and may be running.

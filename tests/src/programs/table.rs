@@ -64,6 +64,11 @@ pub const ALL: &[Program] = &[
     Program::new("io-uring", "$CC io-uring.c -o $OUT"),
     Program::new("fibers", "$CC fibers.c -o $OUT"),
     Program::new("coroutine", "$CC coroutine.c -o $OUT"),
+    Program::new("segment", "$CC segment.c -o $OUT"),
+    Program::new("return-probe", "$CC return-probe.c -o $OUT"),
+    Program::new("switches", "cp switches.ml $WORK; cd $WORK; OCAML=$TOOLS/ocaml
+        PATH=$OCAML/bin:$PATH OCAMLLIB=$OCAML/lib/ocaml ocamlopt -g switches.ml -o $OUT")
+        .tools(&["ocaml/bin/ocamlopt"]).host_only(),
     // On aarch64 a frame record does not tell where its frame ends, so the caller needs one too, as it has by default.
     Program::new("no-tables", "[ $ARCH = x86_64 ] || CC=\"$CC -fno-omit-frame-pointer\"; $CC no-tables.c -o $OUT"),
     Program::new("assembly", "$CC assembly.c -o $OUT").only(X86_64),

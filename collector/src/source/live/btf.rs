@@ -5,7 +5,7 @@ use memmap2::MmapOptions;
 
 use super::LiveError;
 use super::cgroups::v1_controller;
-use super::wire::{CgroupOffsets, Offsets};
+use super::wire::{CgroupOffsets, Offsets, ReturnProbeOffsets};
 use crate::event::Arch;
 
 const PATH: &str = "/sys/kernel/btf/vmlinux";
@@ -40,8 +40,25 @@ fn no_field(path: &str) -> LiveError {
     LiveError::Btf(format!("it has no field {path}"))
 }
 
-pub fn kernel_offsets(cgroups: bool) -> Result<(Offsets, CgroupOffsets), LiveError> {
-    with_types(|btf| offsets_in(btf, cgroups))
+pub fn kernel_offsets(cgroups: bool) -> Result<(Offsets, CgroupOffsets, ReturnProbeOffsets), LiveError> {
+    with_types(|btf| {
+        let (offsets, cgroups) = offsets_in(btf, cgroups)?;
+        Ok((offsets, cgroups, return_probe_offsets(btf).unwrap_or_else(bytemuck::Zeroable::zeroed)))
+    })
+}
+
+fn return_probe_offsets(btf: &Btf<'_>) -> Option<ReturnProbeOffsets> {
+    let at = |structure, path| btf.offset(btf.structure(structure)?, path);
+    let instance = btf.structure("return_instance")?;
+    Some(ReturnProbeOffsets {
+        task_probes: at("task_struct", "utask")?,
+        probes_instances: at("uprobe_task", "return_instances")?,
+        instance_stack: btf.offset(instance, "stack")?,
+        instance_return_address: btf.offset(instance, "orig_ret_vaddr")?,
+        instance_next: btf.offset(instance, "next")?,
+        mm_area: at("mm_struct", "uprobes_state.xol_area")?,
+        area_address: at("xol_area", "vaddr")?,
+    })
 }
 
 fn offsets_in(btf: &Btf<'_>, cgroups: bool) -> Result<(Offsets, CgroupOffsets), LiveError> {

@@ -130,7 +130,7 @@ impl Sampler {
         let online = cpus::online()?;
         let sizes = options.sizes(online.last().map_or(1, |last| last + 1))?;
         log::debug!("{sizes:?}");
-        let (offsets, cgroups) = btf::kernel_offsets(options.cgroups)?;
+        let (offsets, cgroups, return_probes) = btf::kernel_offsets(options.cgroups)?;
         let config = wire::Config {
             filter: target.filter(),
             pid_namespace: host::pid_namespace()?.unwrap_or(0),
@@ -142,6 +142,7 @@ impl Sampler {
             interpreters: (!options.native_only).into(),
             offsets,
             cgroups,
+            return_probes,
         };
         let mut events =
             wire::EventConfig { cgroup: probes::cgroup_id(options, cgroup.as_ref())?, ..bytemuck::Zeroable::zeroed() };

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use super::target::Target;
 use super::trigger::{Pace, Trigger};
-use super::wire::{Header, MAX_EVENTS, MAX_KERNEL_FRAMES, MAX_RANGES, MAX_SHARDS, RECORD_SLACK};
+use super::wire::{Header, MAX_EVENTS, MAX_KERNEL_FRAMES, MAX_SHARDS, MAX_STACKS, RECORD_SLACK};
 use super::{LiveError, host};
 use crate::runtime::wire::{Link, MAX_LINKS, MAX_TABLE};
 use crate::source::Facts;
@@ -154,7 +154,7 @@ impl Options {
         let prefix = size_of::<Header>() + 8 * MAX_KERNEL_FRAMES;
         // A function's description is smaller than this too.
         let links_or_table = MAX_TABLE.max(MAX_LINKS * size_of::<Link>());
-        let largest_record = prefix + MAX_RANGES * max_stack as usize + links_or_table + RECORD_SLACK as usize;
+        let largest_record = prefix + MAX_STACKS * max_stack as usize + links_or_table + RECORD_SLACK as usize;
         Ok(Sizes { shards: cpus.div_ceil(cpus_per_shard), cpus_per_shard, ring, batch, max_stack, largest_record })
     }
 }

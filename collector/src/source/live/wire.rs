@@ -15,7 +15,10 @@ macro_rules! plain {
 
 pub const MAX_EVENTS: usize = 32;
 pub const MAX_SHARDS: u32 = 16;
-pub const MAX_RANGES: usize = 3;
+pub const MAX_RANGES: usize = 8;
+/// The ranges of one record hold at most this many times `max_stack`.
+#[cfg(not(target_arch = "bpf"))]
+pub const MAX_STACKS: usize = 3;
 /// The default of `kernel.perf_event_max_stack`.
 pub const MAX_KERNEL_FRAMES: usize = 127;
 /// Words of `struct pt_regs` that are kept: all of x86_64's, and aarch64's as far as `syscallno`.
@@ -130,6 +133,7 @@ plain! {
         pub interpreters: u32,
         pub offsets: Offsets,
         pub cgroups: CgroupOffsets,
+        pub return_probes: ReturnProbeOffsets,
     }
 
     /// Constants too, for waits, probes and tracepoints.
@@ -172,6 +176,17 @@ plain! {
         pub mm_exe_file: u32,
         pub file_inode: u32,
         pub inode_number: u32,
+    }
+
+    /// More offsets, which are all zero in a kernel without uprobes.
+    pub struct ReturnProbeOffsets {
+        pub task_probes: u32,
+        pub probes_instances: u32,
+        pub instance_stack: u32,
+        pub instance_return_address: u32,
+        pub instance_next: u32,
+        pub mm_area: u32,
+        pub area_address: u32,
     }
 
     /// What can be excluded from sampling. With no program and no name, it is a whole cgroup.

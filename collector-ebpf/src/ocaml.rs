@@ -1,0 +1,114 @@
+//! Finds the stacks of an OCaml 5 thread. OCaml code runs on fibers in the heap, each handler of effects starts a
+//! further one, and C code runs on the thread's own stack. The runtime's unwind rules lead from each to the next.
+
+use core::ffi::c_void;
+
+use aya_ebpf::helpers::generated::bpf_loop;
+
+use crate::arch;
+use crate::memory::{Lent, Memory, is_pointer, kernel};
+use crate::scratch::Scratch;
+use crate::wire::{MAX_RANGES, Range, range_end};
+
+/// In `caml_domain_state`: the current fiber, its innermost exception handler, a flag, and the link to the C stack.
+const STATE_FIBER: u64 = 40;
+/// A fiber starts with its `stack_info`: the saved stack pointer, an exception handler and the fiber's top.
+const INFO_TOP: u64 = 16;
+/// At that top lies a `stack_handler`, which ends with the parent fiber.
+const HANDLER_PARENT: u64 = 24;
+const HANDLER_SIZE: u64 = 32;
+/// The runtime's default limit.
+const LARGEST_FIBER: u64 = 1 << 30;
+/// How far from the thread pointer the thread-local `caml_state` is looked for.
+const TLS_WORDS: u32 = 16;
+/// The first two ranges are the current fiber and the C stack, and each parent takes two more.
+const PARENTS: usize = (MAX_RANGES - 2) / 2;
+
+#[repr(C)]
+pub struct Thread {
+    thread_pointer: u64,
+    /// The bounds of the current fiber. The first is zero unless the thread is OCaml's.
+    pub fiber: u64,
+    pub top: u64,
+    /// Where OCaml code was last entered from C.
+    pub c_link: u64,
+}
+
+impl Thread {
+    #[inline(always)]
+    pub fn is_on_fiber(&self, sp: u64) -> bool {
+        (self.fiber..self.top).contains(&sp)
+    }
+
+    /// What is copied of the current fiber ends here, since the rules read its handler.
+    #[inline(always)]
+    pub fn end(&self) -> u64 {
+        self.top.wrapping_add(HANDLER_SIZE)
+    }
+}
+
+/// Fills in `scratch.ocaml` if the thread, which has this alternate signal stack, is OCaml's. The first range must be set.
+#[inline(always)]
+pub fn recognise<M: Memory>(memory: M, task: u64, signal_stack: u64, scratch: &mut Scratch) {
+    extern "C" fn try_slot<M: Memory>(index: u64, Lent { memory, state: scratch }: &mut Lent<M, Scratch>) -> u64 {
+        // C code uses the register for other things.
+        let state = match index as u32 {
+            0 => scratch.header.registers[arch::RUNTIME_STATE],
+            index => memory.user(scratch.ocaml.thread_pointer.wrapping_add_signed(arch::TLS_STEP * i64::from(index))),
+        };
+        adopt(*memory, state, scratch).into()
+    }
+    // The runtime has its signal stacks from `malloc`. Rust maps its own, and is spared the search.
+    if signal_stack.is_multiple_of(4096) {
+        return;
+    }
+    scratch.ocaml.thread_pointer = kernel(task, config!(offsets.task_thread_pointer));
+    let mut lent = Lent { memory, state: scratch };
+    // SAFETY: `try_slot` has the signature that the helper calls, and `lent` outlives the loop.
+    unsafe { bpf_loop(1 + TLS_WORDS, try_slot::<M> as *mut c_void, (&raw mut lent).cast(), 0) };
+}
+
+/// Whether `state` is that of a domain which this very thread runs: on its fiber, or in C just below its link.
+#[inline(always)]
+fn adopt(memory: impl Memory, state: u64, scratch: &mut Scratch) -> bool {
+    if !is_pointer(state) {
+        return false;
+    }
+    let [fiber, exception_handler, _, c_link] = memory.user::<[u64; 4]>(state + STATE_FIBER);
+    if !is_pointer(fiber) || exception_handler.wrapping_sub(fiber) > LARGEST_FIBER {
+        return false;
+    }
+    let top: u64 = memory.user(fiber + INFO_TOP);
+    if top.wrapping_sub(exception_handler) > LARGEST_FIBER {
+        return false;
+    }
+    let sp = scratch.header.registers[arch::SP];
+    let is_in_c = c_link.wrapping_sub(sp) < scratch.header.ranges[0].len.into();
+    if !is_in_c && !(fiber..top).contains(&sp) {
+        return false;
+    }
+    scratch.ocaml.fiber = fiber;
+    scratch.ocaml.top = top;
+    scratch.ocaml.c_link = c_link;
+    true
+}
+
+/// Adds the fibers that wait for the current one.
+#[inline(never)]
+pub fn add_parents(memory: impl Memory, scratch: &mut Scratch) {
+    // Together they take no more room than one stack may.
+    let limit = u64::from(config!(max_stack) / 4) & !7;
+    let mut top = scratch.ocaml.top;
+    for index in 0..PARENTS {
+        let parent: u64 = memory.user(top.wrapping_add(HANDLER_PARENT));
+        if !is_pointer(parent) {
+            return;
+        }
+        let [sp, _, parent_top] = memory.user::<[u64; 3]>(parent);
+        top = parent_top;
+        let len = top.wrapping_add(HANDLER_SIZE).wrapping_sub(sp) & !7;
+        let end = if len > limit { range_end::LIMIT } else { range_end::TOP };
+        scratch.header.ranges[2 + 2 * index] = Range { start: parent, len: 8, end: range_end::TOP };
+        scratch.header.ranges[3 + 2 * index] = Range { start: sp & !7, len: len.min(limit) as u32, end };
+    }
+}
