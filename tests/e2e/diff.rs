@@ -2,13 +2,14 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use prost::encoding::{bytes, uint64};
 use serde_json::{Value, json};
-use stackslice_tests::harness::Need::{Host, Privileges, Program};
+use stackslice_tests::harness::Need::{Host, Privileges, Program, Tool};
 use stackslice_tests::harness::Test;
-use stackslice_tests::process::run;
+use stackslice_tests::process::{Process, run};
 use stackslice_tests::profiler::{self, Recorder};
 use stackslice_tests::{programs, test};
 use tempfile::TempDir;
@@ -17,6 +18,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(repeated_runs_pass_unless_a_function_costs_more, Privileges, Program("regress"), Host),
         test!(only_a_command_that_ran_to_its_end_is_a_run, Privileges, Program("regress"), Host),
+        test!(a_process_that_neighbours_hold_back_counts_as_busy, Privileges, Tool("taskset")),
         test!(a_busy_process_needs_a_count_of_its_work, Host),
         test!(the_table_the_graph_the_json_and_the_status_agree, Host),
         test!(the_gate_heeds_its_limit_the_noise_and_the_least_share, Host),
@@ -124,6 +126,20 @@ fn only_a_command_that_ran_to_its_end_is_a_run() -> Result<()> {
     ensure!(is_run(&capture, &[])?, "a capture of a whole command");
     ensure!(!is_run(&capture, &["--from", "1ms"])?, "a part of it");
     ensure!(!is_run(&record("killed.pb.gz", &[], r#""$0" 50 0 0; kill $$"#)?, &[])?, "a command that was killed");
+    let failed = diff(&capture, &record("failed.slices", &[], r#""$0" 30 0 0; exit 1"#)?, &["--fail-above", "10"])?;
+    ensure!(failed.status == 2 && failed.stderr.contains("the command failed"), "{failed:?}");
+    Ok(())
+}
+
+/// Three loops share one CPU, so each gets a third of it at most.
+fn a_process_that_neighbours_hold_back_counts_as_busy() -> Result<()> {
+    // SAFETY: the function has no preconditions.
+    let cpu = unsafe { libc::sched_getcpu() }.to_string();
+    let start_loop = || Process::spawn(Command::new("taskset").args(["-c", &cpu, "sh", "-c", "while :; do :; done"]));
+    let loops = [start_loop()?, start_loop()?, start_loop()?];
+    let recording = Recorder::new()?.pid(loops[0].pid()).args(["-d", "1s"]).start()?.finish()?.success()?;
+    let outcome = diff(&recording.path(), &recording.path(), &["--fail-above", "10"])?;
+    ensure!(outcome.status == 2 && outcome.stderr.contains("busy"), "{outcome:?}");
     Ok(())
 }
 

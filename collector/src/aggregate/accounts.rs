@@ -1,7 +1,7 @@
 //! Joins what the source counted with what the collector counted, into the accounts of a profile.
 
 use super::finish::Finished;
-use crate::profile::{Accounts, Profile};
+use crate::profile::{Accounts, BUSY_THREAD, Profile};
 use crate::source::Counts;
 
 impl Finished {
@@ -13,6 +13,8 @@ impl Finished {
         profile.accounts = Accounts {
             recordings: 1,
             whole_runs: profile.accounts.whole_runs,
+            failed_runs: profile.accounts.failed_runs,
+            had_busy_thread: counts.highest_demand >= BUSY_THREAD,
             duration: profile.duration,
             taken: counts.taken,
             ends: tally.by_end.iter().map(|(end, &count)| (end.name().into(), count)).collect(),

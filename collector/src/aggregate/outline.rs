@@ -16,7 +16,11 @@ pub fn outline(facts: &Facts) -> Profile {
         default_sample_type,
         start: facts.start,
         duration: facts.duration,
-        accounts: Accounts { whole_runs: facts.is_whole_run.into(), ..Accounts::default() },
+        accounts: Accounts {
+            whole_runs: facts.exit_code.is_some().into(),
+            failed_runs: facts.exit_code.is_some_and(|code| code != 0).into(),
+            ..Accounts::default()
+        },
         ..Profile::default()
     }
 }

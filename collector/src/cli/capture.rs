@@ -99,7 +99,7 @@ pub struct Captured {
 impl Capture {
     pub fn finish(self, facts: &Facts, counts: &Counts, users: ProcessUsers) -> Result<Captured> {
         self.writer.add_users(users);
-        let written = self.writer.finish(facts.duration, counts, facts.is_whole_run);
+        let written = self.writer.finish(facts.duration, counts, facts.exit_code);
         let cannot_write = self.file.destination.cannot_write();
         let is_kept = self.file.finish(counts.taken > counts.lost.values().sum())?;
         let cut_off = || format!("{cannot_write} any further (`stackslice report` reads what it holds)");

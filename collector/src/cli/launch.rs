@@ -75,9 +75,9 @@ impl Launched {
         }
     }
 
-    /// Whether it has ended by itself, and not by a signal.
-    pub fn has_exited(&mut self) -> bool {
-        self.0.try_wait().is_ok_and(|status| status.is_some_and(|status| status.code().is_some()))
+    /// `None` unless it has ended by itself, and not by a signal.
+    pub fn exit_code(&mut self) -> Option<i32> {
+        self.0.try_wait().ok()??.code()
     }
 
     /// Its exit status, as a shell gives it.

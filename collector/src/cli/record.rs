@@ -149,7 +149,7 @@ async fn record(args: Args) -> Result<u8> {
     };
     let mut session = session.into_inner();
     facts.duration = began.elapsed();
-    facts.is_whole_run = is_over && launched.as_mut().is_some_and(Launched::has_exited);
+    facts.exit_code = launched.as_mut().filter(|_| is_over).and_then(Launched::exit_code);
     let impatience = Impatience::allow();
     // What was sampled is written whether or not this fails.
     let stopped = session.stop();

@@ -15,6 +15,9 @@ const MAX_COMMENT_BYTES: usize = 16 << 20;
 const MAX_KINDS: usize = 64;
 const MAX_FILES: usize = 1024;
 
+/// A thread that runs or waits for a CPU for this part of a recording is taken to run whenever it can.
+pub const BUSY_THREAD: f64 = 0.8;
+
 /// The names of the fields are stored in pprof files, so they must stay.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,6 +26,10 @@ pub struct Accounts {
     pub recordings: u64,
     /// How many of them hold a command from its start to its end.
     pub whole_runs: u64,
+    /// How many of those commands exited with a status other than zero.
+    pub failed_runs: u64,
+    /// Whether a thread wanted a CPU throughout, however little of one it got.
+    pub had_busy_thread: bool,
     pub duration: Duration,
     pub taken: u64,
     /// The samples that reached the profile, by the name of their end reason.
@@ -71,6 +78,8 @@ impl Accounts {
     pub fn absorb(&mut self, other: Self) {
         add(&mut self.recordings, other.recordings);
         add(&mut self.whole_runs, other.whole_runs);
+        add(&mut self.failed_runs, other.failed_runs);
+        self.had_busy_thread |= other.had_busy_thread;
         add(&mut self.taken, other.taken);
         add(&mut self.stack_bytes, other.stack_bytes);
         add(&mut self.resyncs, other.resyncs);

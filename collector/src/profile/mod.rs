@@ -10,7 +10,7 @@ mod validate;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use accounts::{Accounts, Blame};
+pub use accounts::{Accounts, BUSY_THREAD, Blame};
 pub use frame_names::{FrameNames, NameId, place};
 pub use placement::PAGE;
 use smallvec::SmallVec;

@@ -13,6 +13,8 @@ pub struct Counts {
     pub throttles: u64,
     /// Not taken, because the kernel was told to leave that work out.
     pub excluded: u64,
+    /// The greatest part of the time in which one thread ran or waited for a CPU. Zero if that is not known.
+    pub highest_demand: f64,
     /// Why some frames or samples are missing, a line for each.
     pub notes: BTreeSet<String>,
 }

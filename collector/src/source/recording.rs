@@ -27,8 +27,8 @@ pub struct Facts {
     /// The same moment since the Unix epoch; zero when unknown.
     pub start: Duration,
     pub duration: Duration,
-    /// Whether it holds a launched command, from its start until it ended by itself.
-    pub is_whole_run: bool,
+    /// Of a launched command, if the recording holds it from its start until it ended by itself.
+    pub exit_code: Option<i32>,
     /// The samples taken are those yielded plus those lost.
     pub counts: Counts,
     pub kernel: KernelNames,

@@ -37,7 +37,7 @@ pub fn write(
     };
     let document = json!({
         "basis": basis,
-        "caveat": table::caveat(comparison.basis),
+        "caveat": table::caveat(comparison),
         "column": printable(&comparison.column().name),
         "unit": printable(comparison.in_unit(0.0).1),
         "runs": comparison.runs(),

@@ -86,8 +86,11 @@ pub fn run(args: Args) -> Result<u8> {
     ];
     let [before, after] = &mut sides;
     input::choose_column(args.column.as_deref(), &mut before.profile, &mut after.profile)?;
-    let basis = basis(&args, &sides)?;
+    // A busy CPU holds back all functions, but an idle thread that is filtered out has no bearing on the other waits.
+    let is_wait = &*before.profile.sample_types[before.profile.default_sample_type].name == "off-cpu";
+    let unfiltered_basis = basis(&args, &sides)?;
     args.read.filter.focus(&mut sides.each_mut().map(|side| &mut side.profile));
+    let basis = if is_wait { basis(&args, &sides)? } else { unfiltered_basis };
     for (Runs { profile, .. }, path) in sides.iter().zip(&inputs) {
         let (column, path) = (profile.default_sample_type, path.to_string_lossy());
         let (whole, name) = (text::sum(profile, column), &profile.sample_types[column].name);

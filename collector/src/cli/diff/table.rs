@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use crate::text::printable;
-use crate::view::comparison::{Basis, Change, Comparison, Doubt, Per};
+use crate::view::comparison::{Change, Comparison, Doubt, Per, TOLERATED_LOSS};
 use crate::view::text::heading;
 
 /// The width of the columns `change` and `noise`, with the spaces before them.
@@ -15,7 +15,7 @@ pub fn write(comparison: &Comparison<'_>, min_percent: f64, limit: usize, out: &
         writeln!(out, "{side:8}{}{runs}", heading(profile))?;
     }
     writeln!(out, "\nComparing {}.", comparison.subject())?;
-    if let Some(caveat) = caveat(comparison.basis) {
+    if let Some(caveat) = caveat(comparison) {
         writeln!(out, "{caveat}")?;
     }
 
@@ -57,12 +57,20 @@ pub fn write(comparison: &Comparison<'_>, min_percent: f64, limit: usize, out: &
     Ok(())
 }
 
-/// What the reader must know of a basis, and the cure.
-pub fn caveat(basis: Basis) -> Option<&'static str> {
+/// What the reader must know before the figures, and the cure.
+pub fn caveat(comparison: &Comparison<'_>) -> Option<&'static str> {
+    let basis = comparison.basis;
     Some(match basis.doubt {
+        _ if comparison.lacks_samples(TOLERATED_LOSS) => {
+            "A side lost samples, so its costs are too low, and a change may be only that loss. Record again with a lower -F."
+        }
+        Some(Doubt::SomeRunsFailed) => {
+            "The command failed in some runs and not in others, so they may have done less work."
+        }
         Some(Doubt::BusyBefore) => {
             "BEFORE was busy or waiting throughout, so an amount per second is only a share, and cannot tell what became dearer.\n\
-             Count the work done with --work-before and --work-after, or pass --per run if each side did the same work."
+             Count the work done with --work-before and --work-after. Or pass --per run if each side did the same work,\n\
+             or --per second if the work came at the same rate."
         }
         Some(Doubt::BusyAfter) => {
             "AFTER was busy or waiting throughout, so it may have done less work, and its cost may have grown by more.\n\

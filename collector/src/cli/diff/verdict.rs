@@ -16,13 +16,7 @@ pub fn print(comparison: &Comparison<'_>, limit: f64, verdict: &Verdict) {
                 _ => "neither the total nor a function",
             };
             say!("Passed: {nothing} grew by more than {limit}%, beyond noise ({subject}).");
-            let least = 100.0 * comparison.whole.noise;
-            if limit > 0.0 && least > limit {
-                say!(
-                    "stackslice: warning: with this much noise, growth below {least:.0}% goes unseen; {}",
-                    cure(comparison)
-                );
-            }
+            warn_of_noise(comparison, limit);
         }
         Verdict::Failed { total_grew, culprits } => {
             let what = match (total_grew, culprits.len()) {
@@ -43,6 +37,18 @@ pub fn print(comparison: &Comparison<'_>, limit: f64, verdict: &Verdict) {
     }
 }
 
+/// The hottest function has the least noise of all functions, and more than the total has.
+fn warn_of_noise(comparison: &Comparison<'_>, limit: f64) {
+    let hottest = comparison.functions.iter().max_by(|a, b| a.own.costs[0].total_cmp(&b.own.costs[0]));
+    let Some(hottest) = hottest.filter(|hottest| limit > 0.0 && 100.0 * hottest.own.noise > limit) else { return };
+    say!(
+        "stackslice: warning: with this much noise, growth below {:.0}% goes unseen even in {}, the hottest function; {}",
+        100.0 * hottest.own.noise,
+        printable(&hottest.name),
+        cure(comparison)
+    );
+}
+
 /// Why the gate cannot tell, and the cure.
 pub fn reason(comparison: &Comparison<'_>, unclear: &Unclear) -> String {
     match unclear {
@@ -52,6 +58,16 @@ pub fn reason(comparison: &Comparison<'_>, unclear: &Unclear) -> String {
         Unclear::OnlySharesGrew => "some shares grew, but perhaps only because others shrank; pass --per run if each \
                                     side did the same work, or --shares to judge shares alone"
             .into(),
+        Unclear::OnlyAmountGrew => {
+            "the whole amount grew, but perhaps only because AFTER ran for longer; pass --per run if \
+                                    each side did the same work, or --shares to judge shares alone"
+                .into()
+        }
+        Unclear::SomeRunsFailed => {
+            "the command failed in some runs and not in others; mend it and record again, or pass \
+                                    --per run if each did the same work"
+                .into()
+        }
         Unclear::Lost => "too many samples were lost for the costs to be known; record again with a lower -F".into(),
         Unclear::Noisy => format!(
             "the total rose by {:.0}%{}, but that is within the noise; {}",

@@ -34,6 +34,7 @@ impl Window {
         let from = self.from.min(end);
         if end - from < profile.duration {
             profile.accounts.whole_runs = 0;
+            profile.accounts.failed_runs = 0;
         }
         profile.duration = end - from;
         if !profile.start.is_zero() {

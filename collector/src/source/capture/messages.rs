@@ -266,9 +266,11 @@ pub struct Totals {
     /// The recording has ended.
     #[prost(bool, tag = "5")]
     pub last: bool,
-    /// It holds a command from its start to its end.
-    #[prost(bool, tag = "6")]
-    pub whole_run: bool,
+    /// Of a command that it holds from its start to its end.
+    #[prost(int32, optional, tag = "6")]
+    pub exit_code: Option<i32>,
+    #[prost(double, tag = "7")]
+    pub highest_demand: f64,
     #[prost(string, repeated, tag = "16")]
     pub notes: Vec<String>,
 }

@@ -121,7 +121,8 @@ impl<R: BufRead> Reader<R> {
         let (facts, totals) = (&mut self.facts, &self.totals);
         let seen = if totals.last { 0 } else { self.time.saturating_sub(facts.origin) };
         facts.duration = Duration::from_nanos(totals.duration.max(seen));
-        facts.is_whole_run = totals.whole_run;
+        facts.exit_code = totals.exit_code;
+        facts.counts.highest_demand = totals.highest_demand;
         let counts = &mut facts.counts;
         (counts.taken, counts.resyncs) = (self.samples, totals.resyncs);
         counts.notes = totals.notes.iter().take(MAX_NOTES).cloned().collect();

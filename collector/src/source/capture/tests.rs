@@ -75,7 +75,7 @@ fn capture(stacks: &[Vec<u64>], raw_stacks: bool) -> Vec<u8> {
         sinks.iter_mut().for_each(|sink| sink.accept(&map(time), Waiting::Allowed).unwrap());
         send(&mut sinks[index % 3], time, words, Waiting::Allowed).unwrap();
     }
-    writer.finish(Duration::from_secs(9), &Counts { taken: stacks.len() as u64, ..Counts::default() }, false).unwrap();
+    writer.finish(Duration::from_secs(9), &Counts { taken: stacks.len() as u64, ..Counts::default() }, None).unwrap();
     memory.0.lock().unwrap().clone()
 }
 
@@ -136,7 +136,7 @@ fn a_sample_that_was_stored_long_after_later_events_is_counted_as_lost() {
     let writer = start(memory.clone(), true);
     let mut sink = writer.sink(|_| ());
     [60, 2, 61].into_iter().for_each(|second| send(&mut sink, second * SECOND, &[0], Waiting::Allowed).unwrap());
-    writer.finish(Duration::ZERO, &Counts { taken: 3, ..Counts::default() }, false).unwrap();
+    writer.finish(Duration::ZERO, &Counts { taken: 3, ..Counts::default() }, None).unwrap();
     let Read { order, facts, .. } = read(&memory.0.lock().unwrap()).unwrap();
     assert_eq!((&*order, facts.counts.taken, facts.counts.lost), ("ss", 3, [("out-of-order", 1)].into()));
 }
@@ -254,5 +254,5 @@ fn a_stalled_disk_makes_a_sink_decline_rather_than_wait_and_a_failed_one_frees_i
     assert!((0..1000).any(|time| send(&mut sink, time, &noise(), Waiting::Forbidden).is_err()));
     drop(unread);
     assert_eq!(send(&mut sink, 1000, &noise(), Waiting::Allowed), Ok(()));
-    assert_eq!(writer.finish(Duration::ZERO, &Counts::default(), false).unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+    assert_eq!(writer.finish(Duration::ZERO, &Counts::default(), None).unwrap_err().kind(), io::ErrorKind::BrokenPipe);
 }

@@ -117,9 +117,9 @@ impl Writer {
     }
 
     /// Call it once the sinks have had all events. Returns the capture's size.
-    pub fn finish(self, duration: Duration, counts: &Counts, whole_run: bool) -> io::Result<u64> {
+    pub fn finish(self, duration: Duration, counts: &Counts, exit_code: Option<i32>) -> io::Result<u64> {
         self.blocks.close(&self.queue);
-        self.queue.push(Job::Totals(messages::Totals { last: true, whole_run, ..totals(duration, counts) }));
+        self.queue.push(Job::Totals(messages::Totals { last: true, exit_code, ..totals(duration, counts) }));
         self.thread.join().unwrap_or_else(|_| Err(io::Error::other("its writer panicked")))
     }
 }
@@ -132,7 +132,8 @@ fn totals(duration: Duration, counts: &Counts) -> messages::Totals {
         lost,
         resyncs: counts.resyncs,
         last: false,
-        whole_run: false,
+        exit_code: None,
+        highest_demand: counts.highest_demand,
         notes: counts.notes.iter().cloned().collect(),
     }
 }

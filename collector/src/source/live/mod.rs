@@ -9,6 +9,7 @@ mod cgroups;
 mod clock;
 mod cpus;
 mod delta;
+mod demand;
 mod descriptors;
 mod drain;
 mod error;
@@ -53,6 +54,7 @@ use std::time::{Duration, Instant};
 use backlog::Backlog;
 pub use cgroups::Cgroups;
 use cpus::Cpus;
+use demand::Demand;
 use drain::{Drain, Wakeups};
 pub use error::LiveError;
 use error::failed;
@@ -110,6 +112,7 @@ pub struct Sampler {
     programs: Programs,
     probes: Probes,
     waits: Option<Waits>,
+    demand: Demand,
     targets: Arc<TargetSet>,
     shared: Arc<Shared>,
     latency: Duration,
@@ -207,12 +210,15 @@ impl Sampler {
         // So that the interpreters that are running have their frames from the first sample.
         let settling = lock(&shared.tracker).settling();
         settling.into_iter().for_each(|wait| wait());
+        // Some thread of a whole host is nearly always busy, which says nothing of the others.
+        let demand = Demand::watch(if matches!(target, Target::All) { &[] } else { &processes });
         let waits =
             scheduler.map(|scheduler| Waits::attach(options, &scheduler, &mut programs, processes)).transpose()?;
         Ok(Self {
             programs,
             probes,
             waits,
+            demand,
             targets: Arc::new(targets),
             shared,
             latency: options.latency,
@@ -239,13 +245,15 @@ impl Sampler {
         launch: impl FnOnce(Arc<TargetSet>) -> Result<Option<Pid>, E>,
     ) -> Result<Session<S>, E> {
         let clock_period = self.clock_period;
-        let Self { programs, probes, waits, targets, shared, latency, drains, side_band, requests, alarm, .. } = self;
+        let Self { programs, probes, waits, demand, targets, shared, latency, drains, side_band, requests, alarm, .. } = self;
         let probes = Arc::new(Mutex::new(probes));
         let (alive, ended) = mpsc::channel();
         let mut session = Session {
             programs,
             probes,
             waits,
+            demand,
+            highest_demand: 0.0,
             shared: shared.clone(),
             alarm,
             shards: Vec::new(),
@@ -294,6 +302,9 @@ pub struct Session<S: Sink> {
     programs: Programs,
     probes: Arc<Mutex<Probes>>,
     waits: Option<Waits>,
+    demand: Demand,
+    /// As of the end of sampling.
+    highest_demand: f64,
     shared: Arc<Shared>,
     alarm: OwnedFd,
     shards: Vec<Arc<Backlog<S>>>,
@@ -324,7 +335,7 @@ impl<S: Sink> Session<S> {
         let resyncs = self.shared.resyncs.load(Ordering::Relaxed);
         let throttles = lock(&self.shared.tracker).throttles;
         let notes = self.notes();
-        Ok(Counts { taken: counters.taken, lost, resyncs, throttles, excluded: counters.excluded, notes })
+        Ok(Counts { taken: counters.taken, lost, resyncs, throttles, excluded: counters.excluded, highest_demand: self.highest_demand, notes })
     }
 
     /// Those of [`Counts`].
@@ -380,6 +391,7 @@ impl<S: Sink> Session<S> {
         self.alive = None;
         let disabled = lock(&self.shared.cpus).stop();
         let disabled = disabled.and(self.waits.take().map_or(Ok(()), |waits| waits.stop(&self.shared.readers)));
+        self.highest_demand = self.demand.highest();
         self.remove_probes();
         self.shared.stopped.store(true, Ordering::Release);
         let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());

@@ -4,11 +4,9 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use crate::profile::{Label, LabelValue, Profile, ValueType, number_label};
+use crate::profile::{BUSY_THREAD, Label, LabelValue, Profile, ValueType, number_label};
 
 const RUN_LABEL: &str = "stackslice.run";
-/// A thread that runs for this part of a recording is taken to run whenever it can.
-const BUSY_THREAD: f64 = 0.8;
 /// Threads that take turns are busy if together they fill this part of a whole number of CPUs.
 const BUSY_CPUS: std::ops::RangeInclusive<f64> = 0.9..=1.02;
 
@@ -56,7 +54,8 @@ impl Runs {
             let is_shown_time = column == *default_sample_type && kind.unit == "nanoseconds";
             is_shown_time || kind.name == "cpu" || kind.name.contains("cycles")
         };
-        sample_types.iter().enumerate().any(|(column, kind)| is_clock(column, kind) && self.fills(column))
+        self.profile.accounts.had_busy_thread
+            || sample_types.iter().enumerate().any(|(column, kind)| is_clock(column, kind) && self.fills(column))
     }
 
     fn fills(&self, column: usize) -> bool {
@@ -66,7 +65,9 @@ impl Runs {
             let labels = &self.profile.label_sets[sample.labels as usize];
             let run = Run::index(labels);
             let load = sample.values[column] as f64 / self.runs[run].duration.as_nanos() as f64;
-            *by_thread.entry((run, number_label(labels, "tid"))).or_default() += load;
+            if let Some(tid) = number_label(labels, "tid") {
+                *by_thread.entry((run, tid)).or_default() += load;
+            }
             by_run[run] += load;
         }
         by_thread.values().any(|&load| load >= BUSY_THREAD)
@@ -93,6 +94,8 @@ pub enum Doubt {
     BusyAfter,
     /// A file tells neither of a whole run nor of its duration.
     UnknownLength,
+    /// The command failed in some runs and not in others, so they may not have done the same work.
+    SomeRunsFailed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,13 +105,15 @@ pub struct Basis {
 }
 
 impl Basis {
-    /// The best that the profiles allow. They must still have all their samples.
+    /// The best that the profiles allow.
     pub fn choose(sides: &[Runs; 2]) -> Self {
         let runs = || sides.iter().flat_map(|side| &side.runs);
         let (per, doubt) = if runs().all(|run| run.work.is_some()) {
             (Per::Work, None)
         } else if runs().all(|run| run.whole_runs > 0) {
-            (Per::Run, None)
+            let failed = sides.iter().map(|side| side.profile.accounts.failed_runs).fold(0, u64::saturating_add);
+            let all = runs().map(|run| run.whole_runs).fold(0, u64::saturating_add);
+            (Per::Run, (1..all).contains(&failed).then_some(Doubt::SomeRunsFailed))
         } else if runs().any(|run| run.duration.is_zero()) {
             (Per::Whole, Some(Doubt::UnknownLength))
         } else if sides[0].is_saturated() {

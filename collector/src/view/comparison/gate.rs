@@ -5,13 +5,14 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::side::{Calls, Part, Side};
-use super::{Change, Comparison, Doubt, FunctionChange, Per};
-use crate::profile::{FrameKind, Profile};
+use super::{Change, Comparison, Doubt, FunctionChange, TOLERATED_LOSS};
+use crate::profile::{FrameKind, Location, Profile};
+use crate::view::stacks::Stacks;
 
 /// A function that spends this part of its total in one call, and is that callee's only caller, just wraps it.
 const WRAPPED: f64 = 0.99;
-/// The per cent of a side's samples that may be lost under any limit. A higher limit tolerates half of itself.
-const TOLERATED_LOSS: f64 = 1.0;
+/// The beginnings of the names of the C library's files.
+const C_LIBRARY: [&str; 4] = ["libc.so", "libc-", "libpthread", "ld-musl"];
 
 #[derive(Clone, Copy)]
 pub struct Gate {
@@ -42,6 +43,9 @@ pub enum Unclear {
     Noisy,
     /// Shares grew, but perhaps only because others shrank.
     OnlySharesGrew,
+    /// No share grew but the whole amount did, perhaps only because AFTER ran for longer.
+    OnlyAmountGrew,
+    SomeRunsFailed,
 }
 
 #[derive(Debug)]
@@ -60,11 +64,10 @@ impl Gate {
         if basis.doubt == Some(Doubt::BusyBefore) {
             return Verdict::CannotTell(Unclear::Busy);
         }
-        let tolerated = (self.limit / 2.0).max(TOLERATED_LOSS);
-        let has_lost = |Profile { accounts, .. }: &Profile| {
-            100.0 * accounts.total_lost() as f64 > tolerated * accounts.taken as f64
-        };
-        if basis.per != Per::Whole && comparison.profiles().into_iter().any(has_lost) {
+        if basis.doubt == Some(Doubt::SomeRunsFailed) {
+            return Verdict::CannotTell(Unclear::SomeRunsFailed);
+        }
+        if comparison.lacks_samples((self.limit / 2.0).max(TOLERATED_LOSS)) {
             return Verdict::CannotTell(Unclear::Lost);
         }
         let mut culprits = self.culprits(comparison);
@@ -84,6 +87,8 @@ impl Gate {
             Verdict::Failed { total_grew, culprits }
         } else if basis.doubt == Some(Doubt::BusyAfter) {
             Verdict::CannotTell(Unclear::Busy)
+        } else if basis.doubt == Some(Doubt::UnknownLength) && self.has_longer_runs(comparison) {
+            Verdict::CannotTell(Unclear::OnlyAmountGrew)
         } else if self.limit > 0.0 && self.exceeds(whole.costs[0], whole.costs[1]) {
             // A limit of zero asks only for growth that stands out from the noise.
             Verdict::CannotTell(Unclear::Noisy)
@@ -94,6 +99,12 @@ impl Gate {
 
     fn exceeds(&self, before: f64, after: f64) -> bool {
         100.0 * (after - before) > self.limit * before
+    }
+
+    /// Whether the plain amount of a run grew. Shares must be what is compared, so that the extents are the amounts.
+    fn has_longer_runs(&self, comparison: &Comparison<'_>) -> bool {
+        let [before, after] = [0, 1].map(|side| comparison.extents()[side] / comparison.runs()[side] as f64);
+        self.exceeds(before, after)
     }
 
     fn fails(&self, change: &Change) -> bool {
@@ -114,8 +125,9 @@ impl Gate {
         let by_self = self.at_fault_themselves(comparison, &suspects);
         let by_total = self.at_fault_for_callees(comparison, &suspects, &by_self, &calls[1]);
 
+        let system = names_where(&comparison.sides[1], is_of_system);
         let culprit = |function: &FunctionChange, measure, change| {
-            let caller = caller_of_rise(function, &calls);
+            let caller = program_caller_of_rise(function, &calls, &system);
             Culprit { name: function.name.clone(), measure, change, caller }
         };
         let mut culprits: Vec<_> = by_self.iter().map(|it| culprit(it, "self", it.own)).collect();
@@ -156,10 +168,14 @@ impl Gate {
         for &(_, caller, cost) in &new {
             *new_by_caller.entry(caller).or_default() += cost;
         }
+        let total_rises: HashMap<_, _> =
+            comparison.functions.iter().map(|it| (Some(&*it.name), it.total.rise())).collect();
         let mut added = HashMap::default();
         for (innermost, caller, cost) in new {
             let [before, after] = costs[&caller];
-            if self.exceeds(before, after) && after - before >= new_by_caller[&caller] / 2.0 {
+            // Code that was replaced here may still be used elsewhere, and then only the caller's total shows its fall.
+            let rise = (after - before).min(total_rises.get(&caller).copied().unwrap_or(comparison.whole.rise()));
+            if self.exceeds(before, after) && rise >= new_by_caller[&caller] / 2.0 {
                 *added.entry(innermost.unwrap_or_default()).or_default() += cost;
             }
         }
@@ -233,9 +249,39 @@ fn is_wrapper(function: &FunctionChange, comparison: &Comparison<'_>, after: &Ca
     })
 }
 
-fn caller_of_rise(function: &FunctionChange, [before, after]: &[Calls<'_>; 2]) -> Option<Arc<str>> {
-    let calls = after.iter().filter(|&(&(caller, callee), _)| callee == &*function.name && caller != callee);
+/// The nearest caller outside the `system` under which most of the rise took place, or else the outermost within it.
+fn program_caller_of_rise(
+    function: &FunctionChange,
+    calls: &[Calls<'_>; 2],
+    system: &HashSet<&str>,
+) -> Option<Arc<str>> {
+    let least_rise = function.total.rise() / 2.0;
+    let mut caller = caller_of_rise(&function.name, calls, least_rise)?;
+    // Recursion can lead round in a circle.
+    let mut passed = HashSet::default();
+    while system.contains(caller) && passed.insert(caller) {
+        let Some(outer) = caller_of_rise(caller, calls, least_rise) else { break };
+        caller = outer;
+    }
+    Some(caller.into())
+}
+
+fn caller_of_rise<'c>(function: &str, [before, after]: &[Calls<'c>; 2], least_rise: f64) -> Option<&'c str> {
+    let calls = after.iter().filter(|&(&(caller, callee), _)| callee == function && caller != callee);
     let rises = calls.map(|(call, cost)| (call.0, cost - before.get(call).unwrap_or(&0.0)));
     let (caller, rise) = rises.max_by(|a, b| a.1.total_cmp(&b.1))?;
-    (rise > function.total.rise() / 2.0).then(|| caller.into())
+    (rise > least_rise).then_some(caller)
+}
+
+/// Whether a frame is the kernel's or the C library's, and so tells little of who is at fault.
+fn is_of_system(profile: &Profile, location: &Location) -> bool {
+    let path = location.mapping.map(|id| &*profile.mappings[id as usize].path).unwrap_or_default();
+    let file = path.rsplit('/').next().unwrap_or_default();
+    location.kind == FrameKind::Kernel || C_LIBRARY.iter().any(|name| file.starts_with(name))
+}
+
+fn names_where<'c>(side: &'c Side<'_>, is_chosen: impl Fn(&Profile, &Location) -> bool) -> HashSet<&'c str> {
+    let Stacks { profile, names, .. } = &side.stacks;
+    let chosen = (0..).zip(&profile.locations).filter(|(_, location)| is_chosen(profile, location));
+    chosen.flat_map(|(id, _)| names.at(id)).map(|&name| names.text(name)).collect()
 }

@@ -22,12 +22,15 @@ use self::side::{Part, Side};
 use self::significance::{Counts, threshold};
 pub use self::unnamed::name_alike;
 use crate::profile::{NameId, Profile, ValueType};
-use crate::text::printable;
+use crate::text::{BILLION, BILLIONTHS, printable};
 
 /// A function with fewer samples in both profiles together is not tested, and so does not raise the bar for the others.
 const MIN_SAMPLES: f64 = 10.0;
 /// With this many runs besides the first of each side, waits that hardly differ between them are known to be steady.
 const REPEATS_FOR_STEADINESS: usize = 4;
+
+/// The per cent of a side's samples that may be lost without a word.
+pub const TOLERATED_LOSS: f64 = 1.0;
 
 pub struct Comparison<'a> {
     pub basis: Basis,
@@ -50,7 +53,7 @@ pub struct Change {
     pub costs: [f64; 2],
     /// Of each profile; from 0 to 1.
     pub shares: [f64; 2],
-    /// The growth that chance could give. Infinite when there are too few samples to say.
+    /// The change that chance could give, in the direction of this one. Infinite when there are too few samples to say.
     pub noise: f64,
     /// Whether it is more than chance.
     pub is_real: bool,
@@ -121,6 +124,14 @@ impl<'a> Comparison<'a> {
         self.sides.each_ref().map(|side| side.stacks.profile)
     }
 
+    /// Whether a side lacks more than this per cent of its samples, which makes its costs too low.
+    pub fn lacks_samples(&self, percent: f64) -> bool {
+        let lacks = |Profile { accounts, .. }: &Profile| {
+            accounts.throttled || 100.0 * accounts.total_lost() as f64 > percent * accounts.taken as f64
+        };
+        self.basis.per != Per::Whole && self.profiles().into_iter().any(lacks)
+    }
+
     /// The column that is compared.
     pub fn column(&self) -> &'a ValueType {
         let [_, after] = self.profiles();
@@ -147,6 +158,7 @@ impl<'a> Comparison<'a> {
         match &*self.column().unit {
             _ if self.basis.per == Per::Whole => (100.0 * cost, "%"),
             "nanoseconds" => (cost / 1e6, "ms"),
+            BILLIONTHS => (cost / BILLION as f64, ""),
             unit => (cost, unit),
         }
     }
@@ -209,7 +221,7 @@ fn change(sides: &[Side; 2], parts: [Part; 2], threshold: f64) -> Change {
     Change {
         costs: [0, 1].map(|index| weights[index] / sides[index].extent),
         shares: [0, 1].map(|index| weights[index] / sides[index].weight(Part::Whole)),
-        noise: (threshold * counts.error()).exp_m1(),
+        noise: counts.noise(threshold),
         is_real: is_testable(sides, parts) && counts.score() > threshold,
     }
 }

@@ -26,9 +26,17 @@ impl Counts {
         (2.0 * (term(0) + term(1))).max(0.0).sqrt()
     }
 
-    /// The standard error of the logarithm of the growth. It is infinite if a count is zero.
-    pub fn error(&self) -> f64 {
-        (self.found[0].recip() + self.found[1].recip()).sqrt()
+    /// The size of a change in the direction of this one that would have this score. It is infinite if a count is zero.
+    pub fn noise(&self, score: f64) -> f64 {
+        let Self { found, expected } = *self;
+        if found.contains(&0.0) || self.score() < 1.0 {
+            let standard_error = (found[0].recip() + found[1].recip()).sqrt();
+            return (score * standard_error).exp_m1();
+        }
+        // The score is nearly in proportion to the logarithm of the ratio. So a change is beyond this noise just when
+        // its own score is beyond the given one.
+        let ratio = (found[1] / expected[1]) / (found[0] / expected[0]);
+        (ratio.ln() * score / self.score()).exp_m1().abs()
     }
 }
 
@@ -48,6 +56,15 @@ mod tests {
     fn thresholds_are_just_above_the_normal_quantiles() {
         for (tests, quantile) in [(1, 2.8070), (5, 3.2905), (5000, 4.8916)] {
             assert!((quantile..quantile + 0.05).contains(&threshold(tests)), "{tests}: {}", threshold(tests));
+        }
+    }
+
+    #[test]
+    fn a_change_is_significant_just_when_it_is_beyond_its_noise() {
+        for after in 1..400 {
+            let counts = Counts { found: [100.0, after.into()], expected: [1.0, 1.0] };
+            let change = (f64::from(after) / 100.0 - 1.0).abs();
+            assert_eq!(counts.score() > 3.0, change > counts.noise(3.0), "{after}");
         }
     }
 

@@ -106,9 +106,22 @@ fn a_shared_function_is_blamed_with_the_caller_under_which_it_grew() {
 }
 
 #[test]
+fn a_function_of_the_kernel_is_blamed_with_its_caller_in_the_program() {
+    let waits = |count| {
+        let mut profile = profile([("main nap system_call sleep", count)]);
+        profile.locations[2..].iter_mut().for_each(|location| location.kind = FrameKind::Kernel);
+        side([profile])
+    };
+    let sides = [waits(1000), waits(5000)];
+    let Verdict::Failed { culprits, .. } = GATE.judge(&Comparison::new(&sides, PER_RUN)) else { panic!("it passed") };
+    assert_eq!(culprits[0].caller.as_deref(), Some("nap"));
+}
+
+#[test]
 fn cost_that_only_moved_is_no_regression() {
     assert_eq!(per_run(&[("m old_name", 5000, 0), ("m new_name", 0, 5000)]), "passed");
     assert_eq!(per_run(&[("m slow_sort", 5000, 0), ("m fast_sort", 0, 500)]), "passed");
+    assert_eq!(per_run(&[("m load qsort", 5000, 0), ("m load radix", 0, 1500), ("m save qsort", 500, 500)]), "passed");
     assert_eq!(per_run(&[("m f", 1000, 5000), ("m f inlined", 4000, 0)]), "passed");
     assert_eq!(per_run(&[("m f", 5000, 1000), ("m f outlined", 0, 4000)]), "passed");
     assert_eq!(per_run(&[("m f", 5000, 0), ("m wrapper f", 0, 5000)]), "passed");
@@ -141,6 +154,14 @@ fn whole_runs_are_compared_per_run_and_anything_else_per_second() {
     assert_eq!(by_default(run(5, 1000), window("cpu", &[("f", 2000)])), (Per::Second, "passed".into()));
     assert_eq!(by_default(run(5, 1000), window("cpu", &[("f", 4000)])), (Per::Second, "all, f self".into()));
 
+    let failed = |time| {
+        let mut profile = run(1, time);
+        profile.accounts.failed_runs = 1;
+        profile
+    };
+    assert_eq!(by_default(run(1, 1000), failed(300)), (Per::Run, "SomeRunsFailed".into()));
+    assert_eq!(by_default(failed(1000), failed(1000)), (Per::Run, "passed".into()));
+
     let mut two_runs = Merger::default();
     two_runs.add(run(1, 1000)).unwrap();
     two_runs.add(run(1, 1000)).unwrap();
@@ -156,6 +177,9 @@ fn a_busy_process_is_judged_only_with_a_count_of_its_work() {
     assert_eq!(by_default(window("wall", &busy), window("wall", &busy)), (Per::Whole, "Busy".into()));
     assert_eq!(by_default(cpu(&[("f", 3000)]), cpu(&busy)), (Per::Second, "all, f self".into()));
     assert_eq!(by_default(cpu(&[("f", 7900)]), cpu(&[("f", 8100)])), (Per::Second, "Busy".into()));
+    let mut held_back = cpu(&[("f", 5000)]);
+    held_back.accounts.had_busy_thread = true;
+    assert_eq!(by_default(held_back, cpu(&[("f", 5000)])), (Per::Whole, "Busy".into()));
 
     for (work, expected) in [([100.0, 50.0], "all, f self"), ([100.0, 100.0], "passed")] {
         let mut sides = [side([cpu(&busy)]), side([cpu(&busy)])];
@@ -172,6 +196,8 @@ fn a_share_that_grew_without_its_amount_is_blamed_only_on_request() {
     assert_eq!(verdict(&made_room, Basis { per: Per::Whole, doubt: None }), "g self");
     let grew = pair(&[("f", 1800, 1800), ("g", 1800, 3600)]);
     assert_eq!(verdict(&grew, Basis::choose(&grew)), "g self");
+    let doubled = pair(&[("hot", 9600, 19_200), ("cold", 400, 400)]);
+    assert_eq!(verdict(&doubled, Basis::choose(&doubled)), "OnlyAmountGrew");
 }
 
 #[test]
