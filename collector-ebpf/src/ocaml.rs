@@ -10,6 +10,8 @@ use crate::memory::{Lent, Memory, is_pointer, kernel};
 use crate::scratch::Scratch;
 use crate::wire::{MAX_RANGES, Range, range_end};
 
+/// In the `dom_internal` that the thread-local `domain_self` points to.
+const DOMAIN_STATE: u64 = 8;
 /// In `caml_domain_state`: the current fiber, its innermost exception handler, a flag, and the link to the C stack.
 const STATE_FIBER: u64 = 40;
 /// A fiber starts with its `stack_info`: the saved stack pointer, an exception handler and the fiber's top.
@@ -19,7 +21,7 @@ const HANDLER_PARENT: u64 = 24;
 const HANDLER_SIZE: u64 = 32;
 /// The runtime's default limit.
 const LARGEST_FIBER: u64 = 1 << 30;
-/// How far from the thread pointer the thread-local `caml_state` is looked for.
+/// How far from the thread pointer `domain_self` is looked for. `caml_state` beside it is null during a blocking call.
 const TLS_WORDS: u32 = 16;
 /// The first two ranges are the current fiber and the C stack, and each parent takes two more.
 const PARENTS: usize = (MAX_RANGES - 2) / 2;
@@ -52,10 +54,15 @@ impl Thread {
 pub fn recognise<M: Memory>(memory: M, task: u64, signal_stack: u64, scratch: &mut Scratch) {
     extern "C" fn try_slot<M: Memory>(index: u64, Lent { memory, state: scratch }: &mut Lent<M, Scratch>) -> u64 {
         // C code uses the register for other things.
-        let state = match index as u32 {
-            0 => scratch.header.registers[arch::RUNTIME_STATE],
-            index => memory.user(scratch.ocaml.thread_pointer.wrapping_add_signed(arch::TLS_STEP * i64::from(index))),
-        };
+        let mut state = scratch.header.registers[arch::RUNTIME_STATE];
+        if index != 0 {
+            let slot = scratch.ocaml.thread_pointer.wrapping_add_signed(arch::TLS_STEP * i64::from(index as u32));
+            let domain: u64 = memory.user(slot);
+            if !is_pointer(domain) {
+                return 0;
+            }
+            state = memory.user(domain + DOMAIN_STATE);
+        }
         adopt(*memory, state, scratch).into()
     }
     // The runtime has its signal stacks from `malloc`. Rust maps its own, and is spared the search.

@@ -98,7 +98,7 @@ pub fn bound_thread_stack(memory: impl Memory, task: u64, sp: u64, index: usize,
     let distance = to_arguments.min(to_tls);
     // A main thread that is below its TLS runs a fiber, unless it was forked from another thread.
     let doubtful = to_tls < to_arguments && header.pid == header.tid;
-    let trusted = if doubtful { UNKNOWN_EXTENT_CAP } else { config!(max_stack).into() };
+    let (trusted, likely) = if doubtful { (0, UNKNOWN_EXTENT_CAP) } else { (config!(max_stack).into(), LARGEST_STACK) };
 
     search.own_top = 0;
     let (len, end) = if distance <= trusted {
@@ -110,7 +110,7 @@ pub fn bound_thread_stack(memory: impl Memory, task: u64, sp: u64, index: usize,
                 search.own_top = sp.wrapping_add(if header.pid == header.tid { to_arguments } else { to_tls });
                 (room, range_end::TOP)
             }
-            None if distance <= LARGEST_STACK && !doubtful => (distance, range_end::TOP),
+            None if distance <= likely => (distance, range_end::TOP),
             _ => (UNKNOWN_EXTENT_CAP, range_end::UNKNOWN_EXTENT),
         }
     };
