@@ -49,9 +49,9 @@ impl Thread {
     }
 }
 
-/// Fills in `scratch.ocaml` if the thread, which has this alternate signal stack, is OCaml's. The first range must be set.
+/// Fills in `scratch.ocaml` if the thread is OCaml's. The first range must be set.
 #[inline(always)]
-pub fn recognise<M: Memory>(memory: M, task: u64, signal_stack: u64, scratch: &mut Scratch) {
+pub fn recognise<M: Memory>(memory: M, task: u64, scratch: &mut Scratch) {
     extern "C" fn try_slot<M: Memory>(index: u64, Lent { memory, state: scratch }: &mut Lent<M, Scratch>) -> u64 {
         // C code uses the register for other things.
         let mut state = scratch.header.registers[arch::RUNTIME_STATE];
@@ -65,7 +65,8 @@ pub fn recognise<M: Memory>(memory: M, task: u64, signal_stack: u64, scratch: &m
         }
         adopt(*memory, state, scratch).into()
     }
-    // The runtime has its signal stacks from `malloc`. Rust maps its own, and is spared the search.
+    // The runtime has its signal stacks from `malloc`. A thread with a mapped one, or none, is spared the search.
+    let signal_stack: u64 = kernel(task, config!(offsets.task_altstack_base));
     if signal_stack.is_multiple_of(4096) {
         return;
     }

@@ -63,11 +63,12 @@ pub fn describe_native(memory: impl Memory, task: u64, scratch: &mut Scratch) {
     }
 }
 
-/// The same, and an interpreter's frames.
+/// The same, with the stacks that the thread has left and an interpreter's frames.
 #[inline(always)]
 pub fn describe_user(memory: impl Memory, task: u64, scratch: &mut Scratch) {
     describe_native(memory, task, scratch);
     if scratch.header.context == context::USER && !arch::is_32_bit(&scratch.header.registers) {
+        stack::add_left_stacks(memory, task, scratch);
         script::list_frames(memory, task, scratch);
     }
 }

@@ -115,7 +115,7 @@ pub fn copy_before_parting() -> Option<()> {
     let scratch = Scratch::claim(false)?;
     (scratch.header.pid, scratch.header.tid) = (pid, tid);
     (scratch.header.kernel_frames, scratch.header.kernel_skip) = (0, 0);
-    // Verifying the walk of an interpreter's frames a second time would add a fifth to every start.
+    // Verifying the search for further stacks and an interpreter's frames a second time would slow every start.
     describe_native(Own, task, scratch);
     if scratch.header.context == context::USER && record_size(&scratch.header) <= MAX_PARTING_RECORD {
         scratch.header.context = if exiting { context::BEFORE_EXIT } else { context::BEFORE_EXEC };

@@ -52,17 +52,18 @@ pub fn find_ranges(memory: impl Memory, task: u64, scratch: &mut Scratch) {
         goroutine::bound_stacks(memory, task, sp, index, scratch);
     } else {
         bound_thread_stack(memory, task, sp, index, scratch);
-        if index == 0 {
-            add_left_stacks(memory, task, base, scratch);
-        }
     }
 }
 
 /// Adds the stacks that the thread has left for the one in the first range, since unwind rules may lead back to them.
 #[inline(never)]
-fn add_left_stacks(memory: impl Memory, task: u64, signal_stack: u64, scratch: &mut Scratch) {
+pub fn add_left_stacks(memory: impl Memory, task: u64, scratch: &mut Scratch) {
+    // Go's stacks, and the one that a signal interrupted, have been found already.
+    if scratch.header.go.system_sp != 0 || scratch.header.ranges[1].len != 0 {
+        return;
+    }
     scratch.ocaml.fiber = 0;
-    ocaml::recognise(memory, task, signal_stack, scratch);
+    ocaml::recognise(memory, task, scratch);
     let sp = scratch.header.registers[arch::SP];
     let ocaml::Thread { fiber, top, c_link, .. } = scratch.ocaml;
     if fiber == 0 {
