@@ -65,9 +65,8 @@ pub fn recognise<M: Memory>(memory: M, task: u64, scratch: &mut Scratch) {
         }
         adopt(*memory, state, scratch).into()
     }
-    // The runtime has its signal stacks from `malloc`. A thread with a mapped one, or none, is spared the search.
-    let signal_stack: u64 = kernel(task, config!(offsets.task_altstack_base));
-    if signal_stack.is_multiple_of(4096) {
+    // The runtime gives each of its threads a signal stack, so a thread without one is spared the search.
+    if kernel::<u64>(task, config!(offsets.task_altstack_base)) == 0 {
         return;
     }
     scratch.ocaml.thread_pointer = kernel(task, config!(offsets.task_thread_pointer));
@@ -113,10 +112,13 @@ pub fn add_parents(memory: impl Memory, scratch: &mut Scratch) {
             return;
         }
         let [sp, _, parent_top] = memory.user::<[u64; 3]>(parent);
+        if !is_pointer(sp) {
+            return;
+        }
         top = parent_top;
         let len = top.wrapping_add(HANDLER_SIZE).wrapping_sub(sp) & !7;
         let end = if len > limit { range_end::LIMIT } else { range_end::TOP };
         scratch.header.ranges[2 + 2 * index] = Range { start: parent, len: 8, end: range_end::TOP };
-        scratch.header.ranges[3 + 2 * index] = Range { start: sp & !7, len: len.min(limit) as u32, end };
+        scratch.header.ranges[3 + 2 * index] = Range { start: sp, len: len.min(limit) as u32, end };
     }
 }

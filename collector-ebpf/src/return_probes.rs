@@ -71,8 +71,8 @@ pub unsafe fn restore(record: *mut bpf_dynptr, offset: u32, scratch: &mut Scratc
     if pending.next == 0 {
         return;
     }
-    pending.address = 0;
-    pending.end = 0;
+    pending.address = scratch.header.ranges[0].start;
+    pending.end = pending.address;
     pending.offset = offset.into();
     let mut job = Job { record, scratch };
     // SAFETY: `step` has the signature that the helper calls, and `job` outlives the loop.
@@ -110,8 +110,12 @@ fn take_next(header: &mut Header, pending: &mut Pending) {
     let entry_sp: u64 = kernel(instance, config!(return_probes.instance_stack));
     pending.return_address = kernel(instance, config!(return_probes.instance_return_address));
     pending.next = kernel(instance, config!(return_probes.instance_next));
+    let lowest = entry_sp.wrapping_add_signed(arch::RETURN_SLOT.start);
     pending.end = entry_sp.wrapping_add_signed(arch::RETURN_SLOT.end);
-    pending.address = entry_sp.wrapping_add_signed(arch::RETURN_SLOT.start);
+    // Words that were searched for an inner function are not searched again.
+    if !(lowest..=pending.end).contains(&pending.address) {
+        pending.address = lowest;
+    }
     // A function that `longjmp` has left stays in the list for a while, but lies below the stack pointer.
     if let Some(link) = arch::LINK
         && entry_sp >= header.registers[arch::SP]

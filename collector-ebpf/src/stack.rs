@@ -69,7 +69,10 @@ pub fn add_left_stacks(memory: impl Memory, task: u64, scratch: &mut Scratch) {
     if fiber == 0 {
         let own_top = scratch.search.own_top;
         if own_top != 0 {
-            let own_stack = own_top.wrapping_sub(config!(max_stack).into())..own_top;
+            // Nothing is mapped below the main thread's stack, but anything may lie just below another's.
+            let is_main = scratch.header.pid == scratch.header.tid;
+            let reach = if is_main { config!(max_stack).into() } else { UNKNOWN_EXTENT_CAP };
+            let own_stack = own_top.wrapping_sub(reach)..own_top;
             let start = left_stack::live_start(memory, scratch.search.found, own_stack, scratch);
             if start != own_top {
                 set(&mut scratch.header.ranges[1], start, own_top, range_end::TOP);
@@ -122,7 +125,7 @@ pub fn bound_thread_stack(memory: impl Memory, task: u64, sp: u64, index: usize,
 #[inline(always)]
 pub fn set(range: &mut Range, sp: u64, top: u64, end: u32) {
     range.start = sp.wrapping_sub(RED_ZONE) & !7;
-    let len = top.wrapping_sub(range.start) & !7;
+    let len = top.saturating_sub(range.start) & !7;
     let limit = config!(max_stack);
     (range.len, range.end) = if len > limit.into() { (limit, range_end::LIMIT) } else { (len as u32, end) };
 }

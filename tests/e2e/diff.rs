@@ -126,8 +126,10 @@ fn only_a_command_that_ran_to_its_end_is_a_run() -> Result<()> {
     ensure!(is_run(&capture, &[])?, "a capture of a whole command");
     ensure!(!is_run(&capture, &["--from", "1ms"])?, "a part of it");
     ensure!(!is_run(&record("killed.pb.gz", &[], r#""$0" 50 0 0; kill $$"#)?, &[])?, "a command that was killed");
-    let failed = diff(&capture, &record("failed.slices", &[], r#""$0" 30 0 0; exit 1"#)?, &["--fail-above", "10"])?;
-    ensure!(failed.status == 2 && failed.stderr.contains("the command failed"), "{failed:?}");
+    for script in [r#""$0" 30 0 0; exit 1"#, r#""$0" 30 0 0; kill -KILL $$"#] {
+        let failed = diff(&capture, &record("failed.slices", &[], script)?, &["--fail-above", "10"])?;
+        ensure!(failed.status == 2 && failed.stderr.contains("the command failed"), "{script}: {failed:?}");
+    }
     Ok(())
 }
 
@@ -137,7 +139,7 @@ fn a_process_that_neighbours_hold_back_counts_as_busy() -> Result<()> {
     let cpu = unsafe { libc::sched_getcpu() }.to_string();
     let start_loop = || Process::spawn(Command::new("taskset").args(["-c", &cpu, "sh", "-c", "while :; do :; done"]));
     let loops = [start_loop()?, start_loop()?, start_loop()?];
-    let recording = Recorder::new()?.pid(loops[0].pid()).args(["-d", "1s"]).start()?.finish()?.success()?;
+    let recording = Recorder::new()?.pid(loops[0].pid()).args(["-d", "3s"]).start()?.finish()?.success()?;
     let outcome = diff(&recording.path(), &recording.path(), &["--fail-above", "10"])?;
     ensure!(outcome.status == 2 && outcome.stderr.contains("busy"), "{outcome:?}");
     Ok(())

@@ -1,4 +1,4 @@
-// A stack that grows by a mapped segment, as rustc's does. The unwind rules lead back to the thread's own stack.
+// A stack that grows by a mapped segment. The unwind rules lead back to the thread's own stack.
 #include <sys/mman.h>
 
 #include "pace.h"

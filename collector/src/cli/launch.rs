@@ -75,9 +75,9 @@ impl Launched {
         }
     }
 
-    /// `None` unless it has ended by itself, and not by a signal.
-    pub fn exit_code(&mut self) -> Option<i32> {
-        self.0.try_wait().ok()??.code()
+    /// `None` while it runs.
+    pub fn status(&mut self) -> Option<std::process::ExitStatus> {
+        self.0.try_wait().ok()?
     }
 
     /// Its exit status, as a shell gives it.

@@ -149,7 +149,9 @@ async fn record(args: Args) -> Result<u8> {
     };
     let mut session = session.into_inner();
     facts.duration = began.elapsed();
-    facts.exit_code = launched.as_mut().filter(|_| is_over).and_then(Launched::exit_code);
+    if let Some(status) = launched.as_mut().filter(|_| is_over).and_then(Launched::status) {
+        facts.note_exit(status);
+    }
     let impatience = Impatience::allow();
     // What was sampled is written whether or not this fails.
     let stopped = session.stop();

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::Counts;
@@ -36,6 +38,14 @@ pub struct Facts {
     /// What was wrong with the file, each as a clause for the user.
     pub warnings: Vec<String>,
     pub latest: PerfFields,
+}
+
+impl Facts {
+    /// A command that crashed or was killed has failed. One that was asked to stop is no whole run.
+    pub fn note_exit(&mut self, status: ExitStatus) {
+        let fatal = status.signal().filter(|signal| ![libc::SIGINT, libc::SIGTERM, libc::SIGHUP].contains(signal));
+        self.exit_code = status.code().or(fatal.map(|signal| 128 + signal));
+    }
 }
 
 /// Who ran each process and since when, where that is known.

@@ -73,9 +73,9 @@ impl Gate {
         let mut culprits = self.culprits(comparison);
         if basis.doubt == Some(Doubt::UnknownLength) && !culprits.is_empty() {
             // If the two runs were equally long, a function whose plain amount stayed the same is innocent.
-            let extents = comparison.extents();
+            let amounts = amounts_per_run(comparison);
             culprits.retain(|Culprit { change, .. }| {
-                let [before, after] = [0, 1].map(|side| change.costs[side] * extents[side]);
+                let [before, after] = [0, 1].map(|side| change.costs[side] * amounts[side]);
                 self.exceeds(before, after)
             });
             if culprits.is_empty() {
@@ -101,10 +101,9 @@ impl Gate {
         100.0 * (after - before) > self.limit * before
     }
 
-    /// Whether the plain amount of a run grew. Shares must be what is compared, so that the extents are the amounts.
     fn has_longer_runs(&self, comparison: &Comparison<'_>) -> bool {
-        let [before, after] = [0, 1].map(|side| comparison.extents()[side] / comparison.runs()[side] as f64);
-        self.exceeds(before, after)
+        let [before, after] = amounts_per_run(comparison);
+        self.exceeds(before, after) && after > before * (1.0 + comparison.whole.noise)
     }
 
     fn fails(&self, change: &Change) -> bool {
@@ -210,6 +209,11 @@ impl Gate {
         grown.retain(|function| !is_wrapper(function, comparison, after));
         grown
     }
+}
+
+/// Each side's plain amount for each run. Shares must be what is compared, so that the extents are the whole amounts.
+fn amounts_per_run(comparison: &Comparison<'_>) -> [f64; 2] {
+    [0, 1].map(|side| comparison.extents()[side] / comparison.runs()[side] as f64)
 }
 
 /// The costs before and after, with each sample counted towards its innermost function that is `chosen`.

@@ -194,6 +194,9 @@ fn a_share_that_grew_without_its_amount_is_blamed_only_on_request() {
     let made_room = pair(&[("f", 1800, 540), ("g", 1800, 1800)]);
     assert_eq!(verdict(&made_room, Basis::choose(&made_room)), "OnlySharesGrew");
     assert_eq!(verdict(&made_room, Basis { per: Per::Whole, doubt: None }), "g self");
+    let run = |f| profile([("f", f), ("g", 1800)]);
+    let one_and_three = [side([run(1800)]), side([run(540), run(540), run(540)])];
+    assert_eq!(verdict(&one_and_three, Basis::choose(&one_and_three)), "OnlySharesGrew");
     let grew = pair(&[("f", 1800, 1800), ("g", 1800, 3600)]);
     assert_eq!(verdict(&grew, Basis::choose(&grew)), "g self");
     let doubled = pair(&[("hot", 9600, 19_200), ("cold", 400, 400)]);
