@@ -2,7 +2,7 @@
 //!
 //! A perf timer has a fixed period, which only a system call can change. So a clock is two timers with unrelated
 //! periods, whose rates add up to the one that was asked for, and every sample stands for the same time. The periods
-//! are drawn at random, and drawn again after a few hundred samples, so work that happens to fit one does not for long.
+//! are drawn at random, and drawn again after a few dozen samples, so work that happens to fit one does not for long.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -14,14 +14,15 @@ use super::perf::PerfEvent;
 /// Neither comes near a whole number, because work is most likely to repeat at the round rate that was asked for.
 const SLOWER_TIMER: Range<f64> = 2.2..2.8;
 /// How many of the clock's periods pass between two draws.
-const PERIODS_PER_DRAW: Range<u64> = 100..300;
+const PERIODS_PER_DRAW: Range<u64> = 10..30;
 /// A draw interrupts its CPU, so a clock with a shorter period than this gets no more draws for it. In nanoseconds.
-const SHORTEST_PACING_PERIOD: u64 = 1_000_000;
+const SHORTEST_PACING_PERIOD: u64 = 10_000_000;
+/// No more samples than this are made up for, however late a draw comes.
+const MAX_OWED: f64 = 3.0;
 
 pub struct Clock {
     timers: [PerfEvent; 2],
-    /// The nanoseconds that each sample stands for.
-    period: u64,
+    plan: Plan,
     /// How long the timers had run at the last draw.
     drawn_at: u64,
 }
@@ -29,8 +30,9 @@ pub struct Clock {
 impl Clock {
     /// `open` makes a `cpu-clock` event with the period that it is given.
     pub fn open(period: u64, open: impl Fn(u64) -> Result<PerfEvent, LiveError>) -> Result<Self, LiveError> {
-        let [faster, slower] = timer_periods(period, usual_run(period), fastrand::f64());
-        Ok(Self { timers: [open(faster)?, open(slower)?], period, drawn_at: 0 })
+        let plan = Plan::draw(period, 0.0);
+        let [faster, slower] = plan.timer_periods;
+        Ok(Self { timers: [open(faster)?, open(slower)?], plan, drawn_at: 0 })
     }
 
     pub fn timers(&self) -> &[PerfEvent] {
@@ -44,11 +46,12 @@ impl Clock {
     pub fn vary(&mut self) -> Result<(), LiveError> {
         let now = self.timers[0].count()?;
         let run = now.saturating_sub(self.drawn_at);
-        if run < PERIODS_PER_DRAW.start * self.period {
+        if run < PERIODS_PER_DRAW.start * self.plan.period {
             return Ok(());
         }
         self.drawn_at = now;
-        for (timer, period) in self.timers.iter().zip(timer_periods(self.period, run, fastrand::f64())) {
+        self.plan = self.plan.next(run);
+        for (timer, period) in self.timers.iter().zip(self.plan.timer_periods) {
             timer.set_period(period)?;
         }
         Ok(())
@@ -63,54 +66,91 @@ pub fn pause(period: u64) -> Duration {
     Duration::from_nanos(fastrand::u64(PERIODS_PER_DRAW.start * period..PERIODS_PER_DRAW.end * period))
 }
 
-fn usual_run(period: u64) -> u64 {
-    PERIODS_PER_DRAW.start.midpoint(PERIODS_PER_DRAW.end) * period.max(SHORTEST_PACING_PERIOD)
+/// How the timers run until the next draw. All times are nanoseconds.
+struct Plan {
+    /// What each sample stands for.
+    period: u64,
+    timer_periods: [u64; 2],
+    /// How many samples too few the timers had given before.
+    owed: f64,
 }
 
-/// The periods of two timers that are expected to run for `run` nanoseconds. `chance` is from 0 to 1.
-fn timer_periods(period: u64, run: u64, chance: f64) -> [u64; 2] {
-    // At the next draw, the kernel forgets how far each timer had got. That costs each half a sample on average.
-    let rate = 1.0 / period as f64 + 1.0 / run as f64;
-    let slower_rate = rate / (SLOWER_TIMER.start + chance * (SLOWER_TIMER.end - SLOWER_TIMER.start));
-    [rate - slower_rate, slower_rate].map(|rate| rate.recip().round() as u64)
+impl Plan {
+    fn draw(period: u64, owed: f64) -> Self {
+        let usual_run = PERIODS_PER_DRAW.start.midpoint(PERIODS_PER_DRAW.end) * period.max(SHORTEST_PACING_PERIOD);
+        // At the next draw, the kernel forgets how far each timer had got. That costs each half a sample on average.
+        let rate = 1.0 / period as f64 + (owed + 1.0) / usual_run as f64;
+        let slower_rate = rate / (SLOWER_TIMER.start + fastrand::f64() * (SLOWER_TIMER.end - SLOWER_TIMER.start));
+        let timer_periods = [rate - slower_rate, slower_rate].map(|rate| rate.recip().round() as u64);
+        Self { period, timer_periods, owed }
+    }
+
+    /// The plan that follows once the timers have run for this long.
+    fn next(&self, run: u64) -> Self {
+        let due = run as f64 / self.period as f64;
+        let given: u64 = self.timer_periods.iter().map(|period| run / period).sum();
+        Self::draw(self.period, (self.owed + due - given as f64).clamp(-MAX_OWED, MAX_OWED))
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// The times of the samples from so many draws, if timers behave as the kernel's do, and the time at the end.
-    fn sample_times(period: u64, draws: usize) -> (Vec<u64>, u64) {
-        fastrand::seed(1);
-        let (mut times, mut now, mut run) = (Vec::new(), 0, usual_run(period));
-        for _ in 0..draws {
-            let timers = timer_periods(period, run, fastrand::f64());
-            run = pause(period).as_nanos() as u64;
-            for timer in timers {
-                times.extend((now + timer..now + run).step_by(timer as usize));
+    /// The times of the samples until `end`, if timers behave as the kernel's do.
+    fn sample_times(period: u64, end: u64, run: impl Fn() -> u64) -> Vec<u64> {
+        let mut plan = Plan::draw(period, 0.0);
+        let mut times = Vec::new();
+        let mut now = 0;
+        while now < end {
+            let run = run().min(end - now);
+            for timer in plan.timer_periods {
+                times.extend((now + timer..=now + run).step_by(timer as usize));
             }
             now += run;
+            plan = plan.next(run);
         }
-        (times, now)
+        times
+    }
+
+    fn share_of_first_quarter(period: u64, end: u64, cycle: u64) -> f64 {
+        let times = sample_times(period, end, || pause(period).as_nanos() as u64);
+        times.iter().filter(|&time| time % cycle < cycle / 4).count() as f64 / times.len() as f64
     }
 
     #[test]
     fn samples_times_the_period_is_the_time_that_has_passed() {
+        fastrand::seed(1);
         for rate in [1, 19, 100, 999, 20_000] {
             let period = 1_000_000_000 / rate;
-            let (times, end) = sample_times(period, 200);
-            let ratio = (times.len() as u64 * period) as f64 / end as f64;
-            assert!((ratio - 1.0).abs() < 0.002, "{ratio} at {rate} Hz");
+            let on_a_cpu = sample_times(period, 10_000 * period, || pause(period).as_nanos() as u64);
+            // A cgroup that does little gets each draw just after the least run.
+            let in_a_cgroup =
+                sample_times(period, 10_000 * period, || PERIODS_PER_DRAW.start * period.max(SHORTEST_PACING_PERIOD));
+            for count in [on_a_cpu.len(), in_a_cgroup.len()] {
+                assert!(count.abs_diff(10_000) <= 20, "{count} at {rate} Hz");
+            }
         }
     }
 
     #[test]
-    fn each_half_of_a_cycle_of_any_length_gets_half_of_the_samples() {
+    fn a_part_of_a_cycle_of_any_length_gets_its_share_of_the_samples() {
         const PERIOD: u64 = 10_000_000;
-        let (times, _) = sample_times(PERIOD, 200);
+        fastrand::seed(1);
         for cycle in (1..=400).map(|step| PERIOD * step / 20) {
-            let share = times.iter().filter(|&time| time % cycle < cycle / 2).count() as f64 / times.len() as f64;
-            assert!((share - 0.5).abs() < 0.025, "{share} in a cycle of {cycle} ns");
+            let share = share_of_first_quarter(PERIOD, 20_000 * PERIOD, cycle);
+            assert!((share - 0.25).abs() < 0.025, "{share} in a cycle of {cycle} ns");
         }
+    }
+
+    /// 60 Hz is within the range of the faster timer at the default rate. The bound is four standard deviations of 200
+    /// independent samples.
+    #[test]
+    fn a_short_recording_seldom_keeps_step_with_a_cycle_that_fits_a_timer() {
+        const PERIOD: u64 = 1_000_000_000 / 99;
+        fastrand::seed(1);
+        let shares = (0..1000).map(|_| share_of_first_quarter(PERIOD, 200 * PERIOD, 1_000_000_000 / 60));
+        let far_off = shares.filter(|share| (share - 0.25).abs() > 0.122).count();
+        assert!(far_off <= 20, "{far_off} of 1000");
     }
 }
