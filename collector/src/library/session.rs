@@ -227,10 +227,9 @@ impl Shared {
         self.descendants.as_ref().is_none_or(|descendants| descendants.have_ended(catch_up))
     }
 
-    /// Whether a command was launched, and has ended other than by a signal.
-    fn has_command_exited(&self) -> bool {
-        let status = self.command.as_ref().and_then(|child| lock(child).try_wait().ok()?);
-        status.is_some_and(|status| status.code().is_some())
+    /// `None` unless a command was launched and has ended.
+    fn command_status(&self) -> Option<ExitStatus> {
+        lock(self.command.as_ref()?).try_wait().ok()?
     }
 
     fn wait(&self, timeout: Duration) -> bool {
@@ -244,7 +243,9 @@ impl Shared {
         let _even_after_a_panic = Announcement(self);
         let Some(mut sampling) = live.sampling.take() else { return };
         live.facts.duration = Duration::from_nanos(live::now().saturating_sub(live.facts.origin));
-        live.facts.is_whole_run = has_target_ended && self.has_command_exited();
+        if has_target_ended && let Some(status) = self.command_status() {
+            live.facts.note_exit(status);
+        }
         match sampling.stop() {
             Ok(counts) => live.facts.counts = counts,
             Err(error) => live.failure = Some(Error::explained(error)),

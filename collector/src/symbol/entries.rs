@@ -120,8 +120,8 @@ fn doubts(inlined: &Inlined, wanted: &str) -> Vec<String> {
     }
     if !inlined.calls.is_empty() {
         doubts.push(format!(
-            "Inlined calls of {wanted} are counted where DWARF says that they begin, which misses any that the \
-             compiler merged or left unmarked; build it as noinline to be sure"
+            "Inlined calls of {wanted} are counted where DWARF says that they begin, which is off where the \
+             compiler merged or unrolled them; build it as noinline to be sure"
         ));
     }
     doubts
