@@ -15,18 +15,21 @@ pub enum Strand {
 /// Fills `woven`, innermost first.
 pub fn weave(native: &[Frame], is_whole: bool, script: &Script, woven: &mut Vec<Strand>) {
     let is_interpreter = |at: &usize| script.interpreter.iter().any(|part| part.contains(&native[*at].address.0));
+    let calls_of_interpreter = || (0..native.len()).filter(is_interpreter).count();
+    let are_ours = script.doubtful == 0 || is_whole && calls_of_interpreter() >= script.frames.len();
+    let first = if are_ours { 0 } else { script.doubtful.min(script.frames.len()) };
     let mut next = 0;
     // While the interpreter is being entered or left, it has no frame to run.
     if script.frames.iter().all(|frame| frame.host == Host::Next)
         && is_whole
-        && (0..native.len()).filter(is_interpreter).count() == script.frames.len() + 1
+        && calls_of_interpreter() == script.frames.len() - first + 1
     {
         next = (0..native.len().min(2)).find(is_interpreter).map_or(0, |idle| idle + 1);
     }
     woven.clear();
     woven.extend((0..next).map(Strand::Native));
-    let mut placed = 0;
-    for (index, frame) in script.frames.iter().enumerate() {
+    let mut placed = first;
+    for (index, frame) in script.frames.iter().enumerate().skip(first) {
         let holds = |address, at: usize| Range { start: native[at].sp, end: native[at + 1].sp }.contains(&address);
         let host = match frame.host {
             Host::Shared => continue,
@@ -42,7 +45,7 @@ pub fn weave(native: &[Frame], is_whole: bool, script: &Script, woven: &mut Vec<
         (next, placed) = (host + 1, index + 1);
     }
     let (native, left_over) = ((next..native.len()).map(Strand::Native), placed..script.frames.len());
-    match (is_whole, placed) {
+    match (is_whole, placed - first) {
         // Their interpreter's frames were cut off, but they are still the callers.
         (false, _) => woven.extend(native.chain(left_over.map(Strand::Interpreted))),
         // They belong to another stack than the one in use, as with fibers.
@@ -59,10 +62,14 @@ mod tests {
 
     /// Native frames are letters, innermost first, of 16 bytes each; `E` is the interpreter. The others are digits.
     fn woven(letters: &str, is_whole: bool, hosts: &[Host]) -> String {
+        woven_in_doubt(letters, is_whole, hosts, 0)
+    }
+
+    fn woven_in_doubt(letters: &str, is_whole: bool, hosts: &[Host], doubtful: usize) -> String {
         let frame = |(at, letter): (usize, u8)| Frame { address: RunAddress(letter.into()), sp: 16 * at as u64 };
         let native: Vec<_> = letters.bytes().enumerate().map(frame).collect();
         let frames = hosts.iter().map(|&host| ScriptFrame { function: Default::default(), line: 0, host }).collect();
-        let (script, mut strands) = (Script { frames, interpreter: [69..70, 0..0].into() }, Vec::new());
+        let (script, mut strands) = (Script { frames, doubtful, interpreter: [69..70, 0..0].into() }, Vec::new());
         weave(&native, is_whole, &script, &mut strands);
         let show = |strand| match strand {
             Strand::Native(at) => letters[at..=at].to_owned(),
@@ -80,6 +87,13 @@ mod tests {
     fn frames_without_addresses_take_the_interpreters_frames_in_turn_but_not_one_that_is_being_entered() {
         assert_eq!(woven("aEbEm", true, &[Host::Next; 2]), "a0b1m");
         assert_eq!(woven("EaEbEm", true, &[Host::Next; 2]), "Ea0b1m");
+    }
+
+    #[test]
+    fn frames_that_may_be_another_threads_are_kept_only_if_the_native_stack_has_room_for_them() {
+        assert_eq!(woven_in_doubt("aEbEm", true, &[Host::Next; 2], 1), "a0b1m");
+        assert_eq!(woven_in_doubt("aEm", true, &[Host::Next; 2], 1), "a1m");
+        assert_eq!(woven_in_doubt("aE", false, &[Host::Next; 2], 1), "a1");
     }
 
     #[test]

@@ -123,6 +123,8 @@ pub struct Script {
     pub frames: Vec<u64>,
     #[prost(fixed64, repeated, tag = "3")]
     pub interpreter: Vec<u64>,
+    #[prost(uint32, tag = "4")]
+    pub doubtful: u32,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -23,7 +23,7 @@ fn weight(function: &messages::Function) -> usize {
 impl Functions {
     /// Both directions add what they must remember to `bytes`.
     pub fn encode(&mut self, script: &Script, sp: u64, bytes: &mut usize) -> messages::Script {
-        let mut message = messages::Script::default();
+        let mut message = messages::Script { doubtful: script.doubtful as u32, ..Default::default() };
         for ScriptFrame { function, line, host } in &script.frames {
             let next = self.numbers.len() as u64;
             let number = *self.numbers.entry(function.clone()).or_insert(next);
@@ -67,6 +67,7 @@ impl Functions {
         };
         Ok(Script {
             frames: message.frames.as_chunks().0.iter().map(frame).collect::<Result<_, Invalid>>()?,
+            doubtful: message.doubtful as usize,
             interpreter: message.interpreter.as_chunks().0.iter().take(8).map(|&[start, end]| start..end).collect(),
         })
     }

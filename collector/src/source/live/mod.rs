@@ -245,7 +245,9 @@ impl Sampler {
         launch: impl FnOnce(Arc<TargetSet>) -> Result<Option<Pid>, E>,
     ) -> Result<Session<S>, E> {
         let clock_period = self.clock_period;
-        let Self { programs, probes, waits, demand, targets, shared, latency, drains, side_band, requests, alarm, .. } = self;
+        let Self {
+            programs, probes, waits, demand, targets, shared, latency, drains, side_band, requests, alarm, ..
+        } = self;
         let probes = Arc::new(Mutex::new(probes));
         let (alive, ended) = mpsc::channel();
         let mut session = Session {
@@ -335,7 +337,15 @@ impl<S: Sink> Session<S> {
         let resyncs = self.shared.resyncs.load(Ordering::Relaxed);
         let throttles = lock(&self.shared.tracker).throttles;
         let notes = self.notes();
-        Ok(Counts { taken: counters.taken, lost, resyncs, throttles, excluded: counters.excluded, highest_demand: self.highest_demand, notes })
+        Ok(Counts {
+            taken: counters.taken,
+            lost,
+            resyncs,
+            throttles,
+            excluded: counters.excluded,
+            highest_demand: self.highest_demand,
+            notes,
+        })
     }
 
     /// Those of [`Counts`].

@@ -58,7 +58,8 @@ impl Scripts {
     }
 
     pub fn resolve(&mut self, links: &[Link]) -> Option<&Script> {
-        let Script { frames, interpreter } = &mut self.script;
+        let Script { frames, doubtful, interpreter } = &mut self.script;
+        *doubtful = 0;
         frames.clear();
         interpreter.clear();
         for &Link { value, offset, kind } in in_stack_order(links).iter() {
@@ -71,6 +72,8 @@ impl Scripts {
                         last.host = Host::At(value);
                     }
                 }
+                // Chains without addresses are matched to a thread by who made them, but any thread may run one.
+                link::NEXT_CHAIN if links.iter().all(|link| link.kind != link::HOST) => *doubtful = frames.len(),
                 link::CUT if frames.is_empty() => {}
                 link::CUT => frames.push(stand_in("[outer frames]", frames, Host::Next)),
                 link::FRAME | link::LONE_FRAME => match self.codes.iter().find_map(|codes| codes.get(&value)) {
