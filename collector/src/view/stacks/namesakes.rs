@@ -72,6 +72,9 @@ pub struct Namesakes {
     differences: HashMap<Arc<str>, Difference>,
     /// Each name and file that several functions share.
     neighbours: HashSet<(Arc<str>, Arc<str>)>,
+    /// The names that some learnt profile has without any source file, and those without any mapped file.
+    without_file: HashSet<Arc<str>>,
+    without_binary: HashSet<Arc<str>>,
 }
 
 /// A later one tells more functions apart.
@@ -106,7 +109,7 @@ impl Namesakes {
             };
             Some((name, Difference::File((1..=MAX_PATH_PARTS).find(suffices).unwrap_or(usize::MAX))))
         });
-        Self { differences: differences.collect(), neighbours }
+        Self { differences: differences.collect(), neighbours, ..Self::default() }
     }
 
     /// Adds those of one more profile. Profiles are judged one by one, as two builds may lie in different folders.
@@ -116,24 +119,16 @@ impl Namesakes {
             let known = self.differences.entry(name).or_insert(difference);
             *known = difference.max(*known);
         }
+        self.without_file.extend(names_never(profile, |definition| definition.file.is_some()));
+        self.without_binary.extend(names_never(profile, |definition| definition.binary.is_some()));
     }
 
-    /// Renames the functions of both profiles to their labels, unless one profile cannot tell them apart.
+    /// Renames the functions of both profiles to their labels, unless one that was learnt cannot tell them apart.
     pub fn rename(mut self, profiles: [&mut Profile; 2]) {
-        for profile in &profiles {
-            let is_placed = |definition: &Definition| match self.differences.get(&definition.name) {
-                Some(Difference::File(_)) => definition.file.is_some(),
-                Some(Difference::Library) => definition.binary.is_some(),
-                None => false,
-            };
-            let placed: HashSet<_> = Definition::all(profile).filter(is_placed).map(|it| it.name).collect();
-            for line in profile.locations.iter().flat_map(|location| &location.lines) {
-                let name = &profile.functions[line.function as usize].name;
-                if !placed.contains(name) {
-                    self.differences.remove(name);
-                }
-            }
-        }
+        self.differences.retain(|name, difference| match difference {
+            Difference::File(_) => !self.without_file.contains(name),
+            Difference::Library => !self.without_binary.contains(name),
+        });
         for profile in profiles {
             self.rename_in(profile);
         }
@@ -173,6 +168,14 @@ impl Namesakes {
         };
         place.map_or_else(|| definition.name.to_string(), |place| format!("{} ({place})", definition.name))
     }
+}
+
+/// The names in a profile of which no definition `is_placed`.
+fn names_never(profile: &Profile, is_placed: impl FnMut(&Definition) -> bool) -> impl Iterator<Item = Arc<str>> {
+    let placed: HashSet<_> = Definition::all(profile).filter(is_placed).map(|definition| definition.name).collect();
+    let lines = profile.locations.iter().flat_map(|location| &location.lines);
+    let names = lines.map(|line| &profile.functions[line.function as usize].name);
+    names.filter(move |name| !placed.contains(*name)).cloned()
 }
 
 fn last_parts(path: &str, parts: usize) -> &str {
@@ -222,6 +225,20 @@ mod tests {
                 let names: Vec<_> = graph.functions.iter().map(|function| &*function.name).collect();
                 assert_eq!(names, expected);
             }
+        }
+    }
+
+    #[test]
+    fn a_comparison_keeps_functions_together_if_any_run_lacks_their_files() {
+        let placed = || profile(&[["f", "a.c", "/app"], ["f", "b.c", "/app"]]);
+        for (other_run, expected) in [(placed(), "f (a.c)"), (profile(&[["f", "", "/app"]]), "f")] {
+            let mut namesakes = Namesakes::default();
+            namesakes.learn(&placed());
+            namesakes.learn(&other_run);
+            let mut sides = [placed(), placed()];
+            namesakes.rename(sides.each_mut());
+            let [before, _] = sides;
+            assert_eq!(&*before.functions[before.locations[0].lines[0].function as usize].name, expected);
         }
     }
 
