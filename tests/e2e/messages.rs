@@ -90,30 +90,30 @@ fn no_limit_on_open_files_gets_another_cure() -> Result<()> {
 }
 
 fn too_few_open_files_for_the_mapped_ones_are_named_as_the_cause() -> Result<()> {
-    // The program maps more files than the profiler may open, and only then the one in which it works.
+    // The program maps more files than the profiler may open, and only then those in which it works. There are ten of
+    // them, because one may still get a descriptor that the profiler held only for a moment.
     const SCRIPT: &str = r#"
-        echo 'void work(void) { for (volatile int i = 0; i < 100000000; i++); }' | gcc -shared -xc - -o 300.so
+        echo 'void work(void) { for (volatile int i = 0; i < 10000000; i++); }' | gcc -shared -xc - -o 300.so
         seq -f %g.so 0 299 | xargs sh -c 'tee "$@" <300.so >/dev/null' sh
         gcc -xc - -o app <<END
 #include <dlfcn.h>
 #include <stdio.h>
 #include <unistd.h>
 int main(void) {
-    void *last;
     char path[20];
     for (int number = 0; number <= 300; number++) {
         sprintf(path, "./%d.so", number);
-        last = dlopen(path, RTLD_NOW);
+        void *library = dlopen(path, RTLD_NOW);
         usleep(500);
+        if (number > 290) ((void (*)(void))dlsym(library, "work"))();
     }
-    ((void (*)(void))dlsym(last, "work"))();
 }
 END
         ulimit -n 256
         $1 -F 999 -- ./app"#;
     let dir = TempDir::new()?;
     let said = run(shell(SCRIPT, &[&profiler::path()]).current_dir(&dir))?.success()?.stderr;
-    ensure!(said.contains("300.so: the profiler may not hold so many files open: raise `ulimit -n`"), "{said}");
+    ensure!(said.contains(".so: the profiler may not hold so many files open: raise `ulimit -n`"), "{said}");
     Ok(())
 }
 
