@@ -28,6 +28,10 @@ pub struct Search {
     pub fp: u64,
     /// The top of the thread's own stack, if the stack pointer was found near the top of another mapping. Else zero.
     own_top: u64,
+    /// The thread and the page for which the end of a mapping was last looked up, and that end.
+    last_tid: u64,
+    last_page: u64,
+    mapping_end: u64,
 }
 
 #[inline(always)]
@@ -73,7 +77,7 @@ pub fn add_left_stacks(memory: impl Memory, task: u64, scratch: &mut Scratch) {
             let is_main = scratch.header.pid == scratch.header.tid;
             let reach = if is_main { config!(max_stack).into() } else { UNKNOWN_EXTENT_CAP };
             let own_stack = own_top.wrapping_sub(reach)..own_top;
-            let start = left_stack::live_start(memory, scratch.search.found, own_stack, scratch);
+            let start = left_stack::live_start(memory, scratch.search.mapping_end, own_stack, scratch);
             if start != own_top {
                 set(&mut scratch.header.ranges[1], start, own_top, range_end::TOP);
             }
@@ -108,7 +112,7 @@ pub fn bound_thread_stack(memory: impl Memory, task: u64, sp: u64, index: usize,
     let (len, end) = if distance <= trusted {
         (distance, range_end::TOP)
     } else {
-        match distance_to_mapping_end(memory, search, sp) {
+        match distance_to_mapping_end(memory, search, header.tid, sp) {
             Some(room) if distance <= room => (distance, range_end::TOP),
             Some(room) if room <= UNKNOWN_EXTENT_CAP => {
                 search.own_top = sp.wrapping_add(if header.pid == header.tid { to_arguments } else { to_tls });
@@ -132,15 +136,22 @@ pub fn set(range: &mut Range, sp: u64, top: u64, end: u32) {
 
 /// `None` when the address space is being changed, as the helper only tries its lock.
 #[inline(always)]
-fn distance_to_mapping_end(memory: impl Memory, search: &mut Search, address: u64) -> Option<u64> {
+fn distance_to_mapping_end(memory: impl Memory, search: &mut Search, tid: u32, address: u64) -> Option<u64> {
     extern "C" fn note_end(_task: u64, vma: u64, search: &mut &mut Search) -> u64 {
-        search.found = kernel(vma, config!(offsets.vma_end));
+        search.mapping_end = kernel(vma, config!(offsets.vma_end));
         0
     }
     let mut lent = &mut *search;
     // SAFETY: `note_end` has the signature that the helper calls, and `lent` outlives the call.
     let status = unsafe { bpf_find_vma(memory.task(), address, note_end as *mut c_void, (&raw mut lent).cast(), 0) };
-    (status == 0).then(|| search.found.wrapping_sub(address))
+    // The helper also fails if it has run before in the same interrupt, as when two timers are due together.
+    let page = address >> 12;
+    if status != 0 && (search.last_tid, search.last_page) != (tid.into(), page) {
+        return None;
+    }
+    search.last_tid = tid.into();
+    search.last_page = page;
+    Some(search.mapping_end.wrapping_sub(address))
 }
 
 /// The stack pointer that the outermost signal on an alternate stack interrupted, or zero.
@@ -159,7 +170,7 @@ fn interrupted_sp<M: Memory>(memory: M, search: &mut Search, base: u64, size: u6
         search.fp = memory.user(address.wrapping_add(arch::SIGNAL_STACK_TO_FP));
         1
     }
-    *search = Search { altstack_base: base, altstack_size: size, found: 0, fp: 0, own_top: 0 };
+    *search = Search { altstack_base: base, altstack_size: size, found: 0, fp: 0, own_top: 0, ..*search };
     let mut lent = Lent { memory, state: &mut *search };
     // SAFETY: `look` has the signature that the helper calls, and `lent` outlives the loop.
     unsafe { bpf_loop(SIGNAL_FRAME_REACH / 16, look::<M> as *mut c_void, (&raw mut lent).cast(), 0) };
