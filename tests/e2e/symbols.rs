@@ -104,9 +104,10 @@ print('ready', flush=True); input(); first(); second(); print('done', flush=True
     let recording = recorder.attach(programs::command_at(PYTHON.as_ref()).arg(path))?;
     for input in [recording.path(), capture] {
         // Lines move between versions, so they must not tell functions apart in a comparison.
-        let compared = run(profiler::command().arg("diff").args([&input, &input]))?.success()?.stdout_text();
+        let compared =
+            run(profiler::command().args(["diff", "--limit=1000"]).args([&input, &input]))?.success()?.stdout_text();
         ensure!(compared.contains("  <lambda>\n") && !compared.contains("app.py:"), "{compared}");
-        let table = run(profiler::command().arg("report").arg(input))?.success()?.stdout_text();
+        let table = run(profiler::command().args(["report", "--limit=1000"]).arg(input))?.success()?.stdout_text();
         let rows = ["  <lambda> (app.py:4)\n", "  <lambda> (app.py:5)\n", "  spin\n"];
         ensure!(rows.iter().all(|row| table.contains(row)), "{table}");
     }

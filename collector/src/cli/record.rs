@@ -85,11 +85,11 @@ async fn record(args: Args) -> Result<u8> {
         args.capture.apply(&mut options);
     }
     let files = Arc::new(Files::new(args.symbols.search()?));
-    locate_uprobes(&mut options.events, files.search());
     let open_files = super::open_files::raise_limit();
     let presence = Presence::of(&options.target)?;
 
     let mut signals = Signals::new()?;
+    locate_uprobes(&mut options.events, files.search());
     let sampler = Sampler::attach(&options)?;
     let began = Instant::now();
     let mut facts = options.facts();

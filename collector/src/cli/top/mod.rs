@@ -82,11 +82,11 @@ async fn show(args: Args) -> Result<u8> {
     let mut browser = Browser::new(printable(&title).into());
     let mut options = args.events.apply(args.limits.options(target, args.frequency));
     let files = Arc::new(Files::new(args.symbols.search()?));
-    locate_uprobes(&mut options.events, files.search());
     let open_files = super::open_files::raise_limit();
 
     // From here on, no signal that can be caught may leave the terminal as we set it, or a command running unseen.
     let mut signals = Signals::new()?;
+    locate_uprobes(&mut options.events, files.search());
     let (mut quit, mut stop) = (signal(SignalKind::quit())?, signal(SignalKind::from_raw(libc::SIGTSTP))?);
     let (mut launched, command_end) = (Unattended(None), Arc::<OnceLock<String>>::default());
     let launch = |targets| {
