@@ -37,6 +37,11 @@ impl Region {
     pub fn is_memory(&self) -> bool {
         names_memory(self.path.as_os_str().as_bytes())
     }
+
+    /// The vDSO is memory too, but is opened like a file. On aarch64 it often lies where the loader was first mapped.
+    pub fn is_anonymous(&self) -> bool {
+        self.is_memory() && self.path != Path::new("[vdso]")
+    }
 }
 
 /// Anonymous code that lies among the segments of a file, as does code that was moved to huge pages.
@@ -67,7 +72,7 @@ impl Code {
             self.enclosed.extend(within.take(room).map(|range| Enclosed { range, next: next.clone() }));
         }
         if let Some(region) = parse_region(line) {
-            if region.is_memory() && region.path != Path::new("[vdso]") {
+            if region.is_anonymous() {
                 self.unplaced.push(region.range());
             }
             self.regions.push(region);

@@ -273,7 +273,7 @@ impl Tracker {
                 if region.inode.number != 0 {
                     process.changed = time;
                 }
-                let may_be_moved = region.is_memory() && process.code.may_have_moved_to(&region.range());
+                let may_be_moved = region.is_anonymous() && process.code.may_have_moved_to(&region.range());
                 Some(EventKind::Map(process.open(&self.opener, region, mapper, may_be_moved)))
             }
             News::Plain(kind) => {
