@@ -194,7 +194,13 @@ def test_other_events_get_columns_of_their_own():
 
 @pytest.mark.parametrize(
     ("script", "duration", "is_run"),
-    [("sleep 0.1", None, True), ("sleep 0.1; kill -9 $$", None, False), ("exec sleep 30", 0.2, False)],
+    [
+        ("sleep 0.1", None, True),
+        # A command that is killed has failed, but one that is asked to stop was cut short.
+        ("sleep 0.1; kill -KILL $$", None, True),
+        ("sleep 0.1; kill -TERM $$", None, False),
+        ("exec sleep 30", 0.2, False),
+    ],
 )
 def test_diff_takes_a_command_that_ran_to_its_end_as_a_run(command, tmp_path, script, duration, is_run):
     with stackslice.record(command=["sh", "-c", script], events=["wall"], duration=duration) as session:
