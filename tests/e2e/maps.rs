@@ -122,8 +122,8 @@ fn a_child_has_a_copy_and_a_thread_shares() -> Result<()> {
     const EXPECTED: Expected = Expected::chains(&["MAIN in_child work first_low", "THREAD in_thread work second_low"])
         .on_the_way(&[
             "MAIN load|*fork*|*pthread_*|*wait*|*read|*write|getenv|*plt* ...",
-            "MAIN in_child work? *read|_exit|*clock_gettime*|getenv|*plt*|*strto* ...",
-            "THREAD in_thread work? *pthread_*|*clock_gettime*|getenv|*plt*|*strto* ...",
+            "MAIN in_child work? *read|_exit|*clock_gettime*|*plt* ...",
+            "THREAD in_thread work? *pthread_barrier_wait|*clock_gettime*|*pause|*plt* ...",
             "*clone*|libc.so.6+* start_thread|libc.so.6+*? *madvise|__*|libc.so.6+*?",
             "THREAD __*|libc.so.6+* ...",
         ]);

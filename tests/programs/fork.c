@@ -6,17 +6,19 @@
 #include "plugin.h"
 
 static Function function;
-static pthread_barrier_t loaded;
+static pthread_barrier_t loaded, worked;
+static long long budget;
 
 FRAME void work(void) {
-    long long end = cpu_microseconds(CLOCK_THREAD_CPUTIME_ID) + budget_microseconds() / 2;
+    long long end = cpu_microseconds(CLOCK_THREAD_CPUTIME_ID) + budget;
     while (cpu_microseconds(CLOCK_THREAD_CPUTIME_ID) < end) function();
 }
 
 FRAME void *in_thread(void *unused) {
     pthread_barrier_wait(&loaded);
     work();
-    return NULL;
+    pthread_barrier_wait(&worked);
+    for (;;) pause();
 }
 
 FRAME void in_child(int go) {
@@ -29,7 +31,9 @@ FRAME void in_child(int go) {
 int main(int argc, char **argv) {
     int go[2];
     pthread_t thread;
-    CHECK(pipe(go) == 0 && pthread_barrier_init(&loaded, NULL, 2) == 0);
+    // While it is sampled, it calls nothing that jumps on to a function which a stripped C library has no name for.
+    budget = budget_microseconds() / 2;
+    CHECK(pipe(go) == 0 && pthread_barrier_init(&loaded, NULL, 2) == 0 && pthread_barrier_init(&worked, NULL, 2) == 0);
     CHECK(pthread_create(&thread, NULL, in_thread, NULL) == 0);
     function = load(argv[1])[0];
     gate("ready\n", 6);
@@ -37,6 +41,7 @@ int main(int argc, char **argv) {
     CHECK(load(argv[2])[0] == function);
     CHECK(write(go[1], "", 1) == 1);
     pthread_barrier_wait(&loaded);
-    CHECK(pthread_join(thread, NULL) == 0 && wait(NULL) > 0);
+    pthread_barrier_wait(&worked);
+    CHECK(wait(NULL) > 0);
     gate("done\n", 5);
 }

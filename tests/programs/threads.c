@@ -37,8 +37,9 @@ int main(int argc, char **argv) {
     for (int count = argc > 1 ? atoi(argv[1]) : 0; count > 0; count--) spawn(idle);
     pthread_barrier_init(&start, NULL, 2);
     pthread_setname_np(spawn(early), "early");
+    long long budget = budget_microseconds();
     running();
-    long long end = cpu_microseconds(CLOCK_PROCESS_CPUTIME_ID) + budget_microseconds();
+    long long end = cpu_microseconds(CLOCK_PROCESS_CPUTIME_ID) + budget;
     pthread_barrier_wait(&start);
     spawn(late);
     while (cpu_microseconds(CLOCK_PROCESS_CPUTIME_ID) < end) leaf();

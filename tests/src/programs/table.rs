@@ -90,7 +90,8 @@ pub const ALL: &[Program] = &[
     Program::new("reload", "$CC reload.c -o $OUT"),
     Program::new("fork", "$CC fork.c -o $OUT"),
     Program::new("exec", "$CC -fno-pie -no-pie exec.c -o $OUT"),
-    Program::new("leaderless", "$CC leaderless.c -o $OUT"),
+    // Static, so that the function which `pthread_join` jumps to has a name.
+    Program::new("leaderless", "$CC -static leaderless.c -o $OUT"),
     Program::new("generations", "$CC generations.c -o $OUT"),
     Program::new("spawner", "$CC spawner.c -o $OUT"),
     Program::new("memfd", "$CC memfd.c -o $OUT"),
